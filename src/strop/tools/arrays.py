@@ -3,10 +3,10 @@
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from strop.drafts import replacing
 from strop.errors import InputError
 from strop.ir.types import OBJECT, Array, working_type
 
@@ -33,22 +33,16 @@ def check_destination(path: Path, count: int) -> None:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The file appears whole or not at all."""
     check_destination(path, len(arrays))
     plain = {name: _plain(name, array) for name, array in arrays.items()}
-    try:
-        with TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft.npy")
-            if path.suffix.lower() == ".npy":
-                np.save(draft, next(iter(plain.values())))
-            else:
-                with zipfile.ZipFile(draft, "w") as archive:  # `savez` would take some names for its own options
-                    for name, array in plain.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array)
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, next(iter(plain.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # `savez` would take some names for its own options
+            for name, array in plain.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
 
 
 def _plain(name: str, array: Array) -> Array:
