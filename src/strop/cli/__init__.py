@@ -9,6 +9,7 @@ import typer
 from strop.cli.bench import bench
 from strop.cli.convert import convert
 from strop.cli.export import export
+from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
 from strop.cli.output import printable
 from strop.cli.profile import profile
@@ -17,7 +18,7 @@ from strop.errors import StropError
 
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
 for command in (run, inspect, bench, convert, profile, export):
-    app.command()(command)
+    app.command()(expanded(command))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json
 from strop.errors import NoWeights
 from strop.session import Session
-from strop.tools.feeds import made_up, read_feeds
+from strop.tools.feeds import completed, read_feeds
 
 _FEWEST_RUNS = 3
 
@@ -25,14 +25,10 @@ def bench(
     signature: options.Signature = None,
     threads: options.Threads = None,
     backend: options.Backend = "native",
-    fit: options.Fit = "stretch",
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    channel_order: options.ChannelOrder = "rgb",
-    layout: options.Layout = None,
+    *,
+    preprocessing: options.Pictures,
 ) -> None:
     """Time a model. Inputs that are not given are made up, and so are weights that the model lacks."""
-    preprocessing = options.parse_preprocessing(fit, mean, scale, channel_order, layout)
     start = time.perf_counter()
     try:
         session = options.open_session(model, shapes, signature, threads, backend)
@@ -42,8 +38,7 @@ def bench(
         if not as_json:
             say(f"weights: {session.metadata['weights']}")
     opening = time.perf_counter() - start
-    given = read_feeds(inputs or [], session.inputs, preprocessing)
-    feeds = {spec.name: given.get(spec.name) or made_up(spec) for spec in session.inputs}
+    feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     if not as_json:
         say_feeds(feeds)
 

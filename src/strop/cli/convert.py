@@ -13,7 +13,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array
 from strop.locations import locate
 from strop.session import Session
-from strop.tools.feeds import made_up, read_feeds
+from strop.tools.feeds import completed, read_feeds
 
 
 def convert(
@@ -25,24 +25,20 @@ def convert(
     shapes: options.Shapes = None,
     signature: options.Signature = None,
     backend: options.Backend = "native",
-    fit: options.Fit = "stretch",
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    channel_order: options.ChannelOrder = "rgb",
-    layout: options.Layout = None,
+    *,
+    preprocessing: options.Pictures,
 ) -> None:
     """Write a model in another format, and show how far its outputs lie from the original's."""
     from strop import formats, saving
     from strop.formats.files import ModelFile
 
     saving.check_destination(output)
-    preprocessing = options.parse_preprocessing(fit, mean, scale, channel_order, layout)
     file = ModelFile.open(locate(model))
     graph = formats.read(file, shapes=options.parse_shapes(shapes, model, signature), signature=signature)
     feeds, expected = {}, {}
     if check:  # first, so that a mistake in the inputs writes nothing
         given = read_feeds(inputs or [], graph.inputs, preprocessing)
-        feeds = {spec.name: given.get(spec.name) or made_up(spec) for spec in graph.inputs}
+        feeds = completed(given, graph.inputs)
         arrays = {name: feed.array for name, feed in feeds.items()}
         try:
             expected = Session(graph, backend=backend, seed=0).run(arrays)

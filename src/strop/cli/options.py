@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -7,15 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from strop.cli.groups import Group
 from strop.errors import NoWeights
 from strop.locations import locate
 from strop.session import Session
-from strop.tools import images, preprocessing
+from strop.tools.images import Fit
+from strop.tools.preprocessing import ChannelOrder, Layout, Preprocessing
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
 
-_MODEL, _PICTURES = "Opening the model", "Pictures"
+_MODEL = "Opening the model"
+_picture_option = functools.partial(typer.Option, case_sensitive=False, rich_help_panel="Pictures")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or hf://owner/repo/file.")]
 Inputs = Annotated[
@@ -39,23 +43,20 @@ Threads = Annotated[
 ]
 Backend = Annotated[Literal["native", "reference"], typer.Option(help="reference is NumPy.", rich_help_panel=_MODEL)]
 
-Fit = Annotated[images.Fit, typer.Option(help="How a picture gets the input's size.", rich_help_panel=_PICTURES)]
-Mean = Annotated[
-    str | None,
-    typer.Option(metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255.", rich_help_panel=_PICTURES),
-]
-Scale = Annotated[
-    str | None,
-    typer.Option(metavar="S[,S,S]", help="Multiplies the result, such as 1/127.5.", rich_help_panel=_PICTURES),
-]
-ChannelOrder = Annotated[
-    preprocessing.ChannelOrder,
-    typer.Option(case_sensitive=False, help="Mean and scale follow this order.", rich_help_panel=_PICTURES),
-]
-Layout = Annotated[
-    preprocessing.Layout | None,
-    typer.Option(case_sensitive=False, help="Needed only if the shape does not tell.", rich_help_panel=_PICTURES),
-]
+
+def _preprocessing(
+    fit: Annotated[Fit, _picture_option(help="How a picture gets the input's size.")] = "stretch",
+    mean: Annotated[str | None, _picture_option(metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255.")] = None,
+    scale: Annotated[
+        str | None, _picture_option(metavar="S[,S,S]", help="Multiplies the result, such as 1/127.5.")
+    ] = None,
+    channel_order: Annotated[ChannelOrder, _picture_option(help="Mean and scale follow this order.")] = "rgb",
+    layout: Annotated[Layout | None, _picture_option(help="Needed only if the shape does not tell.")] = None,
+) -> Preprocessing:
+    return Preprocessing(fit, _numbers(mean, "--mean"), _numbers(scale, "--scale"), channel_order, layout)
+
+
+Pictures = Annotated[Preprocessing, Group(_preprocessing)]
 
 
 def open_session(
@@ -97,12 +98,6 @@ def parse_shapes(texts: Sequence[str] | None, model: str, signature: str | None)
             (name,) = names
         shapes[name] = [int(part) if part.lstrip("-").isdecimal() else part for part in parts]
     return shapes
-
-
-def parse_preprocessing(
-    fit: Fit, mean: Mean, scale: Scale, channel_order: ChannelOrder, layout: Layout
-) -> preprocessing.Preprocessing:
-    return preprocessing.Preprocessing(fit, _numbers(mean, "--mean"), _numbers(scale, "--scale"), channel_order, layout)
 
 
 def _numbers(text: str | None, option: str) -> tuple[float, ...] | None:

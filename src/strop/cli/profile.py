@@ -13,7 +13,7 @@ from strop.errors import InputError, UnsupportedError
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
-from strop.tools.feeds import made_up, read_feeds
+from strop.tools.feeds import completed, read_feeds
 
 if TYPE_CHECKING:
     from strop.tools.profiling import Timing
@@ -30,24 +30,19 @@ def profile(
     shapes: options.Shapes = None,
     signature: options.Signature = None,
     threads: options.Threads = None,
-    fit: options.Fit = "stretch",
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    channel_order: options.ChannelOrder = "rgb",
-    layout: options.Layout = None,
+    *,
+    preprocessing: options.Pictures,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
     from strop.tools import limits, profiling  # they import LLVM, which the other commands may not need
 
-    preprocessing = options.parse_preprocessing(fit, mean, scale, channel_order, layout)
     threads = threads or allowed_cores()
     parsed = options.parse_shapes(shapes, model, signature)
     session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)  # it keeps no steps
     runner = session._backend
     if not isinstance(runner, Runner):
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
-    given = read_feeds(inputs or [], session.inputs, preprocessing)
-    feeds = {spec.name: given.get(spec.name) or made_up(spec) for spec in session.inputs}
+    feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
     peaks = {"gflops": limits.peak_gflops(threads), "gigabytes_per_second": limits.peak_bandwidth(threads)}
     callbacks = [call.source for call in runner.program.callbacks]

@@ -27,14 +27,10 @@ def run(
     signature: options.Signature = None,
     threads: options.Threads = None,
     backend: options.Backend = "native",
-    fit: options.Fit = "stretch",
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    channel_order: options.ChannelOrder = "rgb",
-    layout: options.Layout = None,
+    *,
+    preprocessing: options.Pictures,
 ) -> None:
     """Run a model once, and show its top classes or a summary of each output."""
-    preprocessing = options.parse_preprocessing(fit, mean, scale, channel_order, layout)
     names = Labels.read(labels) if labels else None
     session = options.open_session(model, shapes, signature, threads, backend)
     if output:

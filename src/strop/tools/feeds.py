@@ -1,7 +1,7 @@
 """From the inputs named on a command line to the arrays that a model takes."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,6 +98,11 @@ def _conformed(array: Array, spec: Spec, source: str) -> Feed:
             array = converted
             steps.append(change)
     return Feed(array, source, ", ".join(steps))
+
+
+def completed(given: Mapping[str, Feed], specs: Sequence[Spec]) -> dict[str, Feed]:
+    """A feed for every input, in order. Those that are not given are made up."""
+    return {spec.name: given.get(spec.name) or made_up(spec) for spec in specs}
 
 
 def made_up(spec: Spec) -> Feed:
