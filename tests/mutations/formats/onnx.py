@@ -1,0 +1,23 @@
+"""ONNX models from the tests of single operators and of control flow, with their messages altered."""
+
+from tests.mutations.protobufs import mutated
+from tests.onnx import test_classical, test_control, test_microsoft, test_operators, test_quantized
+from tests.onnx.helpers import parsed
+
+__all__ = ["ORIGINALS", "mutated"]
+
+_CASES = [
+    *test_operators.OLDER,
+    *test_operators.SPATIAL,
+    *test_operators.SHAPES,
+    *test_operators.RECURRENT,
+    *list(test_operators._resizes())[::5],
+    *test_microsoft.CASES,
+    *test_quantized.EXACT,
+    *test_quantized.ROUNDED,
+    *test_classical.CASES,
+]
+_PROGRAMS = ["WHILE", "GROWING", "SCAN", "COLLECTING", "KNOWN_SEQUENCE", "MAYBE", "FUNCTIONS"]
+
+ORIGINALS = [(model, tuple(feeds.values())) for model, feeds in (case.values for case in _CASES)]
+ORIGINALS += 4 * [(parsed(getattr(test_control, name)), ()) for name in _PROGRAMS]
