@@ -57,7 +57,9 @@ class Cache:
         if isinstance(model, bytes):
             return hashlib.sha256(model).hexdigest()
         if model.is_dir():  # a folder that was searched for a side file
-            return _hash(sorted(path.name for path in model.iterdir()))
+            return _hash(sorted((x.name, x.is_symlink() and os.path.realpath(x)) for x in model.iterdir()))
+        if not model.is_file():  # a pipe or a device would never end; the reader says what is wrong
+            return ""
         status = model.stat()
         note = (
             self._folder / f"{_hash(str(model.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)}.hash"
