@@ -28,5 +28,5 @@ NESTING = Limit("STROP_MAX_NESTING", 32)  # bodies within bodies, and functions 
 RANK = Limit("STROP_MAX_RANK", 32)
 NODES = Limit("STROP_MAX_NODES", 1_000_000)  # once functions are inlined
 FOLDING = Limit("STROP_MAX_FOLDING", 1 << 28)  # bytes of constants computed at load time, beyond the file's own
-EXPANSION = Limit("STROP_MAX_EXPANSION", 1000)  # how many times larger than its archive a model may be
+EXPANSION = Limit("STROP_MAX_EXPANSION", 100)  # how many times larger than its archive a model may be
 TENSOR = Limit("STROP_MAX_TENSOR", 1 << 36)  # bytes

@@ -31,17 +31,17 @@ def locate(model: str | os.PathLike[str] | bytes) -> Path | bytes:
         from strop import nnpackage
 
         if (path / nnpackage.MANIFEST).is_file():
-            return locate(nnpackage.in_folder(path))
+            return nnpackage.in_folder(path)
         inside = sorted(file.name for file in path.iterdir() if file.suffix.lower() in _USUAL_SUFFIXES)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     raise ModelError(f"{path}: it is a folder; name a model file" + (f", such as {path / inside[0]}" if inside else ""))
 
 
-def beside(model: Path, relative: str) -> Path:
+def beside(model: Path, relative: str | PurePosixPath) -> Path:
     """The path of a file that a model names. That of a model from the hub is downloaded, from the same commit."""
     path = model.parent / relative
-    if model in _ORIGINS and not path.exists():
+    if model in _ORIGINS and not os.path.lexists(path):
         repository, commit, name = _ORIGINS[model]
         return _download(repository, commit, name.parent / relative)
     return path

@@ -4,56 +4,76 @@ import json
 import zipfile
 import zlib
 from io import BytesIO
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 
-from strop.errors import ModelError, UnsupportedError
+from strop import limits
+from strop.errors import ModelError, StropError, UnsupportedError
+from strop.side_files import relative_path, require_inside
 
 MANIFEST = "metadata/MANIFEST"
-MOST_EXPANSION = 1000  # how many times larger than its archive a model may be
+
+_LONGEST_MANIFEST = 1 << 20
+_FREE_TO_EXPAND = 1 << 24  # bytes; a small model may well be all zeros
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, OSError)
 
 
-def _model_named_in(manifest: bytes) -> str:
+def _model_named_in(manifest: bytes) -> PurePosixPath:
     try:
-        facts = json.loads(manifest)
-        name, kind = str(facts["models"][0]), facts["model-types"][0]
-    except (ValueError, LookupError, TypeError):
-        raise ModelError(f'its {MANIFEST} must be JSON that lists "models" and "model-types"') from None
-    if facts.get("model-connect"):
-        raise UnsupportedError('its manifest joins several models by "model-connect": open each model\'s own file')
-    if kind not in ("circle", "tflite"):
-        raise UnsupportedError(f"its model is of type {kind!r}, and not Circle or TFLite")
-    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts or "\0" in name:
-        raise ModelError(f"its manifest names the file {name!r}, which is outside the package")
-    return name
+        facts = json.loads(manifest[:_LONGEST_MANIFEST])
+    except (ValueError, RecursionError):
+        facts = None
+    match facts:
+        case {"model-connect": [_, *_]}:
+            raise UnsupportedError('its manifest joins several models by "model-connect": open each model\'s own file')
+        case {"models": [str(name), *_], "model-types": [str(kind), *_]}:
+            if kind not in ("circle", "tflite"):
+                raise UnsupportedError(f"its model is of type {kind!r}, and not Circle or TFLite")
+            return relative_path(name)
+    raise ModelError(f'its {MANIFEST} must be JSON that lists "models" and "model-types"')
 
 
 def in_folder(folder: Path) -> Path:
     try:
-        return folder / _model_named_in((folder / MANIFEST).read_bytes())
-    except (ModelError, UnsupportedError) as error:
+        require_inside(manifest := folder / MANIFEST, folder)
+        with manifest.open("rb") as file:
+            model = folder / _model_named_in(file.read(_LONGEST_MANIFEST))
+        require_inside(model, folder)
+    except StropError as error:
         raise type(error)(f"{folder.name}: {error}") from None
-    except OSError as error:
-        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
+    return model
 
 
-def in_zip(data: memoryview) -> bytes | None:
+def in_zip(source: Path | memoryview) -> bytes | None:
     """None if the archive is no nnpackage. The package may be the archive's top level, or a folder in it."""
     try:
-        archive = zipfile.ZipFile(BytesIO(data))
-    except zipfile.BadZipFile:
+        size = source.stat().st_size if isinstance(source, Path) else len(source)
+        archive = zipfile.ZipFile(source if isinstance(source, Path) else BytesIO(source))
+    except _ZIP_ERRORS:
         return None
-    manifest = min((name for name in archive.namelist() if f"/{name}".endswith(f"/{MANIFEST}")), key=len, default=None)
-    if manifest is None:
-        return None
+    with archive:
+        members = {PurePosixPath(x.filename.replace("\\", "/")): x for x in archive.infolist()}
+        manifests = [path for path in members if path.match(MANIFEST)]
+        if not manifests:
+            return None
+        manifest = min(manifests, key=lambda path: len(path.parts))
+        model = manifest.parent.parent / _model_named_in(_unpacked(archive, members[manifest], size))
+        if model not in members:
+            raise ModelError(f"its manifest names {str(model)!r}, which is not in the archive")
+        return _unpacked(archive, members[model], size)
 
-    def member(name: str) -> bytes:
-        try:
-            if archive.getinfo(name).file_size > MOST_EXPANSION * len(data):
-                raise ModelError(f"its member {name!r} would expand to over {MOST_EXPANSION} times the archive's size")
-            return archive.read(name)
-        except KeyError:
-            raise ModelError(f"its manifest names {name!r}, which is not in the archive") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise ModelError(f"its member {name!r} cannot be unpacked: {error}") from None
 
-    return member(str(PurePosixPath(manifest).parent.parent / _model_named_in(member(manifest))))
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, archive_size: int) -> bytes:
+    """Never more than the header admits to. Only for these two methods does `zipfile` stop there."""
+    what = f"its member {member.filename!r}"
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnsupportedError(f"{what} is not compressed in the usual way, by deflation: unpack the archive first")
+    if member.file_size > _FREE_TO_EXPAND:
+        limits.EXPANSION.check(member.file_size // archive_size, f"the expansion of {what}")
+    try:
+        with archive.open(member) as file:
+            content = file.read(member.file_size + 1)  # the checksum is tested on meeting the end
+    except _ZIP_ERRORS as error:
+        raise ModelError(f"{what} cannot be unpacked: {str(error) or 'it is cut short'}") from None
+    if len(content) != member.file_size:
+        raise ModelError(f"{what} has {len(content):,} bytes, but its header says {member.file_size:,}")
+    return content

@@ -34,7 +34,7 @@ def read(
     """`values` makes inputs constant. Errors name the file."""
     shapes = {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
     try:
-        if matches(rb"PK\x03\x04", file.data) and (packed := nnpackage.in_zip(file.data)) is not None:
+        if matches(rb"PK\x03\x04", file.data) and (packed := nnpackage.in_zip(file.path or file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
         reader = import_module(f"strop.formats.{identify(file.data)}")
         return GraphBuilder.from_reader(lambda builder: reader.read(file, builder, signature), shapes, values)

@@ -52,6 +52,8 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
     (rb"7767517\s", _foreign("an ncnn model")),
     (rb"\x08\x01\x12[\x80-\xff]", _foreign("a TensorFlow SavedModel")),
     (rb"(?i)" + _TEXT + rb"<(\?xml|!--|!doctype net|net\b)", "openvino"),
+    (rb"(\xff\xfe|\xfe\xff\0)(\s\0)*<", "openvino"),  # in UTF-16
+    (rb"\xff\xfe|\xfe\xff", _not_a_model("text in UTF-16: if it is a model, save it as UTF-8")),
     (rb"\x02\0{5}", "tengine"),
     (_PROTOTXT + b"|" + CAFFEMODEL, "caffe"),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|RIFF.{4}WEBP", _not_a_model("a picture, not a model")),

@@ -15,16 +15,19 @@ def partner(file: ModelFile, suffix: str) -> memoryview | None:
         return None
     with contextlib.suppress(ModelError):
         beside(file.path, file.path.stem + suffix)  # downloads it, for a model from the hub
-    try:
-        found = _candidates(file.path, suffix)
-    except OSError as error:
-        raise ModelError(f"cannot list {file.path.parent}: {error.strerror}") from None
-    if len(found) > 1:
-        names = ", ".join(path.name for path in found)
-        raise ModelError(f"its {suffix} file could be any of {names}: rename the right one to {file.path.stem}{suffix}")
-    if not found or found[0].stem != file.path.stem:
-        file.side_files[file.path.parent] = memoryview(b"")  # another file there could change the choice
-    return file.side(found[0].name) if found else None
+    for home in file.homes():
+        try:
+            found = _candidates(home, suffix)
+        except OSError as error:
+            raise ModelError(f"cannot list {home.parent}: {error.strerror}") from None
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found)
+            raise ModelError(f"its {suffix} file could be any of {names}: rename the right one to {home.stem}{suffix}")
+        if not found or found[0].stem != home.stem:
+            file.watch(home.parent)
+        if found:
+            return file.side_at(found[0])
+    return None
 
 
 def _candidates(given: Path, suffix: str) -> list[Path]:

@@ -1,9 +1,11 @@
 """Element types, and the constants in the .bin file."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from strop.errors import ModelError, UnsupportedError
 from strop.formats.files import ModelFile
 from strop.formats.openvino.model import Attributes
 from strop.ir.types import BOOL, F32, I8, U8, Array, DType, dtype_named
+from strop.locations import beside
 
 # A type's name in NumPy, and its spellings in attributes and in ports.
 _SPELLINGS = {
@@ -56,6 +59,11 @@ def _unpacked(raw: Array, spelled: str, count: int) -> Array:
     return np.asarray(fields.view(element_type(spelled)))
 
 
+def _bin_names(model: Path) -> list[str]:
+    stem = model.stem if model.suffix.lower() == ".xml" else model.name
+    return [f"{stem}.bin", f"{stem}.BIN", f"{model.stem}.bin"]
+
+
 @dataclass
 class Weights:
     file: ModelFile
@@ -63,12 +71,11 @@ class Weights:
     @cached_property
     def _data(self) -> memoryview:
         """The file of the same stem. A model without constants needs none."""
-        path = self.file.path
-        if path is None:
+        if self.file.path is None:
             return self.file.side("model.bin")
-        stem = path.stem if path.suffix.lower() == ".xml" else path.name
-        names = [f"{stem}.bin", f"{stem}.BIN", f"{path.stem}.bin"]
-        return self.file.side(next((name for name in names if (path.parent / name).is_file()), names[0]))
+        places = (home.with_name(name) for home in self.file.homes() for name in _bin_names(home))
+        found = next(filter(os.path.lexists, places), None)
+        return self.file.side_at(found or beside(self.file.path, _bin_names(self.file.path)[0]))
 
     def array(self, place: Attributes, spelled: str, shape: Sequence[int] | None = None) -> Array:
         """The constant at `place`'s offset and size: a view of the file wherever it is used as it is stored."""
