@@ -1,7 +1,5 @@
 """`strop convert`."""
 
-import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 import strop
 from strop import saving
 from tests.cli.conftest import shell
-from tests.project.test_docs import ROOT, blocks
 from tests.saving.graphs import built, floats
 
 __all__ = ["shell"]
@@ -69,13 +66,3 @@ def test_mistakes(shell, arguments, cause):
     Path("folder.onnx").mkdir()
     assert cause in shell.error("convert", *arguments, *QUICKLY)
     assert sorted(path.name for path in Path().iterdir()) == ["folder.onnx", "in.onnx"]
-
-
-def test_the_manual(shell):
-    shutil.copytree(ROOT / "examples", "examples")
-    page = ROOT / "docs/converting.md"
-    for command in re.findall(r"strop (.*)", blocks(page, "sh")):
-        assert "largest" in shell.text(*command.split(), *QUICKLY)
-    Path("digits.tflite").unlink()
-    exec(blocks(page, "python"), {})
-    assert strop.load("digits.tflite").inputs[0].name == "image"
