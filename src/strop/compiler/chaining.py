@@ -110,7 +110,7 @@ class Chainer:
         return Tiled([first, product, last], height) if fits and dims.typical(tiles) >= 2 * height else None
 
     def _chain(self, first: Group, taken: dict[Group, Joint]) -> Chain | None:
-        chain = Chain([first], [_SAME_ROW])
+        chain = Chain([first], [op.windows[0] if isinstance(op := first.node.op, Conv | Pool) else _SAME_ROW])
         while (following := self._next(last := chain.groups[-1])) and following not in taken:
             window = self._rows_read(following, last.result) if _is_layer(last) and _is_layer(following) else None
             if window is None:

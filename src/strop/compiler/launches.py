@@ -154,7 +154,7 @@ class Launcher:
             chains.Stage(functools.partial(_emit, reader, group), _sink(reader, group), window)
             for group, window in zip(chain.groups, chain.windows, strict=True)
         ]
-        chains.slide(k, stages, rings, _cycles(chain.groups))
+        chains.slide(k, reader.operand(chain.groups[0].node.inputs[0]), stages, rings, _cycles(chain.groups))
         return "rows"
 
     def _attention(self, k: Kernel, reader: Reader, step: Attention) -> str:
@@ -184,12 +184,7 @@ class Launcher:
         into, back = first.node.op, last.node.op
         assert isinstance(into, IntoTiles)
         assert isinstance(back, FromTiles)
-        for (number,) in k.each([dims.ceildiv(tiles, step.height)], _cycles(step.groups)):
-            k.whole, k.values[start] = True, k.index(number * step.height)
-            span = (
-                start.dim,
-                start.dim + step.height if tiles % step.height == 0 else dims.minimum(start.dim + step.height, tiles),
-            )
+        for span in chains.bands(k, tiles, step.height, start, _cycles(step.groups)):
             winograd.into_tiles(k, into, reader.operand(first.node.inputs[0]), _sink(reader, first), span)
             # The last band is multiplied whole as well. Its spare rows hold anything, and are not read.
             _emit(reader, product, k, _sink(reader, product).part((0, start.dim), (points, step.height)))

@@ -1,20 +1,21 @@
 """Runs several layers together, a few rows at a time, so that what passes between them never leaves the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import U8
-from strop.kernels.elements import Sink
-from strop.kernels.kernel import Buffer, Kernel
+from strop.kernels.elements import Index, Load, Operand, Sink
+from strop.kernels.evaluate import pointer
+from strop.kernels.kernel import Buffer, Kernel, Upcoming
 from strop.kernels.product import Product
 from strop.ops.spatial import Window
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A layer on images. `window` says which rows of the previous stage each of its own rows needs."""
+    """A layer on images. `window` says which rows of its input each of its own rows needs."""
 
     emit: Callable[[Kernel, Sink], object]
     sink: Sink
@@ -26,10 +27,11 @@ def ring_rows(window: Window) -> int:
     return 4 if window.span == 3 else window.span
 
 
-def slide(k: Kernel, stages: Sequence[Stage], rings: Sequence[Buffer], cycles: Dim) -> None:
+def slide(k: Kernel, source: Operand, stages: Sequence[Stage], rings: Sequence[Buffer], cycles: Dim) -> None:
     """Each thread takes a band of the last stage's rows. Every stage makes a row when the next one first needs it."""
     k.local.update({ring: k.scratch(U8, ring.size) for ring in rings})
     k.divisible = False  # the rows at the edge of a band are computed twice
+    row_read = _watch_rows(k, source, stages[0].window)
     for (image,), start, stop in k.runs(stages[-1].sink.shape[:2], cycles):
         k.whole = True
         done = [k.variable(0) for _ in stages[:-1]]
@@ -48,8 +50,32 @@ def slide(k: Kernel, stages: Sequence[Stage], rings: Sequence[Buffer], cycles: D
                     )
                     made.value = made.value.maximum(needed)
                 stage.emit(k, stage.sink.part((image, row), (1, 1)))  # noqa: B023
+                if not number:
+                    row_read(image, row)  # noqa: B023
 
         make(len(stages) - 1, start, stop)
+
+
+def _watch_rows(k: Kernel, source: Operand, window: Window) -> Callable[[Dim, Dim], None]:
+    """Gives a function to call after each row of the first stage, so that the next row's input arrives meanwhile."""
+    image, row = Index(dims.MAX_SIZE), Index(dims.MAX_SIZE)
+    load = source.element((image.dim, row.dim, 0, 0)) if len(source.shape) == 4 else None
+    if not isinstance(load, Load) or not (pitch := dims.coefficient(load.offset, row)):
+        return lambda *_: None
+    size = abs(dims.typical(pitch)) * window.stride * load.dtype.itemsize
+    k.upcoming = upcoming = Upcoming(k.variable(k.pointer(load.buffer, U8).address), size)
+
+    def row_read(of: Dim, made: Dim) -> None:
+        upcoming.address.value = pointer(k, load, {image: of, row: window.source(made, 0) + window.span}).address
+
+    return row_read
+
+
+def bands(k: Kernel, tiles: Dim, height: int, start: dims.Symbol, cycles: Dim) -> Iterator[tuple[Dim, Dim]]:
+    """Makes every `height` tiles a task, and gives each one's first tile, which is `start`, and its end."""
+    for (number,) in k.each([dims.ceildiv(tiles, height)], cycles):
+        k.whole, k.values[start] = True, k.index(number * height)
+        yield start.dim, start.dim + height if tiles % height == 0 else dims.minimum(start.dim + height, tiles)
 
 
 ATTENTION_ROWS = 48  # a multiple of every usual tile height

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from strop.codegen.blocks import Variable
 from strop.codegen.function import Function
 from strop.codegen.memory import Pointer
 from strop.codegen.target import Target
@@ -42,6 +43,14 @@ class Given(Enum):
 Argument: TypeAlias = Buffer | Atom | Failure | Given
 
 
+@dataclass(frozen=True)
+class Upcoming:
+    """Memory that a kernel will read soon. Its products fetch it meanwhile, a few lines with each tile."""
+
+    address: Variable
+    size: int  # in bytes, typically
+
+
 class Kernel(Function):
     """`void kernel(arguments, first task, end task, thread)`.
 
@@ -59,6 +68,7 @@ class Kernel(Function):
         self.divisible = True  # whether a thread's share may be cut finer, to even out the load
         self.whole = False  # set while `runs` must cover everything, because the tasks are already given out
         self.rewrites = False  # whether some results are stored twice, which rules out working in place
+        self.upcoming: Upcoming | None = None
 
     def argument(self, key: Argument, dtype: DType = I64) -> Vec:
         if key not in self.arguments:

@@ -18,9 +18,11 @@ from strop.kernels.evaluate import At, evaluate, pointer, write
 from strop.kernels.kernel import Kernel
 from strop.kernels.panels import Compressed, InPlace, Layout, Packed, Panels, Prepacked
 from strop.kernels.problem import Problem
-from strop.kernels.tiles import Tile, choose_tile, panels_per_block
+from strop.kernels.tiles import Tile, choose_tile, panels_per_block, tallest_tile
 
 _LONGEST_UNROLLED_EPILOGUE = 14  # instructions
+_MOST_LINES = 12  # fetched at once; more would wait for each other
+_WORTH_UNROLLING = 2_000_000  # cycles; it saves 3% of them, and the code takes longer to compile
 
 
 class Product:
@@ -63,10 +65,11 @@ class Product:
 
     def _choose_tile(self, problem: Problem, weight_bytes: int) -> Tile:
         target = self.k.target
-        even = all(isinstance(dims.coefficient(formula, self.row.symbol), int) for formula in self.left.formulas)
+        strides = [dims.coefficient(formula, self.row.symbol) for formula in self.left.formulas]
+        most = tallest_tile([None if stride is None else stride * self.left.dtype.itemsize for stride in strides])
         streamed = weight_bytes > target.level1 // 2
         tile = choose_tile(
-            target, self.dot, self.lanes, self.row.size, problem.columns, even_rows=even, streamed=streamed
+            target, self.dot, self.lanes, self.row.size, problem.columns, most_rows=most, streamed=streamed
         )
         if problem.quantization is not None:  # leave registers for unpacking
             return Tile(min(tile.rows, target.registers // 2 - 3, 8), 2)
@@ -144,6 +147,7 @@ class Product:
     def _tile(self, at: At, row: Dim, height: int, panel: Dim, breadth: Dim) -> None:
         """Accumulates one register tile over the shared axis, then finishes and stores it."""
         k, lanes, origin = self.k, self.lanes, panel * self.layout.width
+        self._fetch_upcoming()
         covered = breadth if isinstance(breadth, int) else self.layout.width
         offsets = [i + k.lane(min(lanes, covered - i)) for i in range(0, covered, lanes)]
         rows: list[At] = [{**at, self.row.symbol: row + i} for i in range(height)]
@@ -182,7 +186,7 @@ class Product:
         """Each step along the shared axis, and how many of its elements exist."""
         k, step, run = self.k, self.layout.step, self.depth[-1].size
         whole = run // step
-        unroll = max(copies, 2)
+        unroll = max(copies, 4 if dims.typical(self.cycles) > _WORTH_UNROLLING else 2)
         if isinstance(whole, int):
             unroll = whole if whole <= 4 else 3 if whole % 2 and not whole % 3 and copies == 1 else unroll
         for outer in k.grid(self.layout.steps[:-1]):
@@ -202,6 +206,14 @@ class Product:
             ahead = Pointer(self.ahead.value, U8)
             ahead.prefetch()
             self.ahead.value = (ahead + min(64, -(-consumed // dims.typical(self.row_tiles)))).address
+
+    def _fetch_upcoming(self) -> None:
+        if upcoming := self.k.upcoming:
+            tiles = max(dims.typical(self.row_tiles * self.layout.panels), 1)
+            lines, first = min(-(-upcoming.size // 64 // tiles), _MOST_LINES), Pointer(upcoming.address.value, U8)
+            for line in range(lines):
+                (first + 64 * line).prefetch()
+            upcoming.address.value = (first + 64 * lines).address
 
     def _left(self, at: At, depth: Shape, count: int) -> Vec:
         """The elements of one row for one step."""

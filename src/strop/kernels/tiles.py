@@ -1,6 +1,7 @@
 """The cost model that shapes a product's register tile and its blocks of weights."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.codegen.target import PAIRS, Dot, Target
@@ -8,6 +9,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 
 _IN_FLIGHT = 8  # independent sums that keep two pipes of latency four busy
+_CACHE_WAY = 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,24 @@ class Tile:
 
 
 def choose_tile(
-    target: Target, dot: Dot | None, lanes: int, rows: Dim, columns: Dim, *, even_rows: bool, streamed: bool
+    target: Target, dot: Dot | None, lanes: int, rows: Dim, columns: Dim, *, most_rows: int, streamed: bool
 ) -> Tile:
-    """`even_rows`: rows lie a constant distance apart, so one register addresses all. `streamed`: the weights do not
-    stay in the first-level cache."""
+    """`streamed`: the weights do not stay in the first-level cache."""
     if dot and target.dot_tile:
         return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
     spare = 1 if target.fuses(dot) else 2 if dot in (None, PAIRS) else 3  # registers beside sums and weights
     pairs = dot.rows if dot else 1
     known_rows = rows if isinstance(rows, int) else 120 if dims.typical(rows) > 1 else None
     vectors = -(-dims.typical(columns) // lanes)
-    return _cheapest(target.registers - spare, pairs, known_rows, vectors, 14 if even_rows else 8, streamed)
+    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, streamed)
+
+
+def tallest_tile(distances: Sequence[Dim | None]) -> int:
+    """`distances`: the bytes from one row to the next, in each tensor that the left side reads."""
+    if not all(isinstance(distance, int) for distance in distances):
+        return 8  # each row needs a register for its address
+    # Rows that meet in one set of the first-level cache must leave half of its ways to the weights.
+    return 4 if any(distance and distance % _CACHE_WAY == 0 for distance in distances) else 14
 
 
 @functools.cache
@@ -66,7 +75,7 @@ def panels_per_block(target: Target, panels: Dim, panel_bytes: Dim, other_tasks:
     """How many panels of weights to use for all rows before going on: as many as stay in the second-level cache,
     and fewer if the rows alone would leave threads idle."""
     count = dims.typical(panels)
-    blocks = -(-count * dims.typical(panel_bytes) // (target.level2 * 3 // 8))
+    blocks = -(-count // max(target.level2 // 3 // max(dims.typical(panel_bytes), 1), 1))
     if count * dims.typical(panel_bytes) > target.level1 and dims.typical(other_tasks) < 4:
         blocks = max(blocks, 8 // dims.typical(other_tasks))
     return max(1, -(-count // max(blocks, 1)))
