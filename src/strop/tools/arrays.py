@@ -9,9 +9,10 @@ import numpy as np
 from strop.drafts import replacing
 from strop.errors import InputError
 from strop.ir.types import OBJECT, Array, working_type
+from strop.tools.sources import Source
 
 
-def load_arrays(path: Path) -> Array | dict[str, Array] | None:
+def load_arrays(path: Source) -> Array | dict[str, Array] | None:
     """What a .npy or a .npz file holds, or None if it is neither."""
     try:
         with path.open("rb") as file:

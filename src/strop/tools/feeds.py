@@ -32,7 +32,7 @@ def read_feeds(arguments: Sequence[str], specs: Sequence[Spec], preprocessing: P
         if not waiting:
             raise InputError(f"{text}: there is no input left for it; {takes}")
         if name is not None and not _exists(text) and (value := _literal(text, by_name[name])) is not None:
-            found = [(name, _conformed(value, by_name[name], text))]
+            found = [(name, conformed(value, by_name[name], text))]
         else:
             found = list(_from_file(Path(text), waiting, preprocessing))
         for filled, feed in found:
@@ -78,10 +78,10 @@ def _from_file(path: Path, specs: Sequence[Spec], preprocessing: Preprocessing) 
             held, wanted = (", ".join(map(repr, names)) for names in (arrays, [spec.name for spec in specs]))
             raise InputError(f"{path}: it holds {held or 'nothing'}, and the model takes {wanted}")
         arrays = {spec.name: array for spec, array in zip(specs, arrays.values(), strict=False)}
-    yield from ((spec.name, _conformed(arrays[spec.name], spec, str(path))) for spec in specs if spec.name in arrays)
+    yield from ((spec.name, conformed(arrays[spec.name], spec, str(path))) for spec in specs if spec.name in arrays)
 
 
-def _conformed(array: Array, spec: Spec, source: str) -> Feed:
+def conformed(array: Array, spec: Spec, source: str) -> Feed:
     """Makes the changes that cannot alter the meaning. Whatever else is wrong, the Session will say."""
     steps = []
     if spec.shape and array.ndim == len(spec.shape) - 1 and (spec.shape[0] == 1 or isinstance(spec.shape[0], str)):

@@ -1,23 +1,23 @@
 """Pictures as people save them, as plain 8-bit pixels."""
 
 import io
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from strop.errors import InputError
+from strop.tools.sources import Source
 
 Fit = Literal["stretch", "crop", "letterbox"]
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def open_image(path: Path, channels: int) -> Image.Image:
+def open_image(path: Source, channels: int) -> Image.Image:
     """The picture as a viewer shows it: upright, and on white where it is transparent and the model has no alpha."""
     try:
-        with Image.open(path) as stored:
+        with path.open("rb") as file, Image.open(file) as stored:
             image = _eight_bits(ImageOps.exif_transpose(stored)).convert("RGBA")
     except UnidentifiedImageError:
         raise InputError(f"{path}: it is not a picture that Pillow reads, a .npy file or a .npz file") from None

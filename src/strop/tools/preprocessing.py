@@ -1,7 +1,6 @@
 """From a picture to a model's input. Every command that takes pictures goes through here."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I8, Array, integer_range, is_float, is_integer
 from strop.tools.images import Fit, fitted, open_image
+from strop.tools.sources import Source
 
 Layout = Literal["nchw", "nhwc"]
 ChannelOrder = Literal["rgb", "bgr"]
@@ -31,7 +31,7 @@ class Preprocessing:
     channel_order: ChannelOrder = "rgb"
     layout: Layout | None = None
 
-    def apply(self, path: Path, spec: Spec) -> tuple[Array, str]:
+    def apply(self, path: Source, spec: Spec) -> tuple[Array, str]:
         """The input, and what was done to make it, in words."""
         axes = self._axes(path, spec)
         sizes = dict(zip(axes, spec.shape or (), strict=True))
@@ -54,7 +54,7 @@ class Preprocessing:
         steps = [f"{image.width}x{image.height}{resized}", colours, axes, formula]
         return np.ascontiguousarray(array), ", ".join(steps + [f"repeated {copies} times"] * (copies > 1))
 
-    def _axes(self, path: Path, spec: Spec) -> str:
+    def _axes(self, path: Source, spec: Spec) -> str:
         shape = spec.shape or ()
         options = [axes for axes in _AXES.get(len(shape), ()) if self._suits(dict(zip(axes, shape, strict=True)))]
         if self.layout:
