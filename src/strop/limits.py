@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from strop.errors import InputError, ModelError
 
 
+class PastLimit(ModelError):
+    """Unlike other faults, it refuses the model even from within a branch that may never be taken."""
+
+
 @dataclass(frozen=True)
 class Limit:
     variable: str
@@ -18,15 +22,23 @@ class Limit:
             raise InputError(f"{self.variable} must be a whole number, got {text!r}")
         return int(text) if text else self.default
 
-    def check(self, amount: int, what: str) -> None:
-        """`what` names the amount, such as "the number of nodes"."""
-        if amount > self.value:
-            raise ModelError(f"{what} is {amount:,}, over the limit of {self.value:,}. {self.variable} sets the limit")
+    def check(self, amount: int, what: str, earned: int = 0) -> None:
+        """`what` names the amount, such as "the number of nodes". A larger model has `earned` more."""
+        if amount > (most := self.value + earned):
+            raise PastLimit(f"{what} is {amount:,}, over the limit of {most:,}. {self.variable} sets the limit")
 
 
 NESTING = Limit("STROP_MAX_NESTING", 32)  # bodies within bodies, and functions within functions
 RANK = Limit("STROP_MAX_RANK", 32)
-NODES = Limit("STROP_MAX_NODES", 1_000_000)  # once functions are inlined
-FOLDING = Limit("STROP_MAX_FOLDING", 1 << 28)  # bytes of constants computed at load time, beyond the file's own
+NODES = Limit("STROP_MAX_NODES", 500_000)  # once functions are inlined
+GROWTH = Limit("STROP_MAX_GROWTH", 10_000)  # operations that nodes unroll to, beyond STEPS_PER_NODE for each
+STEPS_PER_NODE = 100
+FOLDING = Limit("STROP_MAX_FOLDING", 1 << 26)  # bytes computed at load time, beyond BYTES_PER_BYTE for each stored
+BYTES_PER_BYTE = 64
+MADE_UP = Limit("STROP_MAX_MADE_UP", 1 << 31)  # bytes of weights for a network that has none
+# Of the formula for a size that varies:
+FORMULA_TERMS = Limit("STROP_MAX_FORMULA_TERMS", 1000)  # once it is multiplied out
+FORMULA_DEPTH = Limit("STROP_MAX_FORMULA_DEPTH", 150)  # of quotients, minima and maxima within each other
+FORMULA_LENGTH = Limit("STROP_MAX_FORMULA_LENGTH", 1_000_000)  # in symbols and numbers, once it is written out
 EXPANSION = Limit("STROP_MAX_EXPANSION", 100)  # how many times larger than its archive a model may be
 TENSOR = Limit("STROP_MAX_TENSOR", 1 << 36)  # bytes

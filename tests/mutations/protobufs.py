@@ -8,7 +8,7 @@ import onnx
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
 from strop.formats.onnx import supported
-from tests.mutations.mutants import REALS, Mutant, damaged, integer
+from tests.mutations.mutants import REALS, Mutant, altered, damaged, int64, with_odd_elements
 
 _TYPES = [*range(-1, 28), *[TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL] * 3]
 _WORDS = [b"", b"\xff", b"NOTSET", b"SAME_UPPER", b"SAME_LOWER", b"VALID", b"reflect", b"linear", b"cubic", b"max"]
@@ -22,38 +22,25 @@ def _graphs(model):
     return graphs
 
 
-def _altered(items, new, rng):
-    """One item changed, added or dropped, or all of them changed, dropped or repeated."""
-    items, at = list(items), rng.randrange(len(items) or 1)
-    item = new(items[at] if items else 0)
-    one = [*items[:at], item, *items[at + 1 :]]
-    longer, shorter = [*items[:at], item, *items[at:]], items[:at] + items[at + 1 :]
-    return rng.choice([one, one, one, one, longer, shorter, rng.choice([[item] * len(items), [], items * 2])])
-
-
 def _replace(field, items):
     del field[:]
     field.extend(items)
 
 
-def _int64(rng, near=0):
-    return min(max(integer(rng, near), -(2**63)), 2**63 - 1)
-
-
 def _fill(attribute, kind, rng):
     match kind:
         case AttributeProto.INT:
-            attribute.i = _int64(rng, attribute.i)
+            attribute.i = int64(rng, attribute.i)
         case AttributeProto.FLOAT:
             attribute.f = rng.choice(REALS)
         case AttributeProto.STRING:
             attribute.s = rng.choice(_WORDS)
         case AttributeProto.INTS:
-            _replace(attribute.ints, _altered(attribute.ints or [1, 1], lambda n: _int64(rng, n), rng))
+            _replace(attribute.ints, altered(attribute.ints or [1, 1], lambda n: int64(rng, n), rng))
         case AttributeProto.FLOATS:
-            _replace(attribute.floats, _altered(attribute.floats, lambda _: rng.choice(REALS), rng))
+            _replace(attribute.floats, altered(attribute.floats, lambda _: rng.choice(REALS), rng))
         case AttributeProto.STRINGS:
-            _replace(attribute.strings, _altered(attribute.strings, lambda _: rng.choice(_WORDS), rng))
+            _replace(attribute.strings, altered(attribute.strings, lambda _: rng.choice(_WORDS), rng))
         case AttributeProto.TENSOR:
             _change_tensor(attribute.t, rng)
     attribute.type = kind
@@ -93,7 +80,7 @@ def _input_shape(model, node, inputs, rng):
     info = rng.choice(_declarations(model, rng))
     shape = info.type.tensor_type.shape
     sizes = [dim.dim_param or dim.dim_value for dim in shape.dim]
-    sizes = _altered(sizes, lambda n: rng.choice(["N", 0, 1, _int64(rng, n if isinstance(n, int) else 2)]), rng)
+    sizes = altered(sizes, lambda n: rng.choice(["N", 0, 1, int64(rng, n if isinstance(n, int) else 2)]), rng)
     _replace(shape.dim, [shape.Dimension(**{"dim_param" if isinstance(n, str) else "dim_value": n}) for n in sizes])
     return f"{info.name} {sizes}"
 
@@ -107,15 +94,11 @@ def _input_type(model, node, inputs, rng):
 
 def _changed_array(array, rng):
     if rng.random() < 0.3 or not array.size or array.dtype.kind not in "iuf":
-        sizes = _altered(array.shape, lambda _: rng.randrange(4), rng)
+        sizes = altered(array.shape, lambda _: rng.randrange(4), rng)
         dtype = rng.choice([array.dtype] * 6 + ["float32", "int64", "uint8", "bool"])
         with np.errstate(all="ignore"):
             return np.resize(array if array.dtype == object else array.astype(dtype), sizes[:6] if array.size else 0)
-    array, at = array.copy(), rng.randrange(array.size)
-    with np.errstate(all="ignore"):
-        new = rng.choice(REALS) if array.dtype.kind == "f" else _int64(rng, int(array.flat[at]))
-        array.flat[rng.choice([at, at, slice(None)])] = np.array(new).astype(array.dtype)
-    return array
+    return with_odd_elements(array, rng)
 
 
 def _change_tensor(tensor, rng):
@@ -125,7 +108,7 @@ def _change_tensor(tensor, rng):
     elif rng.random() < 0.5:
         tensor.data_type = rng.choice(_TYPES)
     else:
-        _replace(tensor.dims, _altered(tensor.dims, lambda n: _int64(rng, n), rng))
+        _replace(tensor.dims, altered(tensor.dims, lambda n: int64(rng, n), rng))
 
 
 def _constant(model, node, inputs, rng):
@@ -142,7 +125,7 @@ def _constant(model, node, inputs, rng):
 
 def _sparse(model, node, inputs, rng):
     """An operand becomes a sparse tensor."""
-    dims = _altered([2, 3], lambda n: _int64(rng, n), rng)
+    dims = altered([2, 3], lambda n: int64(rng, n), rng)
     values = numpy_helper.from_array(np.ones(2, "float32"), rng.choice([*node.input, "unused"]))
     indices = numpy_helper.from_array(rng.choice([np.array([0, 4]), np.array([[0, 1], [1, 2]])]))
     _change_tensor(rng.choice([values, indices, TensorProto()]), rng)
@@ -152,14 +135,14 @@ def _sparse(model, node, inputs, rng):
 def _edge(model, node, inputs, rng):
     names = ["", "nothing", *(name for g in _graphs(model) for n in g.node for name in (*n.input, *n.output))]
     field = rng.choice([node.input, node.input, node.output])
-    _replace(field, _altered(field, lambda _: rng.choice(names), rng))
+    _replace(field, altered(field, lambda _: rng.choice(names), rng))
     return list(field)
 
 
 def _interface(model, node, inputs, rng):
     graph = rng.choice(_graphs(model))
     if field := rng.choice([graph.input, graph.output, graph.node]):
-        _replace(field, _altered(field, lambda _: rng.choice(field), rng))
+        _replace(field, altered(field, lambda _: rng.choice(field), rng))
 
 
 @functools.cache
@@ -175,7 +158,7 @@ def _operator(model, node, inputs, rng):
 
 def _opset(model, node, inputs, rng):
     opset = rng.choice(model.opset_import)
-    opset.version = rng.choice([rng.randrange(1, 27), rng.randrange(1, 14), _int64(rng)])
+    opset.version = rng.choice([rng.randrange(1, 27), rng.randrange(1, 14), int64(rng)])
     return opset.version
 
 

@@ -100,8 +100,8 @@ def _loaded(path, made_up_weights):
             file.may_make_up_weights = made_up_weights
             graph = read(file)
     except strop.StropError as error:
-        if isinstance(error.__context__, MemoryError):  # it is an error only because this process is confined
-            raise error.__context__ from None
+        if error.__cause__ and not isinstance(error.__cause__, strop.StropError):  # a last resort, and not a check
+            raise error.__cause__ from None
         if path.name not in str(error):
             raise Failure(f"load: an error without the file's name in {_place(error)}", str(error)) from error
     if (growth := peak_memory() - before) > LOAD_BYTES:

@@ -18,6 +18,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Graph, Guard, Value
 from strop.ir.types import BOOL, I64, TensorType
+from strop.limits import PastLimit
 from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback
 
@@ -157,6 +158,8 @@ class Control(Arithmetic):
         with self._inside(branch.scope):
             try:
                 branch.results, branch.state = list(build()), dict(self._state)
+            except PastLimit:
+                raise
             except ModelError as error:
                 branch.failure = error
         return branch

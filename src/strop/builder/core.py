@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from strop.builder import symbolic
+from strop.builder.budget import Budget
 from strop.errors import InputError, ModelError, UnsupportedError
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
@@ -30,6 +31,7 @@ from strop.ops.sizes import Dims
 Operand: TypeAlias = "Value | Expr | npt.ArrayLike"
 
 _FREE_TO_FOLD = 1 << 16  # elements; a larger constant is made only from inputs about as large
+_LONGEST_SOURCE = 1000  # characters; a nested node's source repeats the names of all those around it
 
 
 class NeedsInputs(UnsupportedError):
@@ -70,6 +72,7 @@ class Core:
     ) -> None:
         self.metadata: dict[str, str] = {}
         self.source = ""
+        self.budget = Budget()
         self._shapes, self._values = dict(shapes or {}), dict(values or {})
         self._scope = Scope()
         self._inputs: dict[str, Value] = {}
@@ -100,6 +103,7 @@ class Core:
         sizes = tuple(self._input_size(dim, f"{name}.{axis}", axis) for axis, dim in enumerate(wanted))
         with self.at(f"input {name!r}"):
             type_ = check_quantization(Rules(), TensorType(np.dtype(dtype), sizes, quantization))
+            self.budget.tensor(type_)
         self._inputs[name] = value = self._parameter(type_, name)
         return self.name(value if fixed is None else self.constant(fixed, dtype, quantization=quantization), name)
 
@@ -125,6 +129,7 @@ class Core:
             array = array.astype(F32)
         array = array.astype(OBJECT if array.dtype.kind in "US" else array.dtype.newbyteorder("="), copy=False)
         type_ = check_quantization(Rules(), TensorType(array.dtype, array.shape, quantization))
+        self.budget.tensor(type_)
         value = Value(self, type_, data=array)  # type: ignore[arg-type]
         if array.size > symbolic.MOST_ELEMENTS or array.dtype == OBJECT:
             return value
@@ -171,8 +176,12 @@ class Core:
     @contextmanager
     def at(self, source: str) -> Iterator[None]:
         """Names the place that the nodes added inside come from, in errors now and at run time."""
+        if len(source) > _LONGEST_SOURCE:
+            source = f"{source[: _LONGEST_SOURCE // 2]} ... {source[-_LONGEST_SOURCE // 2 :]}"
         outer, self.source = self.source, source
+        self.budget.visit(source)
         try:
+            self.budget.foresee(0)
             yield
         except (ModelError, UnsupportedError) as error:
             if not getattr(error, "located", False):
@@ -181,6 +190,14 @@ class Core:
             raise
         finally:
             self.source = outer
+
+    def afford(self, size: int, what: str) -> None:
+        """For a reader to call before it fills `size` bytes that the file states, but does not hold."""
+        self.budget.allocate(size, what)
+
+    def nested(self) -> AbstractContextManager[None]:
+        """For a reader to enter a function or a body."""
+        return self.budget.nested()
 
     @contextmanager
     def rules(self) -> Iterator[Rules]:
@@ -199,11 +216,14 @@ class Core:
         if (known := self._scope.shared.get((op, inputs))) is None:
             with self.rules() as rules:
                 types = infer(op, rules, (value.type for value in inputs))
+                self.budget.step(op, types)
                 for size in {size for type_ in types for size in type_.shape} - {s for x in inputs for s in x.shape}:
                     rules.at_least(size, 0, "a size")
             known = self._fold(op, inputs, types) or self._create(op, inputs, types)
             if not isinstance(op, Callback) and any(value.data is None for value in known):
                 self._scope.shared[op, inputs] = known
+        else:
+            self.budget.step(op, ())
         return known
 
     def _dequantized(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -229,6 +249,7 @@ class Core:
             if len(arrays) == len(inputs) and next(op.dims(), None) is None:
                 if math.prod(shape) > max(_FREE_TO_FOLD, 4 * sum(array.size for array in arrays)):
                     return None
+                self.budget.fold(op, arrays, result, shape)
                 return (self.constant(compute(op, arrays, types)[0], result.dtype, quantization=result.quantization),)
             elements = symbolic.follow(op, inputs, result)
         except InputError as error:

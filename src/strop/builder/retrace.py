@@ -15,6 +15,7 @@ from typing import Self
 
 import numpy.typing as npt
 
+from strop.builder.budget import FileBudget
 from strop.builder.movement import as_shape
 from strop.builder.random import Random
 from strop.errors import InputError, ModelError, StropError
@@ -122,9 +123,14 @@ class Retrace(Random):
         read: Callable[[Self], object],
         shapes: Mapping[str, Sequence[int | str | None]] | None,
         values: Mapping[str, Array] | None,
+        stored: Callable[[], int] = lambda: 0,
     ) -> Graph:
-        """The graph that `read` builds. It is called a second time only if `shapes` changes a static size."""
-        first = cls(shapes=shapes, values=values)
+        """The graph that `read` builds, within the limits for files of `stored()` bytes.
+
+        It is called a second time only if `shapes` changes a static size.
+        """
+        first, second = cls(shapes=shapes, values=values), cls(shapes=shapes, values=values)
+        first.budget, second.budget = FileBudget(stored), FileBudget(stored)
         first._keeps_saved_sizes = True
         try:
             read(first)
@@ -133,7 +139,6 @@ class Retrace(Random):
                 raise
         if not first._saved_inputs:
             return first.graph()
-        second = cls(shapes=shapes, values=values)
         second._saved_inputs, second._saved_reshapes = first._saved_inputs, first._saved_reshapes
         second._symbols = {s.name: s for x in first._inputs.values() for s in dims.symbols(*x.shape)}
         second._retracing = True

@@ -8,7 +8,7 @@ import numpy as np
 
 from strop import nnpackage
 from strop.builder import GraphBuilder
-from strop.errors import InputError, StropError
+from strop.errors import InputError, ModelError, StropError
 from strop.formats.files import ModelFile
 from strop.formats.identify import identify, matches
 from strop.ir.dims import MAX_SIZE
@@ -37,10 +37,16 @@ def read(
         if matches(rb"PK\x03\x04", file.data) and (packed := nnpackage.in_zip(file.path or file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
         reader = import_module(f"strop.formats.{identify(file.data)}")
-        return GraphBuilder.from_reader(lambda builder: reader.read(file, builder, signature), shapes, values)
+        return GraphBuilder.from_reader(lambda b: reader.read(file, b, signature), shapes, values, lambda: _size(file))
+    except MemoryError as error:
+        raise ModelError(f"{file.name}: there is not enough memory to read it") from error
     except StropError as error:
         error.args = (f"{file.name}: {error}",)
         raise
+
+
+def _size(file: ModelFile) -> int:
+    return sum(map(len, [file.data, *file.side_files.values()]))
 
 
 def _checked(name: str, shape: Sequence[int | str | None]) -> Sequence[int | str | None]:

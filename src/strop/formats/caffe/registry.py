@@ -74,7 +74,7 @@ class Layer:
         if self.blobs is not None and index < len(self.blobs):
             return self.b.constant(_fitted(self.blobs[index], shape, index))
         if fixed is not None and self.blobs is None:
-            return self.b.constant(made_up_weights(fixed, F32, self.seed * 8 + index))
+            return self.b.constant(made_up_weights(self.b, fixed, F32, self.seed * 8 + index))
         if fixed is not None and not self.blobs and filler and (filled := _filled(self[filler], fixed)) is not None:
             return self.b.constant(filled)
         raise ModelError(f"the caffemodel lacks its blob {index}, of shape {show_shape(shape)}")

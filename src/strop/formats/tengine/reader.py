@@ -67,7 +67,7 @@ def _constant(b: GraphBuilder, tensor: Tensor, seed: int) -> Value:
     if tensor.buffer is None:
         raise ModelError(f"tensor {tensor.name!r} is used before anything gives it a value")
     if (array := tensor.array()) is None:
-        array = made_up_weights(tensor.shape or [tensor.buffer[0] // tensor.dtype.itemsize], tensor.dtype, seed)
+        array = made_up_weights(b, tensor.shape or [tensor.buffer[0] // tensor.dtype.itemsize], tensor.dtype, seed)
     return b.name(b.constant(array, quantization=tensor.quantization()), tensor.name)
 
 
