@@ -12,6 +12,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, integer_range, is_float, is_integer, show_shape
 from strop.tools.arrays import load_arrays
 from strop.tools.preprocessing import Preprocessing
+from strop.tools.sources import Source
 
 _MADE_UP_SIZE = 256
 
@@ -34,7 +35,7 @@ def read_feeds(arguments: Sequence[str], specs: Sequence[Spec], preprocessing: P
         if name is not None and not _exists(text) and (value := _literal(text, by_name[name])) is not None:
             found = [(name, conformed(value, by_name[name], text))]
         else:
-            found = list(_from_file(Path(text), waiting, preprocessing))
+            found = list(from_file(Path(text), waiting, preprocessing))
         for filled, feed in found:
             if feeds.setdefault(filled, feed) is not feed:
                 raise InputError(f"input {filled!r} is given twice")
@@ -64,7 +65,7 @@ def _literal(text: str, spec: Spec) -> Array | None:
     return array if array.dtype.kind in ("U" if spec.dtype == OBJECT else "biuf") else None
 
 
-def _from_file(path: Path, specs: Sequence[Spec], preprocessing: Preprocessing) -> Iterator[tuple[str, Feed]]:
+def from_file(path: Source, specs: Sequence[Spec], preprocessing: Preprocessing) -> Iterator[tuple[str, Feed]]:
     """A picture or an array fills the first of `specs`, and a .npz file those that it names."""
     loaded = load_arrays(path)
     if loaded is None:
