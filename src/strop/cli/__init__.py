@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from strop.cli.batch import BatchCommand, batch
 from strop.cli.bench import bench
 from strop.cli.convert import convert
 from strop.cli.export import export
@@ -19,6 +20,7 @@ from strop.errors import StropError
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
 for command in (run, inspect, bench, convert, profile, export):
     app.command()(expanded(command))
+app.command(cls=BatchCommand)(expanded(batch))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

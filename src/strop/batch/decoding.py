@@ -1,0 +1,70 @@
+"""From an item to the arrays that the model takes, by the rules of `strop run`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from strop.batch.chunks import Cell, Item
+from strop.errors import InputError
+from strop.ir.spec import Spec
+from strop.ir.types import Array
+from strop.tools.feeds import conformed, from_file
+from strop.tools.preprocessing import Preprocessing
+from strop.tools.sources import InMemory
+
+_NAME = "the file"
+
+
+class Decoder:
+    """`constants` are the inputs that are the same for every item."""
+
+    def __init__(self, specs: Sequence[Spec], constants: Mapping[str, Array], preprocessing: Preprocessing) -> None:
+        self._specs = {spec.name: _for_one_picture(spec) for spec in specs if spec.name not in constants}
+        self._constants, self._preprocessing = dict(constants), preprocessing
+        if not self._specs:
+            raise InputError("the model has no input left for the items")
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._specs)
+
+    def feeds(self, item: Item) -> dict[str, Array]:
+        if isinstance(item, bytes):
+            feeds = self._file(item, list(self._specs.values()))
+            if missing := [name for name in self._specs if name not in feeds]:
+                raise InputError(f"it has nothing for the input {missing[0]!r}, which a .npz file or --set can give")
+        else:
+            feeds = {name: self._cell(cell, self._specs[name]) for name, cell in item.items()}
+        return feeds | self._constants
+
+    def _file(self, content: bytes, specs: list[Spec]) -> dict[str, Array]:
+        try:
+            return {name: feed.array for name, feed in from_file(InMemory(_NAME, content), specs, self._preprocessing)}
+        except InputError as error:
+            raise InputError(str(error).removeprefix(f"{_NAME}: ")) from None
+        except Exception as error:  # Pillow lets many kinds through for a damaged file, and one must not end the job
+            raise InputError(f"cannot read it: {type(error).__name__}: {error}") from None
+
+    def _cell(self, cell: Cell, spec: Spec) -> Array:
+        if isinstance(cell, InputError):
+            raise cell
+        if isinstance(cell, bytes):
+            return self._file(cell, [spec])[spec.name]
+        return conformed(_unflattened(cell, spec), spec, "").array
+
+
+def _for_one_picture(spec: Spec) -> Spec:
+    """`run` would fill a fixed batch with copies."""
+    if spec.shape and len(spec.shape) == 4 and isinstance(spec.shape[0], int):
+        return replace(spec, shape=(1, *spec.shape[1:]))
+    return spec
+
+
+def _unflattened(cell: Array, spec: Spec) -> Array:
+    """Tables often hold a tensor as one flat list, and a lone feature as a number."""
+    shape = spec.shape or ()
+    if cell.ndim <= 1 and cell.ndim < len(shape):
+        for sizes in (shape[1:], shape):
+            if all(isinstance(size, int) for size in sizes) and math.prod(map(int, sizes)) == cell.size:
+                return cell.reshape(tuple(map(int, sizes)))
+    return cell

@@ -1,0 +1,92 @@
+"""Finds the input files, and reads those that are one item each."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from strop.batch.chunks import CHUNK_BYTES, SOURCE, Chunk, Done, Failure, Item
+from strop.errors import InputError
+
+_SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "lost+found"}
+_SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
+
+
+def find(root: Path, is_output: Callable[[Path], bool]) -> dict[str, Path]:
+    """The files in order, by the names that the results know them by."""
+    if not root.exists():
+        raise InputError(f"{root}: there is no such file or folder")
+    if not root.is_dir():
+        return {_text(root.name): root}
+    paths = (path for path in _walk(root, frozenset()) if not is_output(path))
+    return {_text(path.relative_to(root).as_posix()): path for path in paths}
+
+
+def _text(name: str) -> str:
+    """Parquet's text is UTF-8, which a file's name need not be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """A folder that cannot be listed is given as a file, so that it is reported like one."""
+    if (real := folder.resolve()) in above:  # a link to a folder that holds it
+        return
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except OSError:
+        yield folder
+        return
+    for name in names:
+        if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES:
+            path = folder / name
+            yield from _walk(path, above | {real}) if os.path.isdir(path) else [path]  # noqa: PTH112, it never raises
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_of(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file() and not path.is_dir():  # a pipe would never end
+            raise InputError("it is not a regular file")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+class Files:
+    """Pictures, sounds and arrays."""
+
+    schema = pa.schema([(SOURCE, pa.string())])
+
+    def __init__(self, sources: dict[str, Path]) -> None:
+        self.sources, self.count = sources, len(sources)
+        self.options: dict[str, Any] = {}
+
+    def chunks(self, done: Done, most_rows: int) -> Iterator[Chunk]:
+        contents: dict[str, bytes] = {}
+        failures: list[Failure] = []
+        size = 0
+        for name, path in self.sources.items():
+            if name in done:
+                continue
+            try:
+                contents[name] = content_of(path)
+                size += len(contents[name])
+            except InputError as error:
+                failures.append(Failure(name, None, str(error)))
+            if size >= CHUNK_BYTES or len(contents) + len(failures) >= most_rows:
+                yield self._chunk(contents, failures)
+                contents, failures, size = {}, [], 0
+        if contents or failures:
+            yield self._chunk(contents, failures)
+
+    def _chunk(self, contents: dict[str, bytes], failures: list[Failure]) -> Chunk:
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        items: list[Item] = list(contents.values())
+        return Chunk(pa.table([list(contents)], schema=self.schema), items, digests, failures)
