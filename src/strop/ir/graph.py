@@ -150,6 +150,10 @@ class Value:
 
     __iter__ = None  # subscripts would otherwise make it an endless sequence
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A pickle leaves the builder behind: a finished graph has no use for it."""
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"owner": None}
+
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
 
