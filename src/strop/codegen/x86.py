@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from strop import cpuid
 from strop.codegen.target import PAIRS, UNSIGNED_QUADS, Dot, Execute, Machine, Target
 from strop.codegen.vectors import Vec
 from strop.ir.types import F32, I16, I32, I64
@@ -15,23 +15,6 @@ if TYPE_CHECKING:
 
 _FLUSH_AND_MASK_ALL = 0x9FC0
 
-_EAX, _ECX, _EBX = 0, 1, 3
-_CPUID_BITS = {  # by leaf, subleaf and register
-    (1, 0, _ECX): {"fma": 12, "sse4.2": 20, "movbe": 22, "popcnt": 23, "f16c": 29},
-    (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28}
-    | {"avx512bw": 30, "avx512vl": 31},
-    (7, 0, _ECX): {"avx512vnni": 11},
-    (7, 1, _EAX): {"avxvnni": 4},
-    (0x80000001, 0, _ECX): {"lzcnt": 5},
-}
-_SYSTEM_SAVES_REGISTERS = 1 << 27  # in leaf 1; without it, xgetbv traps
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
-
-
-def _cpuid(leaf: int, subleaf: int, register: int) -> bytes:
-    """push rbx; mov eax, leaf; mov ecx, subleaf; cpuid; mov eax, register; pop rbx; ret. Windows can call it too."""
-    return struct.pack("<2BIBI6B", 0x53, 0xB8, leaf, 0xB9, subleaf, 0x0F, 0xA2, 0x89, 0xC0 | register << 3, 0x5B, 0xC3)
-
 
 @dataclass(frozen=True)
 class X86Machine(Machine):
@@ -39,16 +22,15 @@ class X86Machine(Machine):
 
     def is_present(self, f: Function, execute: Execute) -> Vec:
         def has_features() -> Vec:
-            saved = 0xE6 if "avx512f" in self.features else 0x06  # the registers that the system must keep
-            present = (execute(_XGETBV) & saved).equals(saved)
-            for question, bits in _CPUID_BITS.items():
+            saved = cpuid.AVX512_REGISTERS if "avx512f" in self.features else cpuid.AVX_REGISTERS
+            present = (execute(cpuid.XGETBV) & saved).equals(saved)
+            for question, bits in cpuid.FEATURE_BITS.items():
                 if mask := sum(1 << bit for name, bit in bits.items() if name in self.features):
-                    present &= (execute(_cpuid(*question)) & mask).equals(mask)
+                    present &= (execute(cpuid.question(*question)) & mask).equals(mask)
             return present
 
-        can_ask = (execute(_cpuid(0, 0, _EAX)) >= 7) & (execute(_cpuid(1, 0, _ECX)) & _SYSTEM_SAVES_REGISTERS).differs(
-            0
-        )
+        has_leaves = execute(cpuid.question(0, 0, cpuid.EAX)) >= 7
+        can_ask = has_leaves & (execute(cpuid.question(1, 0, cpuid.ECX)) & cpuid.SYSTEM_SAVES_REGISTERS).differs(0)
         return f.either(can_ask, has_features, lambda: can_ask)
 
     def ticks(self, f: Function) -> Vec:
