@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, UnsupportedError
-from strop.ir.dims import Symbol, as_symbol
+from strop.ir.dims import Symbol
 from strop.ir.types import Array, TensorType
 from strop.ops.base import Op, Rules
 
@@ -46,7 +46,8 @@ class Callback(Op):
 
 def _fits(array: Array, type_: TensorType) -> bool:
     sizes = zip(type_.shape, array.shape, strict=True)
-    return array.dtype == type_.dtype and array.ndim == type_.rank and all(a == b or as_symbol(a) for a, b in sizes)
+    same_kind = array.dtype == type_.dtype and array.ndim == type_.rank
+    return same_kind and all(a == b or not isinstance(a, int) for a, b in sizes)
 
 
 def call_python(function: str, attributes_json: str, inputs: Sequence[Array]) -> tuple[Array, ...]:
