@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import numpy as np
+import onnx
 
 import strop
 from strop.builder.control import Step
@@ -20,6 +21,11 @@ def rows(count):
 
 def dense_model(weights=WEIGHTS):
     return model("(float[n, 64] x) => (float[n, 64] y) { product = MatMul(x, w) y = Relu(product) }", w=weights)
+
+
+def with_side_file(path, weights):
+    path.with_name("weights.bin").unlink(missing_ok=True)
+    onnx.save(dense_model(weights), path, save_as_external_data=True, location="weights.bin")
 
 
 def assert_dense(session, count=5, weights=WEIGHTS):

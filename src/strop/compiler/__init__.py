@@ -35,7 +35,7 @@ def _pool(target: Target) -> tuple[bytes, dict[str, int]]:
 
 
 def compile_graph(graph: Graph, target: Target) -> Program:
-    """For this machine, which must be able to run the target."""
+    """For a process on this system and architecture."""
     with ThreadPoolExecutor(min(allowed_cores(), _MOST_COMPILING_THREADS)) as executor:
         checked, pool = executor.submit(check_against_twins, target), executor.submit(_pool, target)
         module = BatchedModule(target, executor)
@@ -47,6 +47,7 @@ def compile_graph(graph: Graph, target: Target) -> Program:
     graph = assembly.graph
     return Program(
         target=target.name,
+        features=target.machine.features,
         image=image,
         entry=functions["entry"],
         pool_image=pool_image,

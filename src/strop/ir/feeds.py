@@ -9,6 +9,10 @@ from strop.errors import InputError
 from strop.ir.dims import MAX_SIZE, Symbol, as_symbol
 from strop.ir.types import OBJECT, Array, TensorType, is_float, show_shape
 
+NO_MEMORY = "there is not enough memory for these inputs"
+_DLPACK_IN_MAIN_MEMORY = (1, 3, 11, 13)  # the CPU's, and that which a GPU's driver has pinned or manages
+_DLPACK_DEVICES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI", 15: "WebGPU"}
+
 
 def in_order(feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     if type(feeds) is not dict and not hasattr(feeds, "keys"):
@@ -43,10 +47,7 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
         return np.asarray(given).astype(OBJECT)
     if type(given) is np.ndarray and given.dtype == type_.dtype and given.flags.c_contiguous and given.flags.aligned:
         return given
-    try:
-        array = np.asarray(given)
-    except ValueError as error:
-        raise InputError(f"input {name!r} is not an array: {error}") from None
+    array = _as_array(name, given)
     if (
         isinstance(given, list | tuple | int | float)
         and not isinstance(given, np.generic)
@@ -62,24 +63,39 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
     return np.require(array, type_.dtype, ["C", "A", "E"])
 
 
+def _as_array(name: str, given: Any) -> Array:
+    """A view, where `given` allows one."""
+    try:
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+            device = int(given.__dlpack_device__()[0]) if hasattr(given, "__dlpack_device__") else 1
+            if device not in _DLPACK_IN_MAIN_MEMORY:
+                kind = _DLPACK_DEVICES.get(device, f"DLPack's type {device}")
+                raise InputError(f"input {name!r} is on another device ({kind}): copy it to the CPU first")
+            try:
+                return np.from_dlpack(given)
+            except (BufferError, RuntimeError):  # NumPy knows too few types; `__array__` may know more
+                if not hasattr(given, "__array__"):
+                    raise
+        return np.asarray(given)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} is not an array that NumPy can read: {error}") from None
+
+
 def bind_shapes(inputs: Iterable[tuple[str, TensorType, Sequence[int]]]) -> dict[Symbol, int]:
     """The value of each symbol, given every input's name, type and actual shape."""
     values: dict[Symbol, int] = {}
-    givers: dict[Symbol, str] = {}
+    givers: dict[Symbol, tuple[str, int]] = {}
     for name, type_, shape in inputs:
         if not _fits(type_, shape):
-            hint = ""
-            if len(shape) > 2 and _fits(type_, (shape[0], shape[-1], *shape[1:-1])):
-                hint = "; the model wants channels first (NCHW)"
-            elif len(shape) > 2 and _fits(type_, (shape[0], *shape[2:], shape[1])):
-                hint = "; the model wants channels last (NHWC)"
-            raise InputError(f"input {name!r} must have shape {show_shape(type_.shape)}, got {show_shape(shape)}{hint}")
-        for dim, size in zip(type_.shape, shape, strict=True):
+            shapes = f"input {name!r} must have shape {show_shape(type_.shape)}, got {show_shape(shape)}"
+            raise InputError("; ".join([shapes, *_misfits(type_, tuple(shape))]))
+        for axis, (dim, size) in enumerate(zip(type_.shape, shape, strict=True)):
             if symbol := as_symbol(dim):
-                giver = givers.setdefault(symbol, name)
+                giver, its_axis = givers.setdefault(symbol, (name, axis))
                 if values.setdefault(symbol, size) != size:
                     raise InputError(
-                        f"input {name!r} has {symbol} = {size}, but {giver!r} has {symbol} = {values[symbol]}"
+                        f"input {name!r} has {symbol} = {size}, but {giver!r} has {symbol} = {values[symbol]}: "
+                        f"axis {axis} of {name!r} and axis {its_axis} of {giver!r} must be equal"
                     )
                 if size > MAX_SIZE:
                     raise InputError(f"input {name!r} has {symbol} = {size}, and the limit is {MAX_SIZE}")
@@ -88,6 +104,25 @@ def bind_shapes(inputs: Iterable[tuple[str, TensorType, Sequence[int]]]) -> dict
 
 def _fits(type_: TensorType, shape: Sequence[int]) -> bool:
     return len(shape) == type_.rank and all(a == b or as_symbol(a) for a, b in zip(type_.shape, shape, strict=True))
+
+
+def _misfits(type_: TensorType, shape: tuple[int, ...]) -> list[str]:
+    """What is wrong with a shape, and the usual mistakes that would explain it."""
+    if len(shape) == type_.rank:
+        axis = next(i for i, dim in enumerate(type_.shape) if dim != shape[i] and not as_symbol(dim))
+        return _layout_hints(type_, shape) or [f"axis {axis} must be {type_.shape[axis]}"]
+    batched = (1, *shape)
+    hints = _layout_hints(type_, batched)
+    if hints or _fits(type_, batched):
+        hints.insert(0, "the batch axis may be missing")
+    return [f"its rank must be {type_.rank}, not {len(shape)}", *hints]
+
+
+def _layout_hints(type_: TensorType, shape: tuple[int, ...]) -> list[str]:
+    if len(shape) < 3 or _fits(type_, shape):
+        return []
+    swapped = {"first (NCHW)": (shape[0], shape[-1], *shape[1:-1]), "last (NHWC)": (shape[0], *shape[2:], shape[1])}
+    return [f"the model wants channels {where}" for where, other in swapped.items() if _fits(type_, other)][:1]
 
 
 def random_key(seed: int | None) -> Array:

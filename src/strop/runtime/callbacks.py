@@ -11,7 +11,7 @@ from strop.ir.types import I64, OBJECT, Array, TensorType
 from strop.runtime.memory import address_of, copied_from
 from strop.runtime.program import Call, Program, PythonCall, Status
 
-CallPython: TypeAlias = Callable[[str, str, Sequence[Array]], tuple[Array, ...]]
+CallPython: TypeAlias = Callable[[PythonCall, Sequence[Array]], tuple[Array, ...]]
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
@@ -54,10 +54,7 @@ class PythonSide:
                 self.raised(copied_from(words[at], I64 if type_.dtype == OBJECT else type_.dtype, shape), type_)
             )
             at += 1 + type_.rank
-        results = self._call_python(call.function, call.attributes_json, inputs)
-        if [(x.dtype, x.ndim) for x in results] != [(type_.dtype, type_.rank) for type_ in call.outputs]:
-            got = ", ".join(str(TensorType(x.dtype, x.shape)) for x in results)
-            raise InputError(f"{call.function} must return {', '.join(map(str, call.outputs))}, got {got}")
+        results = self._call_python(call, inputs)
         kept = [np.array(self.lowered(result), order="C") for result in results]
         for array in kept:
             for word in (address_of(array), *array.shape):

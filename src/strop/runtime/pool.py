@@ -6,14 +6,16 @@ import ctypes
 import os
 import threading
 import time
+import warnings
 import weakref
 from enum import IntEnum
 from typing import ClassVar
 
 from strop.ir.types import I64, Array
+from strop.runtime.forks import Renewed
 from strop.runtime.memory import address_of, aligned
 from strop.runtime.program import Program
-from strop.runtime.system import Executable, after_fork
+from strop.runtime.system import Executable, at_fork
 
 LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
 PATIENCE = 0.0005  # seconds that a worker spins before it sleeps
@@ -64,7 +66,7 @@ class Pool:
         self._words = aligned(8 * (Shared.SEATS + threads * LINE)).view(I64)
         self.address, self.parallel = address_of(self._words), self._functions["parallel"]
         self.started = False
-        self._starting = threading.Lock()
+        self._starting = Renewed()
 
     def tick_rate(self, seconds: float) -> float:
         """How fast the generated code's clock runs, measured over this long."""
@@ -76,10 +78,9 @@ class Pool:
         return ticks / (time.perf_counter() - start)
 
     def start(self) -> None:
-        with self._starting:
+        with self._starting.lock:
             if not self.started:
                 self._start()
-                self.started = True
 
     def _start(self) -> None:
         words = self._words
@@ -93,19 +94,21 @@ class Pool:
             _acquire(lock, 1)
         words[Shared.SEATS + Seat.LOCK :: LINE] = locks
         serve = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_int64)(self._functions["serve"])
-        workers = [
-            threading.Thread(target=serve, args=(self.address, i), name=f"strop-{i}", daemon=True)
-            for i in range(1, self._threads)
-        ]
-        for worker in workers:
-            worker.start()
+        workers: list[threading.Thread] = []
         weakref.finalize(self, _stop, os.getpid(), self._code, self._functions["stop"], words, workers, locks)
+        self.started = True  # even if the rest fails: the others do the chunks of a worker that is missing
+        try:
+            for i in range(1, self._threads):
+                workers.append(threading.Thread(target=serve, args=(self.address, i), name=f"strop-{i}", daemon=True))
+                workers[-1].start()
+        except RuntimeError as error:
+            warnings.warn(f"strop runs on {len(workers)} of {self._threads} threads: {error}", stacklevel=1)
 
     @classmethod
     def _forget_threads(cls) -> None:
         """A forked child has none of them, and starts its own when it first runs a model."""
         for pool in cls._shared.values():
-            pool.started, pool._starting = False, threading.Lock()
+            pool.started = False
 
 
 def _stop(
@@ -114,10 +117,10 @@ def _stop(
     """Holds `code` and `words` until the workers have left them."""
     if os.getpid() == owner:
         ctypes.CFUNCTYPE(None, ctypes.c_size_t)(stop)(address_of(words))
-        for worker in workers:
+        for worker in filter(threading.Thread.is_alive, workers):
             worker.join()
         for lock in locks:
             _free_lock(lock)
 
 
-after_fork(Pool._forget_threads)
+at_fork(after_in_child=Pool._forget_threads)

@@ -63,9 +63,14 @@ class PythonCall:
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
 
+    @property
+    def is_users(self) -> bool:
+        return self.function.startswith("user:")
+
 
 @dataclass(frozen=True)
 class State:
+    name: str
     offset: int
     initial: Array | None  # None for the random key
 
@@ -86,6 +91,7 @@ class Step:
 @dataclass
 class Program:
     target: str
+    features: tuple[str, ...]  # that the CPU must have
     image: bytes  # position-independent code without imports
     entry: int  # the offset of `int64 entry(int64 *call)`, which returns the status
     pool_image: bytes  # the thread pool, which is a module of its own
@@ -102,3 +108,8 @@ class Program:
     objects: tuple[object, ...]  # constant strings and the like. Generated code holds indices into this table
     steps: tuple[Step, ...]  # the cache leaves them out
     metadata: dict[str, str]
+
+    @property
+    def calls_user(self) -> bool:
+        """Such a program is not cached, since the next process may register another shape rule."""
+        return any(call.is_users for call in self.callbacks)

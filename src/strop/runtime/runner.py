@@ -12,9 +12,9 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir import dims
-from strop.ir.feeds import as_input, bind_shapes, random_key, unboxed
+from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, random_key, unboxed
 from strop.ir.spec import Spec
-from strop.ir.types import I64, OBJECT, U8, Array, DType
+from strop.ir.types import I64, OBJECT, U64, Array, DType
 from strop.runtime.callbacks import CallPython, PythonSide
 from strop.runtime.cancel import Cancel
 from strop.runtime.memory import address_of, aligned, copied_from
@@ -62,6 +62,7 @@ class Runner:
         self._inputs, self._outputs, self.metadata = program.inputs, program.outputs, program.metadata
         self.inputs = tuple(Spec.of(x.name, x.type) for x in program.inputs)
         self.outputs = tuple(Spec.of(x.name, x.type) for x in program.outputs)
+        self.has_state = bool(program.state)
         self._code = Executable(program.image)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t)(self._code.address + program.entry)
         self._pool = Pool.of(threads, program) if threads > 1 else None
@@ -73,13 +74,20 @@ class Runner:
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_plan, program))
 
     def new_state(self, seed: int | None) -> Array | None:
-        if not self.program.state:
+        if not self.has_state:
             return None
         state = aligned(self.program.state_bytes)
-        for entry in self.program.state:
-            initial = np.ravel(random_key(seed) if entry.initial is None else entry.initial).view(U8)
-            state[entry.offset : entry.offset + initial.size] = initial
+        for entry, variable in zip(self.program.state, self.variables(state).values(), strict=True):
+            variable[...] = random_key(seed) if entry.initial is None else entry.initial
         return state
+
+    def variables(self, state: Array | None) -> dict[str, Array]:
+        """Views of the state, by name."""
+        views = {}
+        for entry in self.program.state:
+            like = np.empty((), U64) if entry.initial is None else entry.initial
+            views[entry.name] = np.ndarray(like.shape, like.dtype, state, entry.offset)
+        return views
 
     def run(self, given: Sequence[Any], state: Array | None, cancel: Cancel | None = None) -> list[Array]:
         if self._pool and not self._pool.started:
@@ -108,7 +116,7 @@ class Runner:
                         return results
             return self._run_in_full(call, given, cancel)
         except MemoryError as error:
-            raise InputError(f"there is not enough memory for these inputs: {error}") from None
+            raise InputError(f"{NO_MEMORY}: {error}") from None
         finally:
             self._idle.append(call)
 

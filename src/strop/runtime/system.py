@@ -6,8 +6,8 @@ import functools
 import math
 import mmap
 import os
-import platform
 import sys
+import sysconfig
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +15,12 @@ from pathlib import Path
 import numpy as np
 
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20  # Windows
+_HWCAP, _HWCAP2 = 16, 26  # Linux
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 class Executable:
@@ -37,11 +43,10 @@ class Executable:
             self._memory = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
             self._memory.write(image)
             start = ctypes.c_void_p(np.frombuffer(self._memory, np.uint8).ctypes.data)
-            libc = ctypes.CDLL(None, use_errno=True)
-            if libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
+            if _libc().mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
                 raise OSError(ctypes.get_errno(), "this system does not let the process run generated code")
             if sys.platform == "darwin":
-                libc.sys_icache_invalidate(start, size)
+                _libc().sys_icache_invalidate(start, size)
         self.address = start.value or 0
 
 
@@ -87,17 +92,33 @@ def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
 
 
 @functools.cache
-def cpu_identity() -> str:
-    """Differs between any two CPUs that may get different code."""
-    if sys.platform == "linux":
-        with Path("/proc/cpuinfo").open() as lines:
-            features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+def architecture() -> str:
+    """This process's, which under emulation is not the machine's."""
+    name = sysconfig.get_platform().rpartition("-")[2] if sys.platform == "win32" else os.uname().machine
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def arm_features() -> list[str]:
+    """Only the system knows them."""
+    if sys.platform == "win32":
+        present = [ctypes.WinDLL("kernel32").IsProcessorFeaturePresent(number) for number in (43, 66)]
+    elif sys.platform == "darwin":
+        present = []
+        for name in (b"hw.optional.arm.FEAT_DotProd", b"hw.optional.arm.FEAT_I8MM"):
+            answer, size = ctypes.c_int(), ctypes.c_size_t(4)
+            _libc().sysctlbyname(name, ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
+            present.append(answer.value)
     else:
-        detected = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined,unused-ignore]
-        features = f"{platform.processor()} {sorted(name for name, present in detected.items() if present)}"
-    return f"{sys.platform} {platform.machine()} {features}"
+        word = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc()))
+        present = [word(_HWCAP) >> 20 & 1, word(_HWCAP2) >> 13 & 1]
+    return [name for name, there in zip(("dotprod", "i8mm"), present, strict=True) if there]
 
 
-def after_fork(in_child: Callable[[], None]) -> None:
+def user() -> int | None:
+    """The owner of this process's files. On Windows, a folder's access list keeps others out instead."""
+    return None if sys.platform == "win32" else os.geteuid()
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
     if sys.platform != "win32":
-        os.register_at_fork(after_in_child=in_child)
+        os.register_at_fork(**hooks)

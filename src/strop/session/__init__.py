@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -15,14 +13,17 @@ from strop.errors import InputError, StropError, UnsupportedError
 from strop.ir.feeds import in_order
 from strop.ir.spec import Spec
 from strop.ir.types import Array
-from strop.locations import locate
-from strop.runtime.cache import default_folder
 from strop.runtime.cancel import Cancel
-from strop.runtime.system import allowed_cores
 from strop.session.opening import Backend, Recipe
+from strop.session.options import Options, Shapes
+from strop.session.sources import source_of
+from strop.session.stream import Stream
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
+    from strop.session.specialising import Specialising
+
+_REMADE = ("_backend", "_recipe", "_stream", "_has_cases", "from_cache")  # where a pickle lands
 
 
 class Session:
@@ -32,6 +33,8 @@ class Session:
     use. `shapes` fixes or changes input shapes, `outputs` names any tensors to return instead, and `signature` picks
     one of a TFLite file's. `seed` makes random operators repeatable. `backend="reference"` is plain NumPy. `cache` is
     a folder, or False for none.
+
+    A pickle holds the model, the options and the state, and is compiled for the CPU where it is loaded.
     """
 
     inputs: tuple[Spec, ...]
@@ -44,7 +47,7 @@ class Session:
         model: str | os.PathLike[str] | bytes | Graph,
         *,
         threads: int | None = None,
-        shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+        shapes: Shapes | None = None,
         outputs: Sequence[str] | None = None,
         signature: str | None = None,
         seed: int | None = None,
@@ -57,30 +60,27 @@ class Session:
             raise InputError(f"threads must be a whole number from 1 to 1024, got {threads!r}")
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
-        recipe = Recipe(
-            _source(model),
-            int(threads or allowed_cores()),
-            {name: _listed(shape) for name, shape in dict(shapes or {}).items()},
-            None if outputs is None else tuple(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)),
-            signature,
-            native=backend == "native",
-            cache=default_folder() if cache is True else Path(cache) if cache else None,
-        )
-        self._backend: Backend | None
+        folder = Path(cache).absolute() if cache and cache is not True else bool(cache)
+        options = Options.of(shapes, outputs, signature)
+        self._open(Recipe(source_of(model), options, backend == "native", threads and int(threads), folder), seed, {})
+
+    def _open(self, recipe: Recipe, seed: int | None, variables: dict[str, Array]) -> None:
+        backend: Backend | Specialising
         try:
-            self._backend, self.from_cache = recipe.open()
+            backend, self.from_cache = recipe.open()
         except UnsupportedError as error:
             from strop.builder.core import NeedsInputs
             from strop.session.specialising import Specialising
 
-            if not isinstance(error, NeedsInputs) or outputs is not None:
+            if not isinstance(error, NeedsInputs) or recipe.options.outputs is not None:
                 raise
-            self._backend, self.from_cache = Specialising(recipe, error), False
-        self.inputs, self.outputs = self._backend.inputs, self._backend.outputs
-        self.metadata = dict(self._backend.metadata)
+            backend, self.from_cache = Specialising(recipe, error), False
+        self._recipe: Recipe | None = recipe
+        self._backend: Any = backend  # None once closed
+        self._seed, self._has_cases = seed, hasattr(backend, "case")
+        self.inputs, self.outputs, self.metadata = backend.inputs, backend.outputs, dict(backend.metadata)
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
-        self._seed = seed
-        self.reset()
+        self._start(variables)
 
     def run(self, feeds: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Array]:
         """The outputs by name, in the model's order. They belong to the caller."""
@@ -114,32 +114,56 @@ class Session:
         return dict(zip(self._output_names, self._run(in_order(feeds, self._input_names), cancel), strict=False))
 
     def _run(self, inputs: Sequence[Any], cancel: Cancel | None) -> list[Array]:
-        state, turn = self._stream  # before the back end, since `close` clears them in the other order
-        backend = self._open_backend()
-        if state is None:
-            return backend.run(inputs, None, cancel)
-        with turn if cancel is None else cancel.holding(turn):
-            return backend.run(inputs, state, cancel)
+        stream = self._stream  # before the back end, since `close` clears them in the other order
+        backend: Backend = self._backend or self._refuse()
+        if self._has_cases:
+            backend = backend.case(inputs)  # type: ignore[attr-defined]
+        return stream.run(backend, inputs, cancel) if backend.has_state else backend.run(inputs, None, cancel)
 
-    def _open_backend(self) -> Backend:
-        if (backend := self._backend) is None:
-            raise StropError("the session is closed")
-        return backend
+    def _refuse(self) -> NoReturn:
+        raise StropError("the session is closed")
+
+    def _start(self, variables: dict[str, Array]) -> None:
+        backend, stream = self._backend or self._refuse(), Stream(self._seed, variables)
+        if not self._has_cases:
+            stream.enter(backend)  # now, so that a copy has the same random key even if there is no seed
+        self._stream = stream
 
     def reset(self) -> None:
         """Puts the model's variables and its random numbers back to their start."""
-        self._stream = self._open_backend().new_state(self._seed), threading.Lock()
+        self._start({})
 
     def clone(self) -> Self:
         """A session that shares this one's code and weights, with fresh state of its own."""
-        clone = copy.copy(self)
-        clone.reset()
-        return clone
+        return self._twin({})
+
+    def _twin(self, variables: dict[str, Array]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), metadata=dict(self.metadata))
+        twin._start(variables)
+        return twin
 
     def close(self) -> None:
-        """Frees the model's memory and threads, as far as clones do not use them."""
-        self._backend = None
-        self._stream = None, threading.Lock()
+        """Frees the model's memory and threads, as far as clones do not use them. A run in progress ends first."""
+        self._backend = self._recipe = None
+        self._stream = Stream(None, {})
+
+    def __copy__(self) -> Self:
+        return self._twin(self._stream.variables())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()  # what the two share never changes
+
+    def __getstate__(self) -> tuple[Recipe, int | None, dict[str, Array], dict[str, Any]]:
+        stream, recipe, backend = self._stream, self._recipe, self._backend
+        if recipe is None or backend is None:
+            self._refuse()
+        others = {name: x for name, x in vars(self).items() if name not in _REMADE}  # the metadata, and a subclass's
+        return recipe.portable(backend), self._seed, stream.variables(), others
+
+    def __setstate__(self, state: tuple[Recipe, int | None, dict[str, Array], dict[str, Any]]) -> None:
+        self._open(*state[:3])
+        vars(self).update(state[3])
 
     def __enter__(self) -> Self:
         return self
@@ -151,23 +175,6 @@ class Session:
         return f"<Session {list(self.inputs)} -> {list(self.outputs)}>"
 
 
-def _listed(shape: Any) -> Any:
-    """Equal shapes as equal lists, so that they meet in the cache. What is no shape is refused later."""
-    if isinstance(shape, str) or not np.iterable(shape):
-        return shape
-    return [int(size) if isinstance(size, np.integer) else size for size in shape]
-
-
-def open_graph(model: object, shapes: Mapping[str, Sequence[int | str | None]] | None, signature: str | None) -> Graph:
+def open_graph(model: object, shapes: Shapes | None, signature: str | None) -> Graph:
     """The graph that a Session would run."""
-    return Recipe(_source(model), 1, dict(shapes or {}), None, signature, native=True, cache=None)._graph()[0]
-
-
-def _source(model: object) -> Path | bytes | Graph:
-    if isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
-        return locate(model)  # type: ignore[arg-type]
-    from strop.ir.graph import Graph
-
-    if not isinstance(model, Graph):
-        raise InputError(f"a model is a path, bytes, a Graph or an hf:// address, got {type(model).__name__}")
-    return model
+    return Options.of(shapes, None, signature).graph(source_of(model))

@@ -2,145 +2,107 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from strop.errors import InputError, ModelError
+from strop.errors import ModelError, StropError
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cache import Cache
+from strop.runtime.cache.folder import Folder, log
 from strop.runtime.cancel import Cancel
-from strop.runtime.program import Program
+from strop.runtime.program import Program, PythonCall
 from strop.runtime.runner import Runner
-from strop.runtime.system import cache_sizes
-
-if TYPE_CHECKING:
-    from strop.ir.graph import Graph
+from strop.runtime.system import allowed_cores
+from strop.session.options import Options
+from strop.session.sources import Built, Compiled, Files, Source
 
 
 class Backend(Protocol):
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     metadata: dict[str, str]
+    has_state: bool
 
     def new_state(self, seed: int | None) -> Any: ...
+    def variables(self, state: Any) -> Mapping[str, Array]:
+        """The state by name, as arrays that may be written."""
+
     def run(self, given: Sequence[Any], state: Any, cancel: Cancel | None = None) -> list[Array]: ...
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides what a Session runs. `values` turn inputs into constants."""
+    """All that decides what a Session runs. Defaults stay open, so that a pickle gets those of where it lands."""
 
-    model: Path | bytes | Graph
-    threads: int
-    shapes: Mapping[str, Sequence[int | str | None]]
-    outputs: tuple[str, ...] | None
-    signature: str | None
+    source: Source
+    options: Options
     native: bool
-    cache: Path | None
-    values: Mapping[str, Array] = field(default_factory=dict)
+    threads: int | None
+    cache: bool | Path
 
     def open(self) -> tuple[Backend, bool]:
         """The back end, and whether it came from the cache."""
-        if not self.native:
-            from strop.session.reference import ReferenceRunner
+        with failures_explained():
+            if isinstance(self.source, Compiled):
+                return self._runner(self.source.program()), False
+            target, folder, cache = os.environ.get("STROP_TARGET") or None, None, None
+            if self.native and isinstance(self.source, Files) and (folder := self._folder()):
+                cache = Cache(folder, self.source, self.options.key, target)
+                if entry := cache.load():
+                    self.source.add_side_files(entry.side_files)
+                    return self._runner(entry.program), True
+            from strop.session import compiling
 
-            return ReferenceRunner(self._graph()[0]), False
-        target = os.environ.get("STROP_TARGET")
-        if self.cache is None or not isinstance(self.model, bytes | Path):
-            return self._runner(_compile(self._graph()[0], target)), False
-        cache, shapes = Cache(self.cache), sorted(map(repr, self.shapes.items()))
-        values = sorted((name, x.dtype.name, x.shape, x.tolist()) for name, x in self.values.items())
+            with compiling.forks_wait():
+                graph = self.options.graph(self.source, folder)
+                if not self.native:
+                    from strop.session.reference import ReferenceRunner
+
+                    return ReferenceRunner(graph), False
+                program = compiling.for_this_cpu(graph, target)
+            if cache and isinstance(self.source, Files) and self.source.untouched() and not program.calls_user:
+                cache.store(program, self.source.side_files)
+            return self._runner(program), False
+
+    def _folder(self) -> Folder | None:
         try:
-            entry = cache.entry(self.model, (target, shapes, values, self.outputs, self.signature))
+            return Folder.chosen(None if self.cache is True else self.cache) if self.cache else None
         except OSError as error:
-            raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
-        if program := cache.load(entry, self.model):
-            return self._runner(program), True
-        graph, side_files = self._graph()
-        program = _compile(graph, target)
-        if not any(call.function.startswith("user:") for call in program.callbacks):  # its shape rule may change
-            cache.store(entry, program, self.model, side_files)
-        return self._runner(program), False
+            log().warning("strop compiles without a cache: %s", error)
+            return None
 
     def _runner(self, program: Program) -> Runner:
-        return Runner(program, self.threads, _call_python)
+        return Runner(program, self.threads or allowed_cores(), _call_python)
 
-    def _graph(self) -> tuple[Graph, list[Path]]:
-        from strop.formats import read
-        from strop.formats.files import ModelFile
-        from strop.ir.structure import without_dead_code
-
-        if isinstance(self.model, Path | bytes):
-            file = ModelFile.open(self.model)
-            graph, side_files = (
-                read(file, shapes=self.shapes, values=self.values, signature=self.signature),
-                list(file.side_files),
-            )
-        else:
-            graph, side_files = _with_shapes(self.model, self.shapes), []
-        return without_dead_code(graph if self.outputs is None else _with_outputs(graph, self.outputs)), side_files
+    def portable(self, backend: object) -> Recipe:
+        """One that gives the same back end anywhere."""
+        if graph := getattr(backend, "graph", None):  # the reference's own copy
+            return replace(self, source=Built(graph), options=Options())
+        if source := self.source.portable():
+            return replace(self, source=source)
+        if not isinstance(backend, Runner):
+            raise StropError("the session cannot be pickled, since its model changed while it was being opened")
+        return replace(self, source=Compiled(backend.program))
 
 
-def _compile(graph: Graph, target: str | None) -> Program:
-    with _progress():
-        from strop.codegen.targets import host_target
-        from strop.compiler import compile_graph
-
-        sizes: dict[str, Any] = {} if target else cache_sizes()  # a named target is the same on every machine
-        return compile_graph(graph, replace(host_target(target), **sizes))
-
-
-def _progress() -> AbstractContextManager[object]:
-    """A line on a terminal for as long as compiling takes, which leaves nothing behind."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        return nullcontext()
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), "strop is compiling the model for this CPU", TimeElapsedColumn()
-    progress = Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
-    )
-    progress.add_task("", total=None)
-    return progress
+@contextlib.contextmanager
+def failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise StropError("there is not enough memory to open the model") from None
+    except OSError as error:
+        raise ModelError(f"cannot open {error.filename or 'the model'}: {error.strerror or error}") from error
 
 
-def _call_python(function: str, attributes_json: str, inputs: Sequence[Array]) -> tuple[Array, ...]:
-    from strop.ops.foreign import call_python
+def _call_python(call: PythonCall, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    from strop.ops.foreign import Callback
 
     import_module("strop.ops.objects")  # registers the functions on strings and sequences
-    return call_python(function, attributes_json, inputs)
-
-
-def _with_outputs(graph: Graph, names: tuple[str, ...]) -> Graph:
-    import difflib
-
-    for name in names:
-        if name not in graph.named:
-            alike = difflib.get_close_matches(name, graph.named)
-            raise InputError(
-                f"the model has no tensor {name!r}" + (f". Similar: {', '.join(map(repr, alike))}" if alike else "")
-            )
-    return replace(graph, results=tuple(graph.named[name] for name in names), result_names=names)
-
-
-def _with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -> Graph:
-    """A graph has lost the file's constants, so its sizes can be fixed, but those that are fixed cannot change."""
-    from strop.ir.feeds import bind_shapes
-    from strop.ir.substitution import substituted
-
-    types = {value.name: value.type for value in graph.parameters}
-    for name, shape in shapes.items():
-        if name not in types:
-            raise InputError(f"there is no input {name!r}. The model takes: {', '.join(map(repr, types))}")
-        if not isinstance(shape, list) or not all(isinstance(size, int) and size >= 0 for size in shape):
-            raise InputError(f"the shapes of a Graph can only be fixed to numbers, got {shape!r} for {name!r}")
-    sizes = bind_shapes((name, types[name], [int(size or 0) for size in shape]) for name, shape in shapes.items())
-    return substituted(graph, sizes) if sizes else graph
+    return Callback(call.function, call.attributes_json, call.outputs, ()).evaluate(*inputs)

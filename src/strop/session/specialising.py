@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,8 +11,9 @@ from strop.errors import InputError, ModelError
 from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
-from strop.runtime.cancel import Cancel
+from strop.runtime.forks import Renewed
 from strop.session.opening import Backend, Recipe
+from strop.session.sources import Files
 
 _MOST_CASES = 32
 
@@ -28,29 +28,29 @@ class Specialising:
         self._recipe, self.inputs, self.outputs, self.metadata = recipe, need.inputs, need.outputs, need.metadata
         self._values, self._shapes = set(need.values), set(need.shapes)
         self._cases: dict[object, Backend] = {}
-        self._lock = threading.Lock()
+        self._turn = Renewed()
+        self._keep_files()
 
-    def new_state(self, seed: int | None) -> dict[object, Any]:
-        """Each case has state of its own."""
-        return {"seed": seed}
+    def _keep_files(self) -> None:
+        """Later cases must come from the same model, whatever happens to its files."""
+        if isinstance(source := self._recipe.source, Files) and not source.keep_all():
+            raise ModelError(f"{source.name}: it changed while it was being read")
 
-    def run(self, given: Sequence[Any], state: dict[object, Any], cancel: Cancel | None = None) -> list[Array]:
+    def case(self, given: Sequence[Any]) -> Backend:
         feeds = {spec.name: _as_array(spec, x) for spec, x in zip(self.inputs, given, strict=True)}
-        with self._lock:
-            key, backend = self._case(feeds)
-        if state.get(key) is None and (fresh := backend.new_state(state["seed"])) is not None:
-            state[key] = fresh
-        return backend.run(given, state.get(key), cancel)
+        with self._turn.lock:
+            return self._case(feeds)
 
-    def _case(self, feeds: dict[str, Array]) -> tuple[object, Backend]:
+    def _case(self, feeds: dict[str, Array]) -> Backend:
         while True:
             values = {name: feeds[name].copy() for name in sorted(self._values)}
             shapes = {name: feeds[name].shape for name in sorted(self._shapes)}
             key = (*((name, x.shape, str(x.tolist())) for name, x in values.items()), *shapes.items())
             if key in self._cases:
-                return key, self._cases[key]
+                return self._cases[key]
+            options = replace(self._recipe.options, values=values, shapes={**self._recipe.options.shapes, **shapes})
             try:
-                backend, _ = replace(self._recipe, values=values, shapes={**self._recipe.shapes, **shapes}).open()
+                backend, _ = replace(self._recipe, options=options).open()
             except NeedsInputs as need:
                 if need.values <= self._values and need.shapes <= self._shapes:
                     raise
@@ -59,6 +59,7 @@ class Specialising:
                 continue
             except ModelError as error:  # with these inputs
                 raise InputError(str(error)) from None
+            self._keep_files()
             if len(self._cases) == _MOST_CASES:
                 del self._cases[next(iter(self._cases))]
             self._cases[key] = backend

@@ -1,0 +1,99 @@
+"""A cached program's file: its name, which is its key, and its bytes."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import pickle
+import re
+import struct
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.ir.types import U8
+from strop.runtime.memory import checksum
+from strop.runtime.program import Program
+
+SUFFIX = ".program"
+TUNED = "own-"  # starts the `cpu` of a program that a Session compiled for the very CPU that it ran on
+
+_HEADER = struct.Struct("<QQII")  # the lengths of the description and of the weights, and their checksums
+_PAGE = 4096
+
+
+def short_hash(*parts: object, length: int = 16) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:length]
+
+
+@functools.cache
+def own_code() -> str:
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[2])):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            digest.update(Path(folder, name).read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class Key(NamedTuple):
+    """Nothing in it depends on a path or a time, which change from one layer of an image to the next."""
+
+    content: str
+    options: str
+    code: str
+    convention: str
+    cpu: str  # a target's name, if the cache was warmed for that
+    side_files: str
+    label: str  # the model's name, for people. It decides nothing
+
+    @staticmethod
+    def of(file_name: str) -> Key | None:
+        fields = file_name.removesuffix(SUFFIX).split("+")
+        return Key(*fields) if file_name.endswith(SUFFIX) and len(fields) == len(Key._fields) else None
+
+    @property
+    def file_name(self) -> str:
+        return "+".join(self) + SUFFIX
+
+    @property
+    def warmed(self) -> bool:
+        return not self.cpu.startswith(TUNED)
+
+    @property
+    def seal(self) -> int:
+        """Where a checksum starts, so that a file fails it under another key."""
+        return zlib.crc32(os.fsencode("+".join(self[:-1])))
+
+
+def label_for(model_name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.-]", "_", model_name)[-40:]
+
+
+def packed(key: Key, program: Program, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
+    description = pickle.dumps((replace(program, weights=np.empty(0, U8), steps=()), side_files))
+    description += bytes(-(_HEADER.size + len(description)) % _PAGE)  # the weights are mapped, and start a page
+    sums = zlib.crc32(description, key.seal), checksum(program.weights)
+    return [_HEADER.pack(len(description), program.weights.size, *sums), description, program.weights.data]
+
+
+class Entry:
+    """Raises ValueError unless all but the weights is as it was written. `weights_are_intact` is for those."""
+
+    def __init__(self, key: Key, data: memoryview) -> None:
+        length, size, description_sum, self._weights_sum = _HEADER.unpack(
+            bytes(data[: _HEADER.size]).ljust(_HEADER.size)
+        )
+        description, weights = data[_HEADER.size :][:length], data[_HEADER.size + length :]
+        if (len(description), len(weights), zlib.crc32(description, key.seal)) != (length, size, description_sum):
+            raise ValueError("it fails its checksum")
+        self.program: Program
+        self.side_files: tuple[str, ...]
+        self.program, self.side_files = pickle.loads(description)
+        self.program.weights = np.frombuffer(weights, U8)
+
+    def weights_are_intact(self) -> bool:
+        return bool(checksum(self.program.weights) == self._weights_sum)

@@ -1,0 +1,74 @@
+"""What surrounds reading and compiling a model. A cached start never imports this."""
+
+from __future__ import annotations
+
+import concurrent.futures.thread  # noqa: F401, see the last lines
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from strop.runtime.program import Program
+from strop.runtime.system import at_fork, cache_sizes
+
+if TYPE_CHECKING:
+    from strop.codegen.target import Target
+    from strop.ir.graph import Graph
+
+
+def for_this_cpu(graph: Graph, target: str | None) -> Program:
+    from strop.codegen.targets import host_target
+
+    sizes: dict[str, Any] = {} if target else cache_sizes()  # a named target is the same on every machine
+    return for_target(graph, replace(host_target(target), **sizes), "this CPU")
+
+
+def for_target(graph: Graph, target: Target, title: str) -> Program:
+    with _progress(f"strop is compiling the model for {title}"):
+        from strop.compiler import compile_graph
+
+        return compile_graph(graph, target)
+
+
+def _progress(text: str) -> AbstractContextManager[object]:
+    """A line on a terminal for as long as compiling takes, which leaves nothing behind."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return nullcontext()
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), text, TimeElapsedColumn()
+    progress = Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    progress.add_task("", total=None)
+    return progress
+
+
+_gate = threading.RLock()
+_busy: set[threading.RLock] = set()
+
+
+@contextmanager
+def forks_wait() -> Iterator[None]:
+    """The locks of LLVM and of half-imported modules cannot be renewed in a child, so a fork waits for this to end."""
+    with (mine := threading.RLock()):
+        with _gate:
+            _busy.add(mine)
+        try:
+            yield
+        finally:
+            _busy.discard(mine)
+
+
+def _wait_for_others() -> None:
+    _gate.acquire()
+    for lock in _busy.copy():
+        with lock:
+            pass
+
+
+# The hook that is registered last runs first. It must be this one: the others take locks that the compiler needs.
+at_fork(before=_wait_for_others, after_in_parent=_gate.release, after_in_child=_gate.release)

@@ -1,0 +1,43 @@
+"""A model's variables and random numbers, from one run to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from strop.ir.types import Array
+from strop.runtime.cancel import Cancel
+from strop.runtime.forks import Renewed
+from strop.session.opening import Backend
+
+
+class Stream:
+    """Its runs take turns. It can pass from one back end to another of the same model: another case, another CPU."""
+
+    def __init__(self, seed: int | None, variables: dict[str, Array]) -> None:
+        self._seed, self._variables, self._turn = seed, variables, Renewed()
+        self._backend: Backend | None = None
+        self._state: Any = None
+
+    def run(self, backend: Backend, inputs: Sequence[Any], cancel: Cancel | None) -> list[Array]:
+        with self._turn.lock if cancel is None else cancel.holding(self._turn.lock):
+            if backend is not self._backend:
+                self.enter(backend)
+            return backend.run(inputs, self._state, cancel)
+
+    def enter(self, backend: Backend) -> None:
+        known, state = self._current(), backend.new_state(self._seed)
+        variables = backend.variables(state)
+        for name, variable in variables.items():
+            if name in known and (known[name].dtype, known[name].shape) == (variable.dtype, variable.shape):
+                variable[...] = known[name]
+        self._variables = {name: value for name, value in known.items() if name not in variables}
+        self._backend, self._state = backend, state
+
+    def _current(self) -> dict[str, Array]:
+        return {**self._variables, **(self._backend.variables(self._state) if self._backend else {})}
+
+    def variables(self) -> dict[str, Array]:
+        """Copies, from between two runs."""
+        with self._turn.lock:
+            return {name: value.copy() for name, value in self._current().items()}
