@@ -27,10 +27,12 @@ class Call(IntEnum):
     THREADS = 5
     PARALLEL = 6  # void (pool, kernel, arguments, tasks, chunks for each thread); unused with one thread
     POOL = 7
-    CALLBACK = 8  # void (callback number, words): see compiler/control.py
+    CALLBACK = 8  # void (words): see runtime/callbacks.py. With null, it only lets Python handle signals
     TICKS = 9  # null, or a counter for each step, which gains the time that the step takes
     STATUS = 10  # zero on entry. Another thread may set it to Status.CANCELLED
-    DETAILS = 11  # the numbers in a failure's message
+    PATIENCE = 11  # zero, or the ticks after which a loop calls back with null
+    ALONE_SINCE = 12  # the entry's own: when it began to count those
+    DETAILS = 13  # the numbers in a failure's message
     TENSORS = DETAILS + MOST_DETAILS
 
 
@@ -70,6 +72,7 @@ class PythonCall:
 
 @dataclass(frozen=True)
 class State:
+    name: str
     name: str
     offset: int
     initial: Array | None  # None for the random key
