@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from strop.formats import load
     from strop.formats.custom import register_op
     from strop.ir.graph import Graph
+    from strop.quantization import quantize
     from strop.saving import save
     from strop.session import Session
 
@@ -24,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "export",
     "load",
+    "quantize",
     "register_op",
     "save",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "Session": "session",
     "export": "aot",
     "load": "formats",
+    "quantize": "quantization",
     "register_op": "formats.custom",
     "save": "saving",
 }

@@ -8,17 +8,18 @@ import typer
 
 from strop.cli.batch import BatchCommand, batch
 from strop.cli.bench import bench
+from strop.cli.compare import compare
 from strop.cli.convert import convert
 from strop.cli.export import export
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
-from strop.cli.output import printable
 from strop.cli.profile import profile
 from strop.cli.run import run
 from strop.errors import StropError
+from strop.tools.text import printable
 
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
-for command in (run, inspect, bench, convert, profile, export):
+for command in (run, inspect, bench, convert, profile, compare, export):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
 
