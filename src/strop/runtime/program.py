@@ -73,7 +73,6 @@ class PythonCall:
 @dataclass(frozen=True)
 class State:
     name: str
-    name: str
     offset: int
     initial: Array | None  # None for the random key
 
