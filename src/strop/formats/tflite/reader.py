@@ -18,7 +18,7 @@ from strop.ir.spec import Spec
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None) -> None:
     model = parse(file)
-    entry = _entry(model, signature)
+    entry = entry_of(model, signature)
     _refuse_missing(_reachable(model, entry.subgraph))
     b.metadata.update(_metadata(model))
     for name, tensor in (*entry.inputs.items(), *entry.outputs.items()):
@@ -42,7 +42,7 @@ def _input(b: GraphBuilder, name: str, tensor: Tensor) -> Value:
     return b.input(name, shape, tensor.dtype, quantization=constants.quantization(tensor))
 
 
-def _entry(model: Model, signature: str | None) -> Signature:
+def entry_of(model: Model, signature: str | None) -> Signature:
     if signature is None:
         graph = model.subgraphs[0]
         return Signature(graph, _by_name(graph.inputs, "input"), _by_name(graph.outputs, "output"))
