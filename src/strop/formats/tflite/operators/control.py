@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.tflite.model import Operator
 from strop.formats.tflite.operators.layers import plain
 from strop.formats.tflite.registry import Complex, Handle, Item, Node, lowers
 from strop.ir.dims import Dim, known
@@ -89,10 +90,14 @@ def _call_once(b: GraphBuilder, n: Node) -> list[Item]:
         n.translation.initializing = False
 
 
+def variable_name(handle: Operator) -> str:
+    parts = (handle.options[option] for option in ("container", "sharedName"))
+    return "/".join(part.decode(errors="replace") for part in parts if part)
+
+
 @lowers("VAR_HANDLE")
 def _var_handle(b: GraphBuilder, n: Node) -> Handle:
-    parts = (n.options[option] for option in ("container", "sharedName"))
-    return Handle("/".join(part.decode(errors="replace") for part in parts if part))
+    return Handle(variable_name(n.operator))
 
 
 def _evaluated(b: GraphBuilder, x: Value) -> Array:
