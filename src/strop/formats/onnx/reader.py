@@ -31,7 +31,8 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(missing))}")
     b.metadata.update(_metadata(model))
     constants = {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
-    inputs = [info for info in graph.input if info.name not in constants]
+    # An input with an initializer is a constant, unless `shapes` names it.
+    inputs = [x for x in graph.input if x.name not in constants or b.given_rank(readable(x.name)) is not None]
     try:
         _require_ranks(b, [_declared(info) for info in inputs])
         results = scope.run(graph, {info.name: _input(b, info) for info in inputs})
