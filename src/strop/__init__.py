@@ -44,8 +44,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "onnx_backend":
-        return import_module("strop.onnx_backend")
+    if name in ("compat", "onnx_backend"):
+        return import_module(f"strop.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'strop' has no attribute {name!r}")
     return getattr(import_module(f"strop.{_HOMES[name]}"), name)
