@@ -62,7 +62,6 @@ def _become(command: list[str], environment: dict[str, str]) -> None:
             signal.signal(number, lambda *_: None)
         status = subprocess.call(command, env=environment)
         raise typer.Exit(status - 2**32 * (status >= 2**31))  # Python exits with a signed number
-    else:
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that
-            signal.signal(number, signal.SIG_DFL)
-        os.execve(command[0], command, environment)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(command[0], command, environment)

@@ -48,7 +48,7 @@ def install() -> None:
 
 def _real_folders(package: str) -> list[str]:
     spec = PathFinder.find_spec(package)
-    return list(spec and spec.submodule_search_locations or ())
+    return list(spec.submodule_search_locations or ()) if spec else []
 
 
 class _Finder:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -12,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from strop.compat.declarations import declarations
 from strop.compat.errors import BadValue
 from strop.compat.litert.declared import Declared, Entry
 from strop.compat.litert.subgraph import Subgraph
 from strop.compat.litert.variables import Variables
+from strop.compat.source import Source
 from strop.errors import StropError, UnsupportedError
 from strop.ir.types import I32, Array
 from strop.session import Session
@@ -67,14 +66,15 @@ class Interpreter:
             raise _NoDelegate("strop runs on the CPU, and takes no delegates")
         if bool(model_path) == bool(model_content):
             raise BadValue("give one of `model_path` and `model_content`")
-        self._source = Path(model_path).absolute() if model_path else bytes(model_content or b"")
         try:
-            self._declared: Declared = declarations(self._source, "litert")
+            source = Source(Path(model_path).absolute() if model_path else bytes(model_content or b""), hold=True)
+            self._declared: Declared = source.declared("litert")
         except StropError as error:
             raise BadValue(f"Could not open {repr(str(model_path)) if model_path else 'the model'}: {error}") from None
+        self._source = source
         self._subgraphs = _subgraphs(
             self._declared,
-            functools.partial(Session, self._source, threads=num_threads or 1),
+            lambda **options: Session(source.model(), threads=num_threads or 1, **options),
             experimental_preserve_all_tensors,
         )
         self._main = self._subgraphs[None]
@@ -108,7 +108,7 @@ class Interpreter:
         if tensors[index].is_constant and not (subgraph and index in subgraph.entry.inputs.values()):
             from strop.compat.litert.reading import constant
 
-            array = constant(self._source, subgraph_index, index)
+            array = constant(self._source.model(), subgraph_index, index)
             array.flags.writeable = False  # the compiled model would not see a change
             return array
         if subgraph is None:

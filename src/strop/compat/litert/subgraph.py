@@ -85,8 +85,7 @@ class Subgraph:
         return np.full(shape, b"", OBJECT) if scalar_type is np.bytes_ else np.zeros(shape, scalar_type)
 
     def reset(self) -> None:
-        if self._session:
-            self._variables.reset(self._session, self.entry.subgraph)
+        self._variables.reset(self.entry.subgraph)
 
     def invoke(self) -> None:
         if not self._session:
@@ -141,7 +140,7 @@ class Subgraph:
             raise BadValue("Tensor data is null. Run allocate_tensors() and invoke() first")
         if index not in self.entry.inner:
             raise BadValue(f"tensor {index} ({name!r}) cannot be read: it must be a result with a name of its own")
-        if self._session._stream[0] is not None:
+        if self._session._stream.variables():
             raise BadValue(f"this model has state, so reading {name!r} needs experimental_preserve_all_tensors=True")
         self._inner[index] = name
         self._session = self._choose()

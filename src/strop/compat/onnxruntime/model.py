@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from strop.compat.declarations import declarations
 from strop.compat.errors import BadValue
 from strop.compat.onnxruntime import process
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as status
 from strop.compat.onnxruntime.declared import Declared, NodeArg, Shape
 from strop.compat.onnxruntime.options import SessionOptions
 from strop.compat.onnxruntime.values import tensor_type, unwrapped
+from strop.compat.source import Source
 from strop.errors import InputError, ModelError, StropError, UnsupportedError
 from strop.ir.feeds import as_input, in_order
 from strop.ir.spec import Spec
@@ -33,11 +33,12 @@ class Model:
         if isinstance(source, Path) and not source.exists():
             raise status.NoSuchFile._of(f"{place}File doesn't exist")
         try:
-            self.declared: Declared = declarations(source, "onnxruntime")
+            self._source = Source(source, hold=False)
+            self.declared: Declared = self._source.declared("onnxruntime")
         except StropError as error:
             raise status.InvalidProtobuf._of(f"{place}{error}") from None
         threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
-        self._open = functools.partial(Session, source, threads=threads, seed=process.seed)
+        self._open = functools.partial(Session, threads=threads, seed=process.seed)
         self._sessions: dict[Shapes, Session] = {}
         self.inputs = [_with_sizes(x, self.declared, options) for x in self.declared.inputs]
         self._fixed = {x.name: x.shape for x, old in zip(self.inputs, self.declared.inputs, strict=True) if x != old}
@@ -55,7 +56,7 @@ class Model:
         key = tuple((name, tuple(shape)) for name, shape in {**self._fixed, **shapes}.items())
         if key not in self._sessions:
             try:
-                self._sessions[key] = self._open(shapes=dict(key))
+                self._sessions[key] = self._open(self._source.model(), shapes=dict(key))
             except UnsupportedError as error:
                 raise status._GraphUnsupported._of(error) from None
             except (ModelError, InputError) as error:

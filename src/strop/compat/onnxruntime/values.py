@@ -13,7 +13,7 @@ from strop.compat.errors import Failed
 from strop.ir.types import Array, DType, dtype_named
 
 # NumPy's names in the order of ONNX's numbers, which start at 1, and ONNX's names where they differ.
-_DTYPES = (
+_DTYPES = (  # noqa: SIM905
     "float32 uint8 int8 uint16 int16 int32 int64 object bool float16 float64 uint32 uint64 complex64 complex128"
     " bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
 ).split()

@@ -1,0 +1,55 @@
+"""A model as it was when a program opened it, though it may be compiled much later, and more than once."""
+
+import contextlib
+import mmap
+import os
+import pickle
+import zlib
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from strop.errors import ModelError
+from strop.runtime.cache.entries import own_code, short_hash
+from strop.runtime.cache.folder import Folder
+from strop.session.opening import failures_explained
+from strop.session.sources import Files
+
+
+class Source:
+    """With `hold`, a file stays mapped as LiteRT keeps it, so that the program may delete or replace it."""
+
+    def __init__(self, model: Path | bytes, *, hold: bool) -> None:
+        self._model, self._held = model, None
+        if isinstance(model, Path):
+            with failures_explained():
+                self._status = model.stat()
+                if hold and model.is_file() and self._status.st_size:
+                    with model.open("rb") as file:
+                        self._held = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def model(self) -> Path | bytes:
+        if isinstance(self._model, bytes):
+            return self._model
+        now, then = self._model.stat() if self._model.exists() else None, self._status
+        if now and os.path.samestat(now, then):
+            if (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
+                return self._model
+        elif self._held:
+            return self._held[:]
+        raise ModelError(f"{self._model} must be compiled for these inputs, but has changed since it was opened")
+
+    def declared(self, engine: str) -> Any:
+        """What the engine's `reading` finds in the file. It is cached, so that a warm start needs no reader."""
+        files, folder, note = Files(self._model), None, ""
+        with contextlib.suppress(OSError, zlib.error, ImportError):  # the last: another NumPy's pickle
+            folder = Folder.chosen()
+            note = f"{short_hash(files.digest(files.name, folder), engine, own_code(), length=32)}.note"
+            with (folder.path / note).open("rb") as file:
+                folder.require_trust(os.fstat(file.fileno()))
+                return pickle.loads(zlib.decompress(file.read()))  # which has a checksum
+        found = import_module(f"strop.compat.{engine}.reading").declared(self._model)
+        if folder and note and files.untouched():
+            with contextlib.suppress(OSError):
+                folder.write(note, [zlib.compress(pickle.dumps(found))])
+        return found
