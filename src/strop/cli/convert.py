@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
-from strop.errors import InputError, StropError
+from strop.errors import StropError
 from strop.ir.spec import Spec
-from strop.ir.types import OBJECT, Array
+from strop.ir.types import Array
 from strop.locations import locate
 from strop.session import Session
-from strop.tools.feeds import completed, read_feeds
+from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 
 def convert(
@@ -37,15 +36,10 @@ def convert(
     graph = formats.read(file, shapes=options.parse_shapes(shapes, model, signature), signature=signature)
     feeds, expected = {}, {}
     if check:  # first, so that a mistake in the inputs writes nothing
-        given = read_feeds(inputs or [], graph.inputs, preprocessing)
-        feeds = completed(given, graph.inputs)
+        feeds = completed(read_feeds(inputs or [], graph.inputs, preprocessing), graph.inputs)
         arrays = {name: feed.array for name, feed in feeds.items()}
-        try:
+        with explaining_made_up(feeds, "give some, or --no-check"):
             expected = Session(graph, backend=backend, seed=0).run(arrays)
-        except InputError as error:
-            if len(given) == len(feeds):
-                raise
-            raise InputError(f"{error}. Made-up inputs do not suit the model: give some, or --no-check") from None
     saving.save(graph, output)
     rows = []
     if check:
@@ -69,14 +63,7 @@ def convert(
 
 
 def _compared(spec: Spec, want: Array, got: Array) -> dict[str, Any]:
-    """In real numbers. Equal infinities and NaNs agree; another shape or a lone NaN is infinitely far."""
-    if got.shape != want.shape or got.dtype != want.dtype:
-        return {"name": spec.name, "difference": np.inf, "largest": np.nan}
-    if want.dtype == OBJECT:
-        want, got = np.zeros(want.shape), np.asarray(want != got)
-    want, got = ((spec.dequantize(x) if spec.quantization else x).astype(np.float64) for x in (want, got))
-    with np.errstate(invalid="ignore"):
-        gaps = np.where((want == got) | (np.isnan(want) & np.isnan(got)), 0, np.abs(want - got))
-    difference = np.where(np.isnan(gaps), np.inf, gaps).max(initial=0)
-    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-    return {"name": spec.name, "difference": float(difference), "largest": float(largest)}
+    from strop.tools.comparing.measures import measure, real
+
+    gap = measure(real(spec, want), real(spec, got))
+    return {"name": spec.name, "difference": gap.largest_error, "largest": gap.peak}

@@ -19,6 +19,7 @@ def inspect(
         Literal["read", "compiled"] | None,
         typer.Option("--graph", help="Print the graph too: as it was read, or as it is compiled."),
     ] = None,
+    dot: Annotated[bool, typer.Option("--dot", help="Print only the graph, for Graphviz to draw.")] = False,
     kernel: Annotated[
         str | None, typer.Option("--asm", metavar="KERNEL", help="Print the assembly of a kernel that `profile` names.")
     ] = None,
@@ -40,8 +41,13 @@ def inspect(
             return
         if stage == "compiled":
             graph = _compiled(graph)
+        if dot:
+            _say_dot(graph, as_json)
+            return
         facts = describe_graph(graph) | ({"graph": str(graph)} if stage else {})
     except NeedsInputs as error:
+        if dot or kernel is not None:
+            raise
         known, facts = error, {"note": str(error)}
     if as_json:
         inputs, outputs = (list(map(describe_spec, specs)) for specs in (known.inputs, known.outputs))
@@ -60,6 +66,15 @@ def _compiled(graph: Graph) -> Graph:
     from strop.passes import integer_forms, lower, optimize
 
     return lower(optimize(integer_forms(graph)))
+
+
+def _say_dot(graph: Graph, as_json: bool) -> None:
+    from strop.tools.drawing import as_dot
+
+    if as_json:
+        say_json({"dot": as_dot(graph)})
+    else:
+        print(as_dot(graph))
 
 
 def _say_assembly(graph: Graph, kernel: str, as_json: bool) -> None:

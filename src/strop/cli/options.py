@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -14,18 +15,22 @@ from strop.locations import locate
 from strop.session import Session
 from strop.tools.images import Fit
 from strop.tools.preprocessing import ChannelOrder, Layout, Preprocessing
+from strop.tools.sounds import RATES
+from strop.tools.waveforms import Waveform
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
 
 _MODEL = "Opening the model"
 _picture_option = functools.partial(typer.Option, case_sensitive=False, rich_help_panel="Pictures")
+_sound_option = functools.partial(typer.Option, rich_help_panel="Sound")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or hf://owner/repo/file.")]
 Inputs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="INPUT", help="A picture, .npy or .npz; or NAME=FILE; or NAME=VALUE, in JSON."),
+    typer.Argument(metavar="INPUT", help="A picture, sound, .npy or .npz; or NAME=FILE; or NAME=VALUE, in JSON."),
 ]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Shapes = Annotated[
@@ -57,6 +62,27 @@ def _preprocessing(
 
 
 Pictures = Annotated[Preprocessing, Group(_preprocessing)]
+
+
+def _waveform(
+    sample_rate: Annotated[
+        int | None, _sound_option(min=RATES[0], max=RATES[-1], metavar="HZ", help="The rate that the model expects.")
+    ] = None,
+    window: Annotated[int | None, _sound_option(min=1, metavar="N", help="Run on this many samples at a time.")] = None,
+    hop: Annotated[
+        int | None, _sound_option(min=1, metavar="N", help="How many of a window's samples are new.")
+    ] = None,
+) -> Waveform:
+    if hop and hop > (window or 0):
+        raise typer.BadParameter("it needs a --window that is at least as long", param_hint="--hop")
+    return Waveform(sample_rate, window, hop)
+
+
+Sound = Annotated[Waveform, Group(_waveform)]
+Carries = Annotated[
+    list[str] | None,
+    _sound_option("--carry", metavar="OUTPUT=INPUT", help="State to pass from window to window. May be repeated."),
+]
 
 
 def open_session(

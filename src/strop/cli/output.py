@@ -2,18 +2,13 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from strop.drafts import replacing
 from strop.tools.feeds import Feed
-
-# Terminal controls, line separators, the overrides of text direction, and lone surrogates.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+from strop.tools.text import printable
 
 
 def say(text: str = "") -> None:
@@ -30,6 +25,11 @@ def say_table(title: str, rows: Iterable[Sequence[object]]) -> None:
         say(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
 
 
+def save_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
 def say_json(data: Mapping[str, Any]) -> None:
     print(json.dumps(_finite(data), indent=1))
 
@@ -38,7 +38,7 @@ def _finite(data: Any) -> Any:
     """JSON has no NaN and no infinity, so they become strings."""
     if isinstance(data, dict):
         return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
+    if isinstance(data, list | tuple):
         return list(map(_finite, data))
     return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
@@ -50,6 +50,10 @@ def feeds_as_json(feeds: Mapping[str, Feed]) -> list[dict[str, Any]]:
     ]
 
 
+def feeds_as_lines(feeds: Mapping[str, Feed]) -> list[str]:
+    return [f"{name} <- {x.source}" + f": {x.preprocessing}" * bool(x.preprocessing) for name, x in feeds.items()]
+
+
 def say_feeds(feeds: Mapping[str, Feed]) -> None:
-    for name, feed in feeds.items():
-        say(f"{name} <- {feed.source}" + (f": {feed.preprocessing}" if feed.preprocessing else ""))
+    for line in feeds_as_lines(feeds):
+        say(line)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strop.cli import options
-from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
-from strop.errors import InputError, UnsupportedError
+from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_feeds, say_json, say_table
+from strop.errors import UnsupportedError
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
@@ -26,6 +26,7 @@ def profile(
     inputs: options.Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 1.0,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")] = None,
+    html: options.Html = None,
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,
@@ -44,41 +45,41 @@ def profile(
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
-    peaks = {"gflops": limits.peak_gflops(threads), "gigabytes_per_second": limits.peak_bandwidth(threads)}
+    gflops, bandwidth = limits.peak_gflops(threads), limits.peak_bandwidth(threads)
     callbacks = [call.source for call in runner.program.callbacks]
     if trace:
-        try:
-            trace.write_text(json.dumps(profiling.chrome_trace(timings)), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {trace}: {error.strerror}") from None
+        save_text(trace, json.dumps(profiling.chrome_trace(timings)))
+    notes = [
+        f"limits on {threads} of this machine's threads: {gflops:.0f} GFLOP/s,"
+        f" and {bandwidth:.1f} GB/s from main memory",
+        *(f"{call} calls back into Python, and that time is not counted" for call in callbacks),
+    ]
+    title = f"{len(timings)} kernels for {runner.program.target}, {sum(t.microseconds for t in timings) / 1e3:.4g} ms"
+    if html:
+        from strop.tools.pages.profile import profile_page
+
+        save_text(html, profile_page(model, title, [*feeds_as_lines(feeds), *notes], timings, gflops, bandwidth))
     if as_json:
+        peaks = {"gflops": gflops, "gigabytes_per_second": bandwidth}
         about = {"inputs": feeds_as_json(feeds), "target": runner.program.target, "threads": threads, "limits": peaks}
         say_json({**about, "kernels": list(map(vars, timings)), "callbacks": callbacks})
         return
     say_feeds(feeds)
     header = ["kernel", "µs", "share", "rate", "result", "nodes", "not fused with the next because"]
-    title = f"{len(timings)} kernels for {runner.program.target}, {sum(t.microseconds for t in timings) / 1e3:.4g} ms"
-    say_table(title, [header, *(_row(timing, *peaks.values()) for timing in timings)])
-    say_table("nodes that call back into Python, whose time is not counted", ([source] for source in callbacks))
-    flops, bandwidth = peaks.values()
-    say(
-        f"limits on {threads} of this machine's threads: {flops:.0f} GFLOP/s, and {bandwidth:.1f} GB/s from main memory"
-    )
+    say_table(title, [header, *(_row(timing, gflops, bandwidth) for timing in timings)])
+    for note in notes:
+        say(note)
 
 
 def _row(timing: "Timing", peak_gflops: float, peak_bandwidth: float) -> Sequence[str]:
-    rate = ""
-    if timing.gflops:
-        rate = f"{timing.gflops:5.1f} GFLOP/s {timing.gflops / peak_gflops:4.0%}"
-    elif timing.gigabytes_per_second:
-        rate = f"{timing.gigabytes_per_second:5.1f} GB/s    {timing.gigabytes_per_second / peak_bandwidth:4.0%}"
+    rate = timing.rate(peak_gflops, peak_bandwidth)
     more = len(timing.nodes) - _NODES_SHOWN
     nodes = ", ".join(_short(node) for node in timing.nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else "")
     return (
         timing.kernel,
         f"{timing.microseconds:9.1f}",
         f"{timing.share:5.1%}",
-        rate,
+        f"{rate.amount:5.1f} {rate.unit:7} {rate.of_limit:4.0%}" if rate else "",
         timing.result,
         nodes,
         timing.not_fused,

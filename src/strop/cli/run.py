@@ -1,5 +1,7 @@
 """`strop run`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,11 +9,15 @@ import typer
 
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
-from strop.ir.types import show_shape
+from strop.errors import InputError
+from strop.ir.types import Array, show_shape
+from strop.session import Session
 from strop.tools.arrays import check_destination, save_arrays
-from strop.tools.feeds import read_feeds
+from strop.tools.feeds import Feed, read_feeds
 from strop.tools.labels import Labels
-from strop.tools.results import as_arrays, summarize
+from strop.tools.results import as_arrays, by_window, summarize
+from strop.tools.streams import parse_carries, run_windows
+from strop.tools.waveforms import stated_rate
 
 
 def run(
@@ -29,19 +35,31 @@ def run(
     backend: options.Backend = "native",
     *,
     preprocessing: options.Pictures,
+    waveform: options.Sound,
+    carries: options.Carries = None,
 ) -> None:
     """Run a model once, and show its top classes or a summary of each output."""
+    if carries and not waveform.window:
+        raise typer.BadParameter("it needs --window", param_hint="--carry")
     names = Labels.read(labels) if labels else None
     session = options.open_session(model, shapes, signature, threads, backend)
     if output:
         check_destination(output, len(session.outputs))
-    feeds = read_feeds(inputs or [], session.inputs, preprocessing)
+    carried = parse_carries(carries or [], session)
+    waveform = replace(waveform, rate=waveform.rate or stated_rate(session.metadata))
+    feeds = read_feeds(inputs or [], session.inputs, preprocessing, waveform)
     if not as_json:
         say_feeds(feeds)  # first, since it often explains an error
-    results = as_arrays(session.run({name: feed.array for name, feed in feeds.items()}))
+    results = run_windows(session, feeds, carried) if waveform.window else _run_once(session, feeds)
     if output:
         save_arrays(output, results)
     summaries = summarize(session.outputs, results, names, top)
+    if waveform.window:
+        seconds = (waveform.hop or waveform.window) / max(feed.sample_rate or 0 for feed in feeds.values())
+        for spec, summary in zip(session.outputs, summaries, strict=True):
+            if spec.name not in carried and not (names and "top" in summary):
+                summary.pop("top", None)
+                summary |= by_window(spec, results[spec.name], seconds)
     if as_json:
         say_json({"inputs": feeds_as_json(feeds), "outputs": summaries})
         return
@@ -49,6 +67,17 @@ def run(
         _say_output(summary)
     if output:
         say(f"saved {output}")
+
+
+def _run_once(session: Session, feeds: Mapping[str, Feed]) -> dict[str, Array]:
+    try:
+        return as_arrays(session.run({name: feed.array for name, feed in feeds.items()}))
+    except InputError as error:
+        if not any(feed.sample_rate for feed in feeds.values()):
+            raise
+        raise InputError(
+            f"{error}. If the model takes sound in pieces, give --window, and --carry for its state"
+        ) from None
 
 
 def _shown(value: object) -> str:
@@ -59,6 +88,9 @@ def _say_output(summary: dict[str, Any]) -> None:
     facts = [f"{key} {_shown(summary[key])}" for key in ("min", "max", "mean") if key in summary]
     facts += map(_shown, summary.get("values", [*summary["first"], "..."] if "first" in summary else []))
     title = f"{summary['name']}: {summary['dtype']}{show_shape(summary['shape'])}  {', '.join(facts)}".rstrip()
+    if "windows" in summary:
+        say_table(title, ([f"{x['start']:.3f} s", *map(_shown, x["values"])] for x in summary["windows"]))
+        return
     rows = summary.get("top", [])
     if len(rows) != 1:
         say(title)

@@ -9,7 +9,12 @@ import numpy as np
 from strop.drafts import replacing
 from strop.errors import InputError
 from strop.ir.types import OBJECT, Array, working_type
-from strop.tools.sources import Source
+from strop.tools.sources import Source, starts_with
+
+
+def holds_arrays(path: Path) -> bool:
+    """An archive of something else may be a model."""
+    return starts_with(path, rb"\x93NUMPY|PK\x03\x04.{26}[^\0]*\.npy")
 
 
 def load_arrays(path: Source) -> Array | dict[str, Array] | None:

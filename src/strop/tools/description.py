@@ -4,10 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from strop.ir.graph import Graph, Value
+from strop.ir.graph import Graph, Operation, Value
 from strop.ir.spec import Spec
 from strop.ops.elementwise import Map
 from strop.ops.foreign import Callback
+
+
+def operator_name(op: Operation) -> str:
+    return op.function if isinstance(op, Map) else op.name
 
 
 def describe_spec(spec: Spec) -> dict[str, Any]:
@@ -18,7 +22,7 @@ def describe_spec(spec: Spec) -> dict[str, Any]:
 
 def describe_graph(graph: Graph) -> dict[str, Any]:
     nodes = list(graph.walk())
-    operators = Counter(node.op.function if isinstance(node.op, Map) else node.op.name for node in nodes)
+    operators = Counter(operator_name(node.op) for node in nodes)
     constants = [x.data for x in set(_used(graph)) if x.data is not None and x.rank]
     return {
         "operators": dict(operators.most_common()),

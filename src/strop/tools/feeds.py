@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,15 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, integer_range, is_float, is_integer, show_shape
-from strop.tools.arrays import load_arrays
+from strop.tools.arrays import holds_arrays, load_arrays
+from strop.tools.images import is_picture
 from strop.tools.preprocessing import Preprocessing
+from strop.tools.sounds import RATES, is_sound, open_sound
 from strop.tools.sources import Source
+from strop.tools.waveforms import Waveform, rate_input
 
-_MADE_UP_SIZE = 256
+_MADE_UP, _MADE_UP_SIZE = "made up", 256
+_SPEECH_RATES = (8000, 16000)
 
 
 @dataclass(frozen=True)
@@ -22,24 +27,68 @@ class Feed:
     array: Array
     source: str
     preprocessing: str = ""
+    sample_rate: int | None = None
 
 
-def read_feeds(arguments: Sequence[str], specs: Sequence[Spec], preprocessing: Preprocessing) -> dict[str, Feed]:
+def read_feeds(
+    arguments: Sequence[str], specs: Sequence[Spec], preprocessing: Preprocessing, waveform: Waveform | None = None
+) -> dict[str, Feed]:
     """An argument is FILE, NAME=FILE or NAME=VALUE. Files with no name fill the other inputs in order."""
-    by_name, feeds = {spec.name: spec for spec in specs}, dict[str, Feed]()
+    by_name, filled = {spec.name: spec for spec in specs}, dict[str, Feed | Path]()
     takes = f"the model takes: {', '.join(map(repr, specs)) or 'nothing'}"
     for name, text in sorted((_split(argument, specs, takes) for argument in arguments), key=lambda x: x[0] is None):
-        waiting = [by_name[name]] if name is not None else [spec for spec in specs if spec.name not in feeds]
+        waiting = [by_name[name]] if name is not None else [spec for spec in specs if spec.name not in filled]
         if not waiting:
             raise InputError(f"{text}: there is no input left for it; {takes}")
+        found: list[tuple[str, Feed | Path]]
         if name is not None and not _exists(text) and (value := _literal(text, by_name[name])) is not None:
             found = [(name, conformed(value, by_name[name], text))]
+        elif is_sound(Path(text)):
+            found = [(waiting[0].name, Path(text))]  # for last, since another input may give the rate
         else:
             found = list(from_file(Path(text), waiting, preprocessing))
-        for filled, feed in found:
-            if feeds.setdefault(filled, feed) is not feed:
-                raise InputError(f"input {filled!r} is given twice")
+        for key, feed in found:
+            if filled.setdefault(key, feed) is not feed:
+                raise InputError(f"input {key!r} is given twice")
+    feeds = {name: x for name, x in filled.items() if isinstance(x, Feed)}
+    for name, path in filled.items():
+        if isinstance(path, Path):
+            feeds |= _from_sound(path, by_name[name], rate_input(specs), feeds, waveform or Waveform())
     return feeds
+
+
+def _from_sound(
+    path: Path, spec: Spec, rate_spec: Spec | None, feeds: Mapping[str, Feed], waveform: Waveform
+) -> dict[str, Feed]:
+    """The sound, and its rate if the model asks for that. The two always agree."""
+    recording, rate = open_sound(path), waveform.rate
+    if rate_spec and rate_spec.name in feeds:
+        told = feeds[rate_spec.name].array.ravel().tolist()
+        if len(told) != 1 or told[0] not in ([rate] if rate else RATES):
+            raise InputError(
+                f"{rate_spec.name}={told} is not {f'the sample rate, {rate}' if rate else 'a sample rate'}"
+            )
+        rate = int(told[0])
+    elif rate_spec and not rate:
+        rate = recording.rate
+        if rate not in _SPEECH_RATES:  # models tend to take any number, and answer wrongly
+            raise InputError(
+                f"{path}: it is at {rate} Hz, which the model may not know. Give {rate_spec.name}=16000 to resample it,"
+                f" or {rate_spec.name}={rate} to keep it"
+            )
+    array, steps = replace(waveform, rate=rate).apply(path, recording, spec)
+    found = {spec.name: Feed(array, str(path), steps, rate or recording.rate)}
+    if rate_spec and rate_spec.name not in feeds:
+        found[rate_spec.name] = Feed(np.full([1] * len(rate_spec.shape or ()), rate, rate_spec.dtype), str(rate))
+    return found
+
+
+def is_input(argument: str) -> bool:
+    """Whether `read_feeds` would take it, as it does not take a model."""
+    if not _exists(argument):
+        return "=" in argument and not argument.startswith("hf://")
+    path = Path(argument)
+    return holds_arrays(path) or is_sound(path) or is_picture(path)
 
 
 def _exists(text: str) -> bool:
@@ -106,6 +155,16 @@ def completed(given: Mapping[str, Feed], specs: Sequence[Spec]) -> dict[str, Fee
     return {spec.name: given.get(spec.name) or made_up(spec) for spec in specs}
 
 
+@contextmanager
+def explaining_made_up(feeds: Mapping[str, Feed], advice: str = "give some") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if all(feed.source != _MADE_UP for feed in feeds.values()):
+            raise
+        raise InputError(f"{error}. Made-up inputs do not suit the model: {advice}") from None
+
+
 def made_up(spec: Spec) -> Feed:
     """An input to time a model with. Plain integers are ones, which suit indices and masks alike."""
     random = np.random.default_rng(0)
@@ -118,4 +177,4 @@ def made_up(spec: Spec) -> Feed:
         array: Array = random.integers(*integer_range(spec.dtype), shape, endpoint=True)
     else:
         array = random.random(shape) if is_float(spec.dtype) else np.ones(shape)
-    return Feed(np.asarray(array).astype(spec.dtype), "made up", f"{spec.dtype.name}{show_shape(shape)}")
+    return Feed(np.asarray(array).astype(spec.dtype), _MADE_UP, f"{spec.dtype.name}{show_shape(shape)}")

@@ -14,6 +14,16 @@ Fit = Literal["stretch", "crop", "letterbox"]
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
+def is_picture(path: Source) -> bool:
+    try:
+        with path.open("rb") as file, Image.open(file):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+
+
 def open_image(path: Source, channels: int) -> Image.Image:
     """The picture as a viewer shows it: upright, and on white where it is transparent and the model has no alpha."""
     try:

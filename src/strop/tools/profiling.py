@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,12 @@ from strop.runtime.runner import Runner
 _FEWEST_RUNS = 5
 
 
+class Rate(NamedTuple):
+    amount: float
+    unit: str
+    of_limit: float
+
+
 @dataclass(frozen=True)
 class Timing:
     """A rate is None where the step's sizes depend on data, or where it runs in a loop."""
@@ -30,6 +36,14 @@ class Timing:
     gflops: float | None
     gigabytes_per_second: float | None
     not_fused: str
+
+    def rate(self, peak_gflops: float, peak_bandwidth: float) -> Rate | None:
+        """That of arithmetic for a product, and that of memory for the rest."""
+        if self.gflops:
+            return Rate(self.gflops, "GFLOP/s", self.gflops / peak_gflops)
+        if self.gigabytes_per_second:
+            return Rate(self.gigabytes_per_second, "GB/s", self.gigabytes_per_second / peak_bandwidth)
+        return None
 
 
 def time_steps(runner: Runner, inputs: Sequence[Array], seconds: float) -> list[Timing]:

@@ -48,6 +48,14 @@ def summarize(
     return summaries
 
 
+def by_window(spec: Spec, stack: Array, seconds: float) -> dict[str, Any]:
+    """The values for each window of sound, with the time at which its new samples start, if they are few."""
+    if stack[0].size > _FEW or category(stack.dtype) in ("object", "complex"):
+        return {}
+    rows = (spec.dequantize(stack) if spec.quantization else stack).astype(F64).reshape(len(stack), stack[0].size)
+    return {"windows": [{"start": n * seconds, "values": row} for n, row in enumerate(rows.tolist())]}
+
+
 def _score_rows(array: Array) -> Array | None:
     """[batch, classes], if no other axis is longer than 1."""
     classes = array.shape[1:] if array.ndim > 1 and max(array.shape[1:]) > 1 else array.shape

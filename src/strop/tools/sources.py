@@ -1,6 +1,7 @@
 """Where an input comes from. Its readers use only `open`, and its name in errors."""
 
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -21,3 +22,12 @@ class InMemory:
 
 
 Source: TypeAlias = Path | InMemory
+
+
+def starts_with(path: Source, pattern: bytes) -> bool:
+    """False for a file that cannot be read, which whoever reads it then reports."""
+    try:
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(512), re.DOTALL) is not None
+    except OSError:
+        return False

@@ -1,0 +1,76 @@
+"""Each of the two things that are compared: a model on a back end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from strop.builder.core import NeedsInputs
+from strop.errors import InputError
+from strop.formats import read
+from strop.formats.files import ModelFile
+from strop.ir.graph import Graph
+from strop.ir.types import Array, is_integer
+from strop.locations import locate
+from strop.session import Session
+from strop.tools.comparing.inputs import axis_order
+from strop.tools.comparing.measures import real
+
+Shapes = Mapping[str, Sequence[int | str]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """`known` is the model's graph, unless that is built anew for its inputs' values."""
+
+    model: str
+    shapes: Shapes
+    signature: str | None
+    backend: str
+    threads: int | None
+    known: Graph | NeedsInputs
+
+    @staticmethod
+    def read(model: str, shapes: Shapes, signature: str | None, backend: str, threads: int | None) -> "Side":
+        known: Graph | NeedsInputs
+        try:
+            known = read(ModelFile.open(locate(model)), shapes=shapes, signature=signature)
+        except NeedsInputs as need:
+            known = need
+        return Side(model, shapes, signature, backend, threads, known)
+
+    def counterpart(self, model: str) -> "Side":
+        """Another model, with this one's signature if it has it, and with this one's shapes if it needs them."""
+        if model == self.model:
+            return self
+        other = Side.read(model, {}, None, self.backend, self.threads)
+        signature = self.signature if self.signature in other.known.metadata.get("signatures", "").split(", ") else None
+        changed = {spec.name: spec for spec in self.known.inputs if spec.name in self.shapes}
+        shapes = {
+            spec.name: self.shapes[spec.name]
+            for spec in other.known.inputs
+            if spec.name in changed and axis_order(changed[spec.name], spec) is None
+        }
+        return Side.read(model, shapes, signature, self.backend, self.threads) if shapes or signature else other
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.backend})"
+
+    @property
+    def quantized(self) -> bool:
+        """Dynamic quantization shows only in its plain 8-bit weights."""
+        nodes = self.known.walk() if isinstance(self.known, Graph) else ()
+        return any(
+            x.quantization or (x.data is not None and x.rank > 1 and is_integer(x.dtype) and x.dtype.itemsize == 1)
+            for node in nodes
+            for x in node.inputs
+        )
+
+    def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """As a plain run gives them: asking for more would change what is fused."""
+        with Session(
+            self.model, shapes=self.shapes, signature=self.signature, backend=self.backend, threads=self.threads, seed=0
+        ) as session:
+            try:
+                results = session.run(feeds)
+            except InputError as error:
+                raise InputError(f"{self}: {error}") from None
+            return {spec.name: real(spec, results[spec.name]) for spec in session.outputs}
