@@ -11,8 +11,9 @@ import typer
 from typer.core import TyperCommand
 
 from strop.cli import options
-from strop.cli.output import printable, say, say_json
+from strop.cli.output import say, say_json
 from strop.errors import InputError, StropError
+from strop.tools.text import printable
 
 if TYPE_CHECKING:
     from strop.batch.chunks import Failure
