@@ -6,26 +6,9 @@ from typing import Any
 
 from strop.codegen import arm32, riscv, wasm
 from strop.codegen.target import Target
-from strop.codegen.targets import TARGETS, host_target
+from strop.codegen.targets import ARM_CPUS, TARGETS, X86_CPUS, host_target, levels
 from strop.errors import InputError
 from strop.runtime.system import cache_sizes
-
-_X86_CPUS = {
-    "sse2": "x86-64 x86-64-v2",
-    "avx2": "x86-64-v3 haswell znver2 znver3",
-    "avx-vnni": "alderlake",
-    "avx512": "x86-64-v4 skylake-avx512",
-    "avx512-vnni": "cascadelake icelake-server sapphirerapids znver4 znver5",
-}
-_ARM_CPUS = {
-    "neon": "armv8-a cortex-a53 cortex-a72",
-    "neon-dotprod": "armv8.4-a cortex-a55 cortex-a76 cortex-a78 neoverse-n1",
-    "neon-i8mm": "armv8.6-a cortex-a510 cortex-a710 neoverse-n2 neoverse-v1 neoverse-v2",
-}
-
-
-def _levels(table: Mapping[str, str]) -> dict[str, Target]:
-    return {cpu: TARGETS[target] for target, cpus in table.items() for cpu in cpus.split()}
 
 
 @dataclass(frozen=True)
@@ -51,17 +34,17 @@ class Platform:
 PLATFORMS = {
     platform.name: platform
     for platform in [
-        Platform("x86_64-linux", "x86_64-unknown-linux-gnu", _levels(_X86_CPUS), "x86_64-linux-gnu-gcc"),
-        Platform("aarch64-linux", "aarch64-unknown-linux-gnu", _levels(_ARM_CPUS), "aarch64-linux-gnu-gcc"),
+        Platform("x86_64-linux", "x86_64-unknown-linux-gnu", levels(X86_CPUS), "x86_64-linux-gnu-gcc"),
+        Platform("aarch64-linux", "aarch64-unknown-linux-gnu", levels(ARM_CPUS), "aarch64-linux-gnu-gcc"),
         Platform("armv7-linux", "armv7a-unknown-linux-gnueabihf", {"armv7-a": arm32.NEON}, "arm-linux-gnueabihf-gcc"),
         Platform("riscv64-linux", "riscv64-unknown-linux-gnu", {"rv64gc": riscv.RV64GC}, "riscv64-linux-gnu-gcc"),
         Platform(
-            "aarch64-android", "aarch64-unknown-linux-android21", _levels(_ARM_CPUS), "aarch64-linux-android21-clang"
+            "aarch64-android", "aarch64-unknown-linux-android21", levels(ARM_CPUS), "aarch64-linux-android21-clang"
         ),
         Platform(
             "aarch64-macos", "arm64-apple-macosx11.0.0", {"apple-m1": TARGETS["neon-dotprod"]}, "clang", "lib{}.dylib"
         ),
-        Platform("x86_64-windows", "x86_64-pc-windows-gnu", _levels(_X86_CPUS), "x86_64-w64-mingw32-gcc", "{}.dll"),
+        Platform("x86_64-windows", "x86_64-pc-windows-gnu", levels(X86_CPUS), "x86_64-w64-mingw32-gcc", "{}.dll"),
         Platform("wasm32", "wasm32-unknown-unknown", {"simd128": wasm.SIMD}),
         Platform("cortex-m4", "thumbv7em-unknown-none-eabihf", {"cortex-m4": arm32.CORTEX_M4}),
     ]

@@ -1,6 +1,7 @@
 """Every target by name, and the choice of one for this machine."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import fields
 
 import llvmlite.binding as llvm
@@ -11,6 +12,24 @@ from strop.errors import InputError, UnsupportedError
 
 TARGETS: dict[str, Target] = {target.name: target for target in (*x86.TARGETS, *arm.TARGETS)}
 PORTABLE = "portable-"
+
+# The CPUs and levels that each target serves, baseline first.
+X86_CPUS = {
+    "sse2": "x86-64 x86-64-v2",
+    "avx2": "x86-64-v3 haswell znver2 znver3",
+    "avx-vnni": "alderlake",
+    "avx512": "x86-64-v4 skylake-avx512",
+    "avx512-vnni": "cascadelake icelake-server sapphirerapids znver4 znver5",
+}
+ARM_CPUS = {
+    "neon": "armv8-a cortex-a53 cortex-a72",
+    "neon-dotprod": "armv8.4-a cortex-a55 cortex-a76 cortex-a78 neoverse-n1",
+    "neon-i8mm": "armv8.6-a cortex-a510 cortex-a710 neoverse-n2 neoverse-v1 neoverse-v2",
+}
+
+
+def levels(table: Mapping[str, str]) -> dict[str, Target]:
+    return {cpu: TARGETS[target] for target, cpus in table.items() for cpu in cpus.split()}
 
 
 @functools.cache
@@ -23,6 +42,17 @@ def _host() -> tuple[str, frozenset[str]]:
 def runs_here(machine: Machine) -> bool:
     architecture, features = _host()
     return machine.architecture == architecture and features.issuperset(machine.features)
+
+
+def target_for_cpu(cpu: str) -> Target:
+    """For a level, a CPU or a target of this machine's architecture. This CPU need not be able to run it."""
+    known, here = levels(X86_CPUS | ARM_CPUS) | TARGETS, _host()[0]
+    if cpu not in known:
+        names = [name for name, target in known.items() if target.machine.architecture == here]
+        raise InputError(f"there is no CPU {cpu!r}. Those of {here} are: {', '.join(names)}")
+    if (architecture := known[cpu].machine.architecture) != here:
+        raise InputError(f"{cpu!r} is {architecture} and this process is {here}: run it on the image's architecture")
+    return known[cpu]
 
 
 def host_target(name: str | None = None) -> Target:
