@@ -7,11 +7,13 @@ import textwrap
 
 import numpy as np
 import onnx
+import pytest
 
 import strop
 from strop.builder.control import Step
 from tests.formats.models import model
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own interfaces")
 WEIGHTS = np.random.default_rng(0).standard_normal([64, 64]).astype(np.float32)
 
 
@@ -44,8 +46,13 @@ def counter():
     return b.graph()
 
 
-def in_new_process(script, *arguments):
+def hits(path, **options):
+    """Whether each of two sessions in a row came from the cache."""
+    return [strop.Session(path, **options).from_cache for _ in range(2)]
+
+
+def in_new_process(script, *arguments, emulator=(), timeout=120):
     """The `result` that the script leaves. It has `sys`, `np` and `strop`."""
     text = f"import json, sys, numpy as np, strop\n{textwrap.dedent(script)}\nprint(json.dumps(result))"
-    command = [sys.executable, "-c", text, *map(str, arguments)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=120).stdout)
+    command = [*emulator, sys.executable, "-c", text, *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=timeout).stdout)

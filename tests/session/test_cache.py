@@ -1,33 +1,27 @@
+import errno
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import strop
-from strop.runtime import cache, runner
-from strop.session import opening
+from strop.runtime import cache, cpu, runner
+from strop.runtime.cache import folder as folders
+from strop.session import compiling, files
 from tests.formats.models import model_bytes
 from tests.kernels.cases import TILINGS
-from tests.session.models import WEIGHTS, assert_dense, dense_model, in_new_process
+from tests.session.models import WEIGHTS, assert_dense, dense_model, hits, in_new_process, linux_only, with_side_file
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache é"))
     return tmp_path / "cache é"
-
-
-def hits(path, **options):
-    """Whether each of two sessions in a row came from the cache."""
-    return [strop.Session(path, **options).from_cache for _ in range(2)]
-
-
-def with_side_file(path, weights):
-    path.with_name("weights.bin").unlink(missing_ok=True)
-    onnx.save(dense_model(weights), path, save_as_external_data=True, location="weights.bin")
 
 
 def test_a_warm_start_imports_no_reader_and_no_compiler(tmp_path):
@@ -46,8 +40,8 @@ def test_a_warm_start_imports_no_reader_and_no_compiler(tmp_path):
     assert warm == [True, cold([1, 2, 3]).tolist(), repr(cold), cold.metadata]
     assert cold.metadata["author"] == "é"
     own = {name.split(".")[1] for name in modules if name.startswith("strop.")}
-    assert own == {"errors", "ir", "locations", "runtime", "session"}
-    assert {"llvmlite", "onnx", "google", "flatbuffers", "ml_dtypes", "huggingface_hub"}.isdisjoint(modules)
+    assert own == {"cpuid", "errors", "ir", "limits", "locations", "runtime", "session"}
+    assert {"llvmlite", "onnx", "google", "flatbuffers", "ml_dtypes", "huggingface_hub", "logging"}.isdisjoint(modules)
 
 
 def test_a_cached_program_takes_plain_arrays_as_they_are(path, monkeypatch):
@@ -63,8 +57,8 @@ def test_what_changes_the_program_changes_the_entry(path, monkeypatch):
     assert hits(path, threads=3, seed=1) == hits(path, shapes={"x": np.array([3, 64])}) == [True, True]
     for change in (
         lambda: monkeypatch.setenv("STROP_TARGET", TILINGS[-1]),
-        lambda: monkeypatch.setattr(cache, "cpu_identity", lambda: "an older CPU"),
-        lambda: monkeypatch.setattr(cache, "_own_code", lambda: "another release"),
+        lambda: monkeypatch.setattr(cpu, "identity", lambda: "an older CPU"),
+        lambda: monkeypatch.setattr(cache, "own_code", lambda: "another release"),
     ):
         change()
         assert hits(path) == [False, True]
@@ -73,11 +67,11 @@ def test_what_changes_the_program_changes_the_entry(path, monkeypatch):
 @pytest.mark.parametrize("remembered", [False, True])
 def test_a_model_that_changes_within_the_same_size_and_date(path, folder, monkeypatch, remembered):
     if remembered:
-        monkeypatch.setattr(cache, "_QUICK_TO_HASH", 0)
+        monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
         monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() + 10**10)
     before = path.stat()
     assert hits(path) == [False, True]
-    assert len(list(folder.glob("*.hash"))) == remembered
+    assert len(list(folder.glob("*.note"))) == remembered
     path.write_bytes(dense_model(-WEIGHTS).SerializeToString())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert_dense(strop.Session(path), weights=-WEIGHTS)
@@ -92,38 +86,109 @@ def test_side_files_are_watched(path, tmp_path):
     (tmp_path / "weights.bin").write_bytes((-WEIGHTS).tobytes())
     assert hits(moved / path.name) == [True, True]
     assert_dense(strop.Session(path), weights=-WEIGHTS)
+    assert hits(moved / path.name) == hits(path) == [True, True]  # neither has displaced the other
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(strop.ModelError, match=r"weights\.bin"):
         strop.Session(path)
 
 
 def test_a_side_file_that_is_replaced_during_compilation(path, monkeypatch):
-    def compile_then_replace(*arguments, original=opening._compile):
+    def compile_then_replace(*arguments, original=compiling.for_this_cpu):
         program = original(*arguments)
         with_side_file(path, -WEIGHTS)
         return program
 
     with_side_file(path, WEIGHTS)
     with monkeypatch.context() as patch:
-        patch.setattr(opening, "_compile", compile_then_replace)
+        patch.setattr(compiling, "for_this_cpu", compile_then_replace)
         assert_dense(strop.Session(path))
     assert_dense(strop.Session(path), weights=-WEIGHTS)
 
 
-def test_a_damaged_entry_is_rebuilt(path, folder):
+def overwrite_unnoticed(file, data):
+    before = file.stat()
+    file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :]
+
+
+def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged):
     strop.Session(path)
     (entry,) = folder.iterdir()
     good = entry.read_bytes()
+    swapped = good[:-8192] + good[-4096:] + good[-8192:-4096]
+    places = [*range(32), *range(32, len(good), 97), len(good) - 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(compiling, "for_this_cpu", lambda *_: 1 / 0)
+        patch.setattr(files.Files, "read", lambda *_, **__: 1 / 0)
+        for data in (
+            b"",
+            good[:20],
+            good[:-1],
+            good + b"\0",
+            bytes(len(good)),
+            swapped,
+            *(flipped(good, i) for i in places),
+        ):
+            overwrite_unnoticed(entry, data)
+            with pytest.raises(ZeroDivisionError):
+                strop.Session(path)
+            assert "damaged" in logged()
+    assert hits(path) == [False, True]
+    assert_dense(strop.Session(path))
 
-    def flipped(at):
-        return good[:at] + bytes([good[at] ^ 0x40]) + good[at + 1 :]
 
-    for data in (b"", good[:20], good[:-1], good + b"\0", bytes(len(good)), *map(flipped, (0, 8, 900, len(good) - 9))):
-        entry.write_bytes(data)
-        session = strop.Session(path)
-        assert not session.from_cache
-        assert_dense(session)
+def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder, monkeypatch):
+    monkeypatch.setattr(cache, "_QUICK_TO_SUM", 0)
+    assert hits(path) == [False, True]
+    (entry,), (note,) = folder.glob("*.program"), folder.glob("*.note")
+    with monkeypatch.context() as patch:
+        patch.delattr(cache.Entry, "weights_are_intact")
+        assert hits(path) == [True, True]
+    note.write_bytes(flipped(note.read_bytes(), 0))
     assert hits(path) == [True, True]
+    time.sleep(0.02)  # a tick of the file system's clock
+    overwrite_unnoticed(entry, flipped(entry.read_bytes(), entry.stat().st_size - 9))
+    assert hits(path) == [False, True]
+
+
+def test_an_entry_under_another_entry_s_name_is_refused(path, folder):
+    strop.Session(path), strop.Session(path, outputs=["product"])
+    first, second = folder.iterdir()
+    first.write_bytes(second.read_bytes())
+    assert_dense(strop.Session(path))
+    assert [spec.name for spec in strop.Session(path, outputs=["product"]).outputs] == ["product"]
+
+
+def test_a_full_disk_only_costs_time(path, folder, monkeypatch, logged):
+    def until_full(*arguments, original=cache.packed):
+        class Parts(list):
+            def __iter__(self):
+                yield self[0]
+                if any(folder.glob("*.draft")):
+                    raise OSError(errno.ENOSPC, "No space left on device")
+
+        return Parts(original(*arguments))
+
+    monkeypatch.setattr(cache, "packed", until_full)
+    assert_dense(strop.Session(path))
+    assert "No space left" in logged() and not list(folder.iterdir())
+
+
+@pytest.mark.slow
+def test_processes_share_a_cache_that_keeps_overflowing(path, folder, monkeypatch):
+    monkeypatch.setenv("STROP_MAX_CACHE", "60000")
+    script = """
+        sessions = ((n, strop.Session(sys.argv[1], shapes={"x": (n, 64)})) for n in [1, 2, 3, 3, 4] * 6)
+        result = [session(np.ones([n, 64], np.float32))[-1].tolist() for n, session in sessions]
+    """
+    with ThreadPoolExecutor(4) as starter:
+        results = np.array(list(starter.map(lambda _: in_new_process(script, path), range(4))))
+    np.testing.assert_allclose(results, np.broadcast_to(np.maximum(WEIGHTS.sum(0), 0), (4, 30, 64)), atol=1e-4)
+    assert 0 < sum(file.stat().st_size for file in folder.iterdir()) <= 60000
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(path, folder):
@@ -141,8 +206,67 @@ def test_a_folder_of_choice_or_none(path, folder, tmp_path):
     assert not folder.exists()
 
 
-def test_the_cache_has_a_limit(path, folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 1)
-    for count in (1, 2):
-        assert hits(path, shapes={"x": (count, 64)}) == [False, True]
-    assert len(list(folder.iterdir())) == 1
+def test_what_was_read_longest_ago_makes_way(path, folder, monkeypatch):
+    assert hits(path, shapes={"x": (1, 64)}) == [False, True]
+    (old,) = folder.iterdir()
+    stale = [old, folder / f"{'0' * 32}.draft", folder / f"{'0' * 32}.note", folder / "someone else's.program"]
+    for file in stale:
+        file.touch()
+        os.utime(file, (0, 0))
+    os.utime(old, (1, 1))
+    (folder / f"{'1' * 32}.draft").touch()
+    monkeypatch.setenv("STROP_MAX_CACHE", str(old.stat().st_size * 3 // 2))
+    assert hits(path, shapes={"x": (2, 64)}) == [False, True]
+    assert [file.exists() for file in stale] == [False, False, False, True]
+    assert len(list(folder.iterdir())) == 3
+    monkeypatch.setenv("STROP_MAX_CACHE", "1")
+    assert hits(path) == [False, False]
+
+
+@pytest.fixture
+def default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("STROP_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home/strop"
+
+
+@linux_only
+def test_the_default_folder_is_made_private(path, default_folder, logged):
+    assert hits(path) == [False, True]
+    (entry,) = default_folder.iterdir()
+    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    default_folder.chmod(0o777), entry.chmod(0o660)
+    assert hits(path) == [False, True]
+    assert "another user could have written it" in logged()
+    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+@linux_only
+def test_another_user_s_folder_is_used_only_if_it_is_named(path, default_folder, monkeypatch, logged):
+    assert hits(path) == [False, True]
+    monkeypatch.setattr(folders, "user", lambda: os.geteuid() + 1)
+    assert hits(path) == [False, False]
+    assert "belongs to another user" in logged()
+    assert hits(path, cache=default_folder) == [True, True]
+
+
+@linux_only
+def test_a_stranger_s_entry_in_a_folder_that_is_open_to_all(path, folder, monkeypatch):
+    assert hits(path) == [False, True]
+    folder.chmod(0o1777)
+    assert hits(path) == [True, True]
+    if os.geteuid() == 0:
+        os.chown(next(folder.iterdir()), 12345, -1)
+    else:
+        monkeypatch.setattr(folders, "user", lambda: os.geteuid() + 1)
+    assert not strop.Session(path).from_cache
+
+
+@linux_only
+def test_a_user_without_a_home(path, tmp_path, monkeypatch, logged):
+    for name in ("STROP_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert_dense(strop.Session(path))
+    assert "no home" in logged() and list(Path().iterdir()) == [Path(path.name)]

@@ -9,6 +9,7 @@ import pytest
 
 import strop
 from strop import InputError, StropError
+from strop.builder.control import Step
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.session.models import assert_dense, counter
 
@@ -20,6 +21,22 @@ def test_concurrent_calls_with_different_shapes(path, threads):
     sessions = [strop.Session(path, threads=threads) for _ in range(2)]
     with ThreadPoolExecutor(6) as callers:
         list(callers.map(lambda i: assert_dense(sessions[i % 2], 1 + i * 37 % 400), range(200)))
+
+
+def test_calls_run_side_by_side_without_the_gil():
+    b = strop.GraphBuilder()
+    (trips,) = b.dims(b.input("trips", [], "int64"))
+    b.output("y", b.loop(lambda i, x: Step([x + 1]), [b.tensor(0)], limit=trips * trips)[0])
+    session = strop.Session(b.graph())
+
+    async def main():
+        endless = asyncio.create_task(session.run_async(FOREVER))
+        for _ in range(20):
+            await asyncio.sleep(0.001)
+            assert session(3) == 9 and not endless.done()
+        endless.cancel()
+
+    asyncio.run(main())
 
 
 def test_calls_that_share_state_take_turns(backend):
@@ -82,6 +99,36 @@ def test_a_run_in_progress_outlives_its_state(paused, action):
     session, resume = paused
     getattr(session, action)()
     assert resume() == 3 << 16
+
+
+def test_a_run_in_progress_outlives_its_session(path):
+    session = strop.Session(path, threads=3)
+
+    def until_closed(count):
+        with pytest.raises(StropError, match="closed"):
+            for _ in range(10**6):
+                assert_dense(session, count)
+                calls.append(count)
+                if len(calls) > 50:
+                    session.close()
+
+    calls = []
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(until_closed, [1, 100, 1000, 3000]))
+
+
+def test_an_operator_is_called_once_though_the_arena_grows(monkeypatch, backend):
+    seen = []
+    monkeypatch.setitem(PYTHON_FUNCTIONS, "user:longer", lambda x: seen.append(x.size) or np.tile(x, 4))
+    b = strop.GraphBuilder()
+    x = b.input("x", ["n"])
+    for _ in range(4):
+        x = b.softmax(b.callback("user:longer", [x], [("float32", [None])])[0]) * 2
+    b.output("y", x)
+    session = strop.Session(b.graph(), backend=backend)
+    for size in (2, 100):
+        np.testing.assert_allclose(session(np.ones(size, np.float32)), np.full(size * 256, 2 / size / 256), rtol=1e-4)
+    assert seen == [size * 4**i for size in (2, 100) for i in range(4)]
 
 
 def test_an_exception_in_a_callback_reaches_the_caller(monkeypatch, backend):

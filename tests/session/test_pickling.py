@@ -11,7 +11,7 @@ import pytest
 import strop
 from strop import locations
 from strop.runtime import cpu
-from strop.session import opening, sources
+from strop.session import files, opening
 from tests.formats.models import model_bytes
 from tests.session.models import WEIGHTS, assert_dense, counter, dense_model, in_new_process, rows, with_side_file
 
@@ -24,7 +24,7 @@ def landed(session):
 def size(request, monkeypatch):
     """Of a large file, a session keeps only the hash."""
     if request.param == "large":
-        monkeypatch.setattr(sources, "QUICK_TO_HASH", 0)
+        monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
     return request.param
 
 
@@ -77,7 +77,7 @@ def test_a_session_outlives_its_files(path, backend, source, size, change):
 
 
 def test_code_that_travels_for_a_lost_model_never_meets_an_older_cpu(path, monkeypatch):
-    monkeypatch.setattr(sources, "QUICK_TO_HASH", 0)
+    monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
     session = strop.Session(path)
     path.write_bytes(dense_model(-WEIGHTS).SerializeToString())
     monkeypatch.setattr(cpu, "features", frozenset)
@@ -146,3 +146,13 @@ def test_a_deep_graph_pickles(duplicate):
     b.output("y", b.concat([x, x], 0))
     assert str(graph := duplicate(b.graph())) == str(b.graph())
     assert strop.Session(graph, backend="reference")([1]).tolist() == [1201, 1201]
+
+
+def test_side_files_beside_a_link_s_target_travel(path, tmp_path):
+    with_side_file(path, WEIGHTS)
+    (tmp_path / "links").mkdir()
+    (link := tmp_path / "links/latest.onnx").symlink_to(path)
+    data = pickle.dumps(strop.Session(link, cache=False))
+    with_side_file(path, -WEIGHTS)
+    assert_dense(pickle.loads(data))
+    assert_dense(strop.Session(link), weights=-WEIGHTS)

@@ -1,7 +1,6 @@
 """What a session does to the process around it."""
 
 import gc
-import sys
 import threading
 import time
 import tracemalloc
@@ -12,9 +11,8 @@ import pytest
 import strop
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from strop.runtime import system
-from tests.session.models import assert_dense, in_new_process, rows
+from tests.session.models import assert_dense, in_new_process, linux_only, rows
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own interfaces")
 TINY = np.float32(1e-40)
 
 
@@ -94,6 +92,48 @@ def test_a_child_forked_in_the_middle_of_runs_builds_its_own_pool(path):
 
 
 @linux_only
+def test_a_child_forked_while_other_threads_hold_a_turn_and_compile(path):
+    script = """
+        import os, signal, threading, time, warnings
+        from tests.session.models import assert_dense, counter
+
+        warnings.simplefilter("ignore")
+        session, result, done = strop.Session(counter()), [], threading.Event()
+
+        def keep(work):
+            while not done.is_set():
+                try:
+                    work()
+                except strop.StropError:
+                    pass
+
+        works = lambda: session.run({"trips": 2**31 - 1}, timeout=0.2), lambda: strop.Session(sys.argv[1], cache=False)
+        for work in works:
+            threading.Thread(target=keep, args=[work]).start()
+        for _ in range(4):
+            time.sleep(0.02)
+            if not (child := os.fork()):
+                signal.alarm(60)
+                assert_dense(strop.Session(sys.argv[1], cache=False))
+                os._exit(int(session(1)[0]) - 1)
+            result.append(os.waitpid(child, 0)[1])
+        done.set()
+    """
+    assert in_new_process(script, path) == [0] * 4
+
+
+def test_a_worker_that_cannot_start_is_not_needed(path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    session = strop.Session(path, threads=7)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.warns(UserWarning, match="1 of 7 threads"):
+        assert_dense(session, 500)
+    assert_dense(session, 500)
+
+
+@linux_only
 def test_workers_sleep_between_calls_and_end_with_the_last_session(path):
     before = set(threading.enumerate())
     session = strop.Session(path, threads=4)
@@ -123,6 +163,16 @@ def test_denormals_are_flushed_in_kernels_alone(monkeypatch, threads):
     with pytest.raises(strop.InputError):
         session(tiny, 0)
     assert TINY * 2 > 0
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_denormal_weights_count_as_zero(threads):
+    """It is the arithmetic on denormals that is slow, and none was done if they leave no trace."""
+    weights = np.where(rows(64) > 0, TINY, 0).astype(np.float32)
+    b = strop.GraphBuilder()
+    b.output("y", b.input("x", ["n", 64]) @ weights)
+    x = np.full((4000, 64), 1e30, np.float32)
+    assert not strop.Session(b.graph(), threads=threads)(x).any() and (x @ weights).all()
 
 
 def test_memory_levels_off_over_thousands_of_shapes():

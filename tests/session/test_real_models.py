@@ -7,14 +7,14 @@ import pytest
 
 import strop
 from benchmarks import cases
-from strop.session import opening
+from strop.session import compiling
 
 pytestmark = pytest.mark.slow
 
 
 def compiled_once(path, monkeypatch):
     session = strop.Session(path, threads=2)
-    monkeypatch.delattr(opening, "_compile")
+    monkeypatch.delattr(compiling, "for_target")
     return session
 
 

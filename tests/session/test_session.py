@@ -1,16 +1,28 @@
 """Options, arrays, and a session's life."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import strop
 from strop import InputError, StropError
+from strop.ir.feeds import as_input
+from strop.ir.types import TensorType
+from strop.session import compiling
 from tests.formats.models import model_bytes
 from tests.session.models import WEIGHTS, assert_dense, counter, dense_model, rows
 
 
 def unaligned(x):
     return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+class Tensor:
+    """Another library's, which offers DLPack and nothing else."""
+
+    def __init__(self, array, device=1):
+        self.array, self.__dlpack__, self.__dlpack_device__ = array, array.__dlpack__, lambda: (device, 0)
 
 
 LAYOUTS = {
@@ -24,6 +36,8 @@ LAYOUTS = {
     "big_endian": lambda x: x.astype(">f4"),
     "subclass": lambda x: x.view(np.recarray),
     "buffer": memoryview,
+    "dlpack": lambda x: Tensor(x),
+    "strided_dlpack": lambda x: Tensor(x.T.copy().T),
     "list": np.ndarray.tolist,
 }
 
@@ -31,7 +45,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_array_in_any_layout_is_as_its_plain_copy(path, backend, layout):
     session, odd = strop.Session(path, backend=backend), LAYOUTS[layout](rows(7))
-    np.testing.assert_array_equal(session(odd), session(np.array(odd, np.float32, order="C")))
+    np.testing.assert_array_equal(session(odd), session(np.array(getattr(odd, "array", odd), np.float32, order="C")))
 
 
 @pytest.mark.parametrize(
@@ -41,9 +55,13 @@ def test_an_array_in_any_layout_is_as_its_plain_copy(path, backend, layout):
         ({"x": rows(2), "z": 1}, "there is no input 'z'"),
         ([rows(2)], "given as a dict"),
         ({"x": rows(2).astype(np.float64)}, "must be float32, got float64"),
-        ({"x": rows(2).T}, r"must have shape \[n, 64\], got \[64, 2\]"),
-        ({"x": rows(2)[0]}, "must have shape"),
+        ({"x": rows(2).T}, r"must have shape \[n, 64\], got \[64, 2\]; axis 1 must be 64"),
+        ({"x": rows(2)[0]}, "rank must be 2, not 1; the batch axis may be missing"),
         ({"x": [[1], [2, 3]]}, "not an array"),
+        ({"x": Tensor(rows(2), device=2)}, r"'x' is on another device \(CUDA\)"),
+        ({"x": Tensor(rows(2).astype(">f4"))}, "'x' is not an array that NumPy can read: DLPack"),
+        ({"x": Tensor(np.ones([2, 64], np.int8))}, "must be float32, got int8"),
+        ({"x": np.broadcast_to(np.float32(1), [1 << 44, 64])}, "not enough memory"),
         ({"x": None}, "must be float32"),
     ],
 )
@@ -53,6 +71,48 @@ def test_bad_inputs_are_explained_and_do_no_harm(path, backend, feeds, message):
         with pytest.raises(InputError, match=message):
             session.run(feeds)
         assert_dense(session)
+
+
+def test_a_dlpack_tensor_is_not_copied():
+    x = rows(3)
+    assert np.shares_memory(as_input("x", TensorType(x.dtype, x.shape), Tensor(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "got", "message"),
+    [
+        (["n", 3, "h", "w"], [1, 8, 8, 3], r"got \[1, 8, 8, 3\]; the model wants channels first \(NCHW\)"),
+        ([1, 8, 8, 3], [1, 3, 8, 8], r"wants channels last \(NHWC\)"),
+        (
+            [1, 3, 8, 8],
+            [8, 8, 3],
+            "rank must be 4, not 3; the batch axis may be missing; the model wants channels first",
+        ),
+        (["n", "n"], [2, 3], "has n = 3, but 'x' has n = 2: axis 1 of 'x' and axis 0 of 'x' must be equal"),
+    ],
+)
+def test_a_wrong_shape_is_explained(backend, wanted, got, message):
+    b = strop.GraphBuilder()
+    b.output("y", b.input("x", wanted))
+    with pytest.raises(InputError, match=message):
+        strop.Session(b.graph(), backend=backend)(np.zeros(got, np.float32))
+
+
+def test_an_index_out_of_range_and_a_failed_allocation_do_no_harm(backend):
+    text = """(float[3] x, int64 i, int64[2] size) => (float y) {
+        item = Gather(x, i) all = Expand(item, size) rows = Softmax(all) y = ReduceSum<keepdims = 0>(rows)
+    }"""
+    session = strop.Session(model_bytes(text), backend=backend)
+    for i, size, message in ((3, 1, "Gather.*range"), (-4, 1, "range"), (0, 2**22, "memory"), (0, 2**31 - 1, "memory")):
+        with pytest.raises(InputError, match=message):
+            session([1, 2, 3], i, [size, size])
+        assert session([1, 2, 3], -1, [4, 2]) == 4
+
+
+def test_a_failed_allocation_while_compiling(path, monkeypatch):
+    monkeypatch.setattr(compiling, "for_target", lambda *_: np.empty(1 << 60, np.uint8))
+    with pytest.raises(StropError, match="not enough memory to open"):
+        strop.Session(path, cache=False)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +197,16 @@ def test_a_model_whose_axes_are_an_input(backend):
     for bad in ([2], [0.5], [[0], [1, 2]], "a"):
         with pytest.raises(InputError, match="ax"):
             session(x, bad)
+
+
+def test_the_cases_of_a_model_share_its_state(backend):
+    text = """(int64[1] axes) => (float[m] y) {
+        noise = RandomUniform<shape = [4, 1]>() y = ReduceMax<keepdims = 0>(noise, axes)
+    }"""
+    mixed, plain = (strop.Session(model_bytes(text), backend=backend, seed=3) for _ in range(2))
+    for axis in (1, -1, 0, 1):
+        assert mixed([axis]).max() == plain([1]).max()
+        mixed = pickle.loads(pickle.dumps(mixed)) if axis == 0 else mixed
 
 
 def test_a_session_does_not_need_its_file_afterwards(path):

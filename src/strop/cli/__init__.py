@@ -8,8 +8,10 @@ import typer
 
 from strop.cli.batch import BatchCommand, batch
 from strop.cli.bench import bench
+from strop.cli.cache import cache
 from strop.cli.compare import compare
 from strop.cli.convert import convert
+from strop.cli.exec import PARSING, exec_
 from strop.cli.export import export
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
@@ -22,6 +24,8 @@ app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", 
 for command in (run, inspect, bench, convert, profile, compare, export):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
+app.command("exec", context_settings=PARSING)(exec_)
+app.add_typer(cache, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

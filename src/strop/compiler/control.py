@@ -8,6 +8,7 @@ from typing import TypeAlias
 from strop.codegen.blocks import Variable
 from strop.codegen.memory import Pointer
 from strop.codegen.vectors import ADDRESS
+from strop.compiler.callbacks import call_python, let_signals_in
 from strop.compiler.frame import Frame
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
@@ -17,7 +18,7 @@ from strop.kernels.kernel import Buffer
 from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback
 from strop.ops.sizes import Bind
-from strop.runtime.program import ALIGNMENT, Call, Failure, PythonCall
+from strop.runtime.program import ALIGNMENT, Failure, PythonCall
 
 RunRegion: TypeAlias = Callable[
     [Frame, Graph, Sequence[Buffer], Sequence[Buffer | None], Dim], tuple[list[Buffer], Dim]
@@ -126,6 +127,7 @@ class Repeat(Site):
             f.assembly.loops += 1
             results, end = run_region(f, op.body, sources, [self.go, *given], f.bind(top.value, 0) if growing else tail)
             f.assembly.loops -= 1
+            let_signals_in(f, count.value)
             f.stop_if_failed()
             for x in spare:
                 now[x].value, spare[x].value = spare[x].value, now[x].value
@@ -169,7 +171,7 @@ class Repeat(Site):
 
 
 class PythonSite(Site):
-    """The words of a callback hold each input's address and shape, then room for the same of each result.
+    """The words of a callback hold its number, each input's address and shape, then room for the same of each result.
 
     Python keeps the results alive until it is called from the same place again, or the run ends.
     """
@@ -181,7 +183,7 @@ class PythonSite(Site):
     def emit(self, tail: Dim, run_region: RunRegion) -> Dim:
         f, node, op = self.f, self.node, self.node.op
         assert isinstance(op, Callback)
-        words, at = f.words_for(sum(1 + value.rank for value in (*node.inputs, *node.outputs))), 0
+        words, at = f.words_for(1 + sum(1 + value.rank for value in (*node.inputs, *node.outputs))), 1
         for value, buffer in zip(node.inputs, self.inputs, strict=True):
             words.cast(ADDRESS)[at] = f.address(buffer).address
             for i, dim in enumerate(value.shape, at + 1):
@@ -191,9 +193,8 @@ class PythonSite(Site):
         calls.append(
             PythonCall(node.source, op.function, op.attributes_json, tuple(x.type for x in node.inputs), op.types)
         )
-        f.target.machine.restore_mode(f, f.parameters[1])
-        f.perform(f.pointers[Call.CALLBACK], len(calls) - 1, words.address)
-        f.target.machine.flush_denormals(f)
+        words[0] = len(calls) - 1
+        call_python(f, words.address)
         f.stop_if_failed()
         wrong = Failure(node.source, f"{op.function} gave a size of {{}} where its shape rule gave {{}}")
         for value, buffer in zip(node.outputs, self.outputs, strict=True):

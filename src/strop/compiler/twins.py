@@ -10,6 +10,7 @@ from strop.codegen.link import link
 from strop.codegen.memory import Pointer
 from strop.codegen.module import Module
 from strop.codegen.target import PAIRS, UNSIGNED_QUADS, Target
+from strop.codegen.targets import runs_here
 from strop.codegen.vectors import ADDRESS, Vec
 from strop.errors import UnsupportedError
 from strop.ir.types import F32, I8, I32
@@ -39,7 +40,8 @@ def _results(f: Function, target: Target, kind: type[Target]) -> dict[str, Vec]:
 
 @functools.cache
 def check_against_twins(target: Target) -> None:
-    if type(target) is Target:
+    """A target that this CPU cannot run is being compiled for another, and goes unchecked."""
+    if type(target) is Target or not runs_here(target.machine):
         return
     f, lanes = Function(target, [ADDRESS, ADDRESS]), target.lanes(I32)
     own, portable = _results(f, target, type(target)), _results(f, target, Target)

@@ -1,6 +1,5 @@
 """The Python side of one run that holds Python objects, or calls Python functions."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,23 +8,29 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir.types import I64, OBJECT, Array, TensorType
 from strop.runtime.memory import address_of, copied_from
-from strop.runtime.program import Call, Program, PythonCall, Status
+from strop.runtime.program import Program, PythonCall
 
 CallPython: TypeAlias = Callable[[PythonCall, Sequence[Array]], tuple[Array, ...]]
 
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+_MOST_RECORDED = 1 << 28  # bytes, or an endless loop would fill the memory
+_RECORD_OVERHEAD = 256  # bytes
 
 
 class PythonSide:
-    """Generated code moves indices into `objects`, and never the objects themselves."""
+    """Generated code moves indices into `objects`, and never the objects themselves.
 
-    def __init__(self, program: Program, call_python: CallPython, words: Any) -> None:
-        self._calls, self._call_python, self._words = program.callbacks, call_python, words
+    A run starts again if its arena was short. A user's function may have effects, so its answers are then replayed.
+    """
+
+    def __init__(self, program: Program, call_python: CallPython) -> None:
+        self._calls, self._call_python = program.callbacks, call_python
         self._objects = list(program.objects)
-        self._results: dict[int, list[Array]] = {}
-        self.error: BaseException | None = None
-        self._function = _Callback(self._serve)
-        words[Call.CALLBACK] = ctypes.cast(self._function, ctypes.c_void_p).value
+        self._latest: dict[int, list[Array]] = {}  # generated code reads these in place
+        self._record: list[tuple[int, list[Array]]] = []
+        self._played, self._room = 0, _MOST_RECORDED
+
+    def rewind(self) -> None:
+        self._played = 0
 
     def lowered(self, array: Array) -> Array:
         if array.dtype != OBJECT:
@@ -38,26 +43,32 @@ class PythonSide:
             return array
         return np.fromiter((self._objects[i] for i in array.flat), OBJECT, array.size).reshape(array.shape)
 
-    def _serve(self, number: int, words: Any) -> None:
-        call = self._calls[number]
-        try:
-            self._results[number] = self._answer(call, words)
-        except BaseException as error:  # it cannot pass through generated code, so the runner raises it afterwards
-            self.error = InputError(f"{call.source}: {error}") if isinstance(error, InputError) else error
-            self._words[Call.STATUS] = Status.CANCELLED
+    def answer(self, words: Any) -> None:
+        """The words hold the call's number, each input's address and shape, and room for the same of each result."""
+        call = self._calls[number := words[0]]
+        self._latest[number] = results = self._once(number, words) if call.is_users else self._results(call, words)
+        at = 1 + sum(1 + type_.rank for type_ in call.inputs)
+        for i, word in enumerate((word for array in results for word in (address_of(array), *array.shape)), at):
+            words[i] = word
 
-    def _answer(self, call: PythonCall, words: Any) -> list[Array]:
-        inputs, at = [], 0
+    def _once(self, number: int, words: Any) -> list[Array]:
+        if self._played == len(self._record) or self._record[self._played][0] != number:
+            results = self._results(self._calls[number], words)
+            self._room -= sum(array.nbytes + _RECORD_OVERHEAD for array in results)
+            if self._room < 0:
+                return results
+            self._record[self._played :] = [(number, results)]
+        self._played += 1
+        return [array.copy() for array in self._record[self._played - 1][1]]  # a kernel may work in place
+
+    def _results(self, call: PythonCall, words: Any) -> list[Array]:
+        inputs, at = [], 1
         for type_ in call.inputs:
-            shape = tuple(words[at + 1 : at + 1 + type_.rank])
-            inputs.append(
-                self.raised(copied_from(words[at], I64 if type_.dtype == OBJECT else type_.dtype, shape), type_)
-            )
+            shape, dtype = tuple(words[at + 1 : at + 1 + type_.rank]), I64 if type_.dtype == OBJECT else type_.dtype
+            inputs.append(self.raised(copied_from(words[at], dtype, shape), type_))
             at += 1 + type_.rank
-        results = self._call_python(call, inputs)
-        kept = [np.array(self.lowered(result), order="C") for result in results]
-        for array in kept:
-            for word in (address_of(array), *array.shape):
-                words[at] = word
-                at += 1
-        return kept
+        try:
+            results = self._call_python(call, inputs)
+        except InputError as error:
+            raise InputError(f"{call.source}: {error}") from None
+        return [np.array(self.lowered(result), order="C") for result in results]

@@ -17,6 +17,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import I64, OBJECT, U64, Array, DType
 from strop.runtime.callbacks import CallPython, PythonSide
 from strop.runtime.cancel import Cancel
+from strop.runtime.door import Door
 from strop.runtime.memory import address_of, aligned, copied_from
 from strop.runtime.pool import Pool
 from strop.runtime.program import MOST_DETAILS, Call, Program, Status
@@ -44,7 +45,7 @@ class _Call:
         # The inputs and outputs of the last call, for which the sizes are set, each with the position of its word.
         self.usual: list[tuple[int, int, DType, tuple[int, ...]]] = []
         self.outputs: list[tuple[int, tuple[int, ...], DType]] = []
-        self.arena = aligned(0)
+        self.arena, self.door = aligned(0), Door(self.words)
 
     def grow(self) -> None:
         size = max(self.words[Call.NEEDED], self.arena.size * 3 // 2)
@@ -67,10 +68,8 @@ class Runner:
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t)(self._code.address + program.entry)
         self._pool = Pool.of(threads, program) if threads > 1 else None
         self._idle: list[_Call] = []
-        self._uses_python = bool(program.callbacks) or any(
-            x.type.dtype == OBJECT for x in (*self._inputs, *self._outputs)
-        )
-        self._plain = not self._uses_python and not any(program.late)
+        has_objects = any(x.type.dtype == OBJECT for x in (*self._inputs, *self._outputs))
+        self._plain = not (program.callbacks or has_objects or any(program.late))
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_plan, program))
 
     def new_state(self, seed: int | None) -> Array | None:
@@ -112,8 +111,9 @@ class Runner:
                         results.append(x := _empty(shape, dtype))
                         words[position] = address_of(x)
                     words[_STATUS] = 0
-                    if not self._entry(call.address):  # a failure changes nothing, and is met again below
+                    if not self._entry(call.address):
                         return results
+                    call.door.raise_error()  # any other failure changes nothing, and is met again below
             return self._run_in_full(call, given, cancel)
         except MemoryError as error:
             raise InputError(f"{NO_MEMORY}: {error}") from None
@@ -148,9 +148,17 @@ class Runner:
     def _run_with_extras(
         self, call: _Call, arrays: list[Array], results: list[Array], cancel: Cancel | None
     ) -> list[Array]:
-        side = PythonSide(self.program, self._call_python, call.words) if self._uses_python else None
-        self._enter(call, [*(map(side.lowered, arrays) if side else arrays), *results], cancel, side)
-        outputs_at = _TENSORS + len(arrays)
+        side = PythonSide(self.program, self._call_python)
+        try:
+            call.door.desk.answer = side.answer
+            self._enter(call, [*map(side.lowered, arrays), *results], cancel, side)
+            return self._gathered(call, len(arrays), results, side)
+        finally:
+            call.door.desk.answer = None
+
+    def _gathered(self, call: _Call, inputs: int, results: list[Array], side: PythonSide) -> list[Array]:
+        """With the outputs that lie in the arena, and with objects in place of their indices."""
+        outputs_at = _TENSORS + inputs
         at = outputs_at + len(results) + len(self.program.sizes)
         for i, output in enumerate(self._outputs):
             if self.program.late[i]:
@@ -158,11 +166,7 @@ class Runner:
                     call.words[outputs_at + i], results[i].dtype, tuple(call.words[at : at + output.type.rank])
                 )
                 at += output.type.rank
-        return (
-            [unboxed(side.raised(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
-            if side
-            else results
-        )
+        return [unboxed(side.raised(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
 
     def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None, side: PythonSide | None) -> None:
         words = call.words
@@ -177,8 +181,7 @@ class Runner:
                     status = self._entry(call.address)
             if not status:
                 return
-            if side and side.error:
-                raise side.error
+            call.door.raise_error()
             if cancel:
                 cancel.check()
             if status != Status.ARENA_SHORT:
@@ -186,6 +189,8 @@ class Runner:
                 details = words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
                 raise InputError(f"{failure.source}: {failure.message.format(*details)}")
             call.grow()
+            if side:
+                side.rewind()
 
 
 def _plan(

@@ -19,8 +19,9 @@ from strop.runtime.cancel import Cancel
 from strop.runtime.program import Program, PythonCall
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
+from strop.session.files import Files
 from strop.session.options import Options
-from strop.session.sources import Built, Compiled, Files, Source
+from strop.session.sources import Built, Compiled, Source
 
 
 class Backend(Protocol):

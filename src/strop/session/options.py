@@ -12,7 +12,8 @@ from strop.errors import InputError
 from strop.ir.feeds import bind_shapes
 from strop.ir.types import Array
 from strop.runtime.cache.folder import Folder
-from strop.session.sources import Built, Files
+from strop.session.files import Files
+from strop.session.sources import Built
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph

@@ -12,8 +12,8 @@ from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.forks import Renewed
+from strop.session.files import Files
 from strop.session.opening import Backend, Recipe
-from strop.session.sources import Files
 
 _MOST_CASES = 32
 

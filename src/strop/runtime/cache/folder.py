@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     import logging
 
 SIZE = Limit("STROP_MAX_CACHE", 8 << 30)  # bytes
-QUICK_TO_HASH = 1 << 20  # bytes
 _MOST_FILES = 4000  # every start lists them
 _ABANDONED = 3600  # seconds after which a draft's writer is taken to be dead
 _OWN_FILE = r"[0-9a-f]{32}(\.note|\.draft|(\+[^+]*){6}\.program)"

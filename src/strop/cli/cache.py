@@ -1,0 +1,107 @@
+"""`strop cache`: show, clear and warm the cache of compiled models."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from strop.cli import options
+from strop.cli.output import say, say_json, say_table
+from strop.errors import InputError
+from strop.runtime.cache.entries import Key, own_code
+from strop.runtime.cache.folder import SIZE, Folder
+from strop.session.files import Files
+from strop.session.options import Options
+
+cache = typer.Typer()
+
+FolderOption = Annotated[
+    Path | None, typer.Option("--folder", metavar="DIR", help="By default STROP_CACHE_DIR, or else the user's own.")
+]
+Cpus = Annotated[
+    list[str] | None,
+    typer.Option("--cpu", metavar="LEVEL", help="Such as x86-64-v3. May be repeated. By default, this CPU's level."),
+]
+Outputs = Annotated[
+    list[str] | None, typer.Option("--output", metavar="NAME", help="As a Session's outputs=. May be repeated.")
+]
+
+
+@contextmanager
+def _opened(context: typer.Context, named: Path | None) -> Iterator[Folder]:
+    """`--folder` may stand before the subcommand too."""
+    try:
+        yield Folder.chosen(named or context.obj)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        raise InputError(f"cannot use the cache: {cause}") from None
+
+
+@cache.callback(invoke_without_command=True)
+def show(context: typer.Context, folder: FolderOption = None, as_json: options.Json = False) -> None:
+    """Show the cache of compiled models, clear it, or warm it for other CPUs."""
+    context.obj = folder
+    if context.invoked_subcommand:
+        return
+    with _opened(context, folder) as chosen:
+        sizes = {path.name: status.st_size for path, status in chosen.own_files().items()}
+    entries: list[dict[str, Any]] = [
+        {
+            "model": key.label,
+            "bytes": size,
+            "warmed_for": key.cpu if key.warmed else None,
+            "current": key.code == own_code(),
+        }
+        for name, size in sizes.items()
+        if (key := Key.of(name))
+    ]
+    entries.sort(key=lambda entry: (entry["model"], entry["warmed_for"] or ""))
+    if as_json:
+        say_json({"folder": str(chosen.path), "bytes": sum(sizes.values()), "limit": SIZE.value, "entries": entries})
+        return
+    say(f"{chosen.path}: {_megabytes(sum(sizes.values()))} of at most {_megabytes(SIZE.value)}")
+    say_table("entries", ([entry["model"], _megabytes(entry["bytes"]), _remarks(entry)] for entry in entries))
+
+
+def _remarks(entry: dict[str, Any]) -> str:
+    remarks = entry["warmed_for"] and f"warmed for {entry['warmed_for']}", not entry["current"] and "another strop's"
+    return ", ".join(filter(None, remarks))
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.2f} MB"
+
+
+@cache.command()
+def clear(context: typer.Context, folder: FolderOption = None) -> None:
+    """Remove strop's files from the cache's folder, and no others."""
+    with _opened(context, folder) as chosen:
+        files = chosen.own_files()
+        for path in files:
+            path.unlink(missing_ok=True)
+    say(f"removed {_megabytes(sum(status.st_size for status in files.values()))} from {chosen.path}")
+
+
+@cache.command()
+def warm(
+    context: typer.Context,
+    model: options.Model,
+    cpus: Cpus = None,
+    folder: FolderOption = None,
+    shapes: options.Shapes = None,
+    outputs: Outputs = None,
+    signature: options.Signature = None,
+) -> None:
+    """Compile a model now, so that any CPU at or above a level starts it without compiling."""
+    from strop.codegen.targets import host_target, target_for_cpu
+    from strop.session import warming
+
+    targets = list(dict.fromkeys(map(target_for_cpu, cpus))) if cpus else [host_target()]
+    wanted = Options.of(options.parse_shapes(shapes, model, signature), outputs or None, signature)
+    with _opened(context, folder) as chosen:
+        warming.warm(Files(model), wanted, targets, chosen)
+    say(f"warmed {chosen.path} for {', '.join(target.name for target in targets)}")
+    if chosen.private:
+        say("That folder is for this user alone. For all users, name one with --folder or STROP_CACHE_DIR.")
