@@ -21,13 +21,14 @@ from strop.ops.base import Op
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Map, Require
 from strop.ops.foreign import Callback
-from strop.ops.movement import Reshape
+from strop.ops.movement import Reshape, Transpose
 from strop.ops.sizes import Dims
 from strop.passes.exactness import exact_nodes
 
 Rule: TypeAlias = Callable[..., Value | None]
 Key: TypeAlias = type[Operation] | str
 R = TypeVar("R", bound=Rule)
+CHANNELS_LAST = "/channels_last"  # ends the name of a tensor that the model has channels-first
 
 
 class RuleSet:
@@ -177,6 +178,7 @@ class Rewriter(GraphBuilder):
             self._operands_now = inputs = tuple(map(translated, node.inputs))
             for old, value in zip(node.outputs, self._replay(node, inputs), strict=True):
                 new[old], value.name = value, value.name or old.name
+                _name_other_layout(value, old.name)
                 self._count(value, len(self._readers[old]))
             for value in inputs:
                 self._count(value, -1)
@@ -235,6 +237,15 @@ class Rewriter(GraphBuilder):
                 users[user] = count
             if was_used != bool(users):
                 pending += [(operand, value, 1 if users else -1) for operand in value.node.inputs]
+
+
+def _name_other_layout(x: Value, name: str) -> None:
+    """A transpose between layouts may soon cancel, so what it moves gets a name too."""
+    if name and isinstance(x.op, Transpose) and x.rank > 2 and not (moved := x.operands[0]).name:
+        if x.op.order == (0, x.rank - 1, *range(1, x.rank - 1)) and not name.endswith(CHANNELS_LAST):
+            moved.name = name + CHANNELS_LAST
+        elif x.op.order == (0, *range(2, x.rank), 1) and name.endswith(CHANNELS_LAST):
+            moved.name = name.removesuffix(CHANNELS_LAST)
 
 
 def _readers_of(graph: Graph) -> defaultdict[Value, list[tuple[Node | None, int]]]:
