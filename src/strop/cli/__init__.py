@@ -16,12 +16,13 @@ from strop.cli.export import export
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
 from strop.cli.profile import profile
+from strop.cli.quantize import quantize
 from strop.cli.run import run
 from strop.errors import StropError
 from strop.tools.text import printable
 
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
-for command in (run, inspect, bench, convert, profile, compare, export):
+for command in (run, inspect, bench, convert, quantize, profile, compare, export):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
 app.command("exec", context_settings=PARSING)(exec_)

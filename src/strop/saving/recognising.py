@@ -32,6 +32,10 @@ def simplified(graph: Graph) -> Graph:
     graph = without_dead_code(graph)
     if any(variable.initial is None for variable in graph.variables):
         graph = rewrite(graph, _RANDOM)
+    return recognised(graph)
+
+
+def recognised(graph: Graph) -> Graph:
     return optimize(rewrite(rewrite(graph, _LAYOUT), _RECOGNISING))
 
 

@@ -1,11 +1,11 @@
 """TFLite's sizes, branches and loops, and the types that tensors have in the file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 from strop.formats.tflite.writer.kernels import types_of
-from strop.formats.writing.emitter import Emitter, Handler, Native, constant, tensor
+from strop.formats.writing.emitter import Emitter, Handler, Native, constant, native, tensor
 from strop.ir.graph import Graph, Operation, Value
 from strop.ir.types import I8, I32, OBJECT, U8, TensorType
 from strop.ops.base import Op
@@ -50,6 +50,12 @@ class LiteEmitter(Emitter):
 
     def shape_of(self, x: Value) -> Value:
         return self.add("SHAPE", TensorType(I32, (x.rank,)), x, outType=2)
+
+    def close(self, parameters: Iterable[Value], results: Iterable[Value]) -> Graph:
+        for node in self.nodes:  # most are about to go, and their integers stand for the same numbers
+            if native(node).code == "DEQUANTIZE":
+                node.inputs[0].name = node.inputs[0].name or node.outputs[0].name
+        return super().close(parameters, results)
 
     def duplicate(self, x: Value) -> Value:
         return self.emit(Reshape(x.shape), x)

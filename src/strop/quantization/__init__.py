@@ -1,0 +1,74 @@
+"""Post-training quantization. This module is the public function; `job` does the work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.quantization.schemes import DEFAULT_PERCENTILE, Calibration, Metric, Options, Scheme, require_one_of
+from strop.tools.images import Fit
+from strop.tools.preprocessing import ChannelOrder, Layout, Preprocessing
+
+if TYPE_CHECKING:
+    from strop.ir.graph import Graph
+
+
+def quantize(
+    graph: Graph,
+    samples: Iterable[Any] | str | os.PathLike[str] | None = None,
+    *,
+    scheme: Scheme = "int8",
+    calibration: Calibration = "mse",
+    percentile: float = DEFAULT_PERCENTILE,
+    per_channel: bool = True,
+    bias_correction: bool = True,
+    integer_io: bool = False,
+    exclude: Iterable[str] = (),
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    fit: Fit = "stretch",
+    mean: float | Sequence[float] | None = None,
+    scale: float | Sequence[float] | None = None,
+    channel_order: ChannelOrder = "rgb",
+    layout: Layout | None = None,
+) -> Graph:
+    """A quantized copy of the graph, which `Session` runs and `save` writes.
+
+    `samples` are real inputs: an iterable of feeds, which is read once; a folder of pictures or arrays; or an .npz.
+    The schemes "dynamic", "weights-int8" and "weights-int4" need none. `percentile` serves that calibration alone.
+
+    Inputs and outputs stay float unless `integer_io`. Layers stay float if `exclude` names them (by a node, a tensor
+    or a pattern with *), and as far as is needed for the mean of `metric(expected, actual)` over the samples to be at
+    most `max_error`. The metric gets two dicts of outputs, and by default is the worst output's relative error.
+
+    A picture becomes (pixel − mean) × scale, with the last five options as in `strop run`.
+    """
+    from strop.quantization.job import run
+
+    options = Options(
+        scheme=scheme,
+        calibration=calibration,
+        percentile=percentile,
+        per_channel=per_channel,
+        bias_correction=bias_correction,
+        integer_io=integer_io,
+        exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude or ()),
+        max_error=max_error,
+        metric=metric,
+    )
+    require_one_of("fit", fit, Fit)
+    require_one_of("channel_order", channel_order, ChannelOrder)
+    require_one_of("layout", layout or "nchw", Layout)
+    preprocessing = Preprocessing(fit, _numbers("mean", mean), _numbers("scale", scale), channel_order, layout)
+    return run(graph, samples, preprocessing, options).graph
+
+
+def _numbers(name: str, given: float | Sequence[float] | None) -> tuple[float, ...] | None:
+    try:
+        return None if given is None else tuple(np.asarray_chkfinite(given, float).ravel().tolist())
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, or one for each channel, got {given!r}") from None

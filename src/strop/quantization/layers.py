@@ -1,0 +1,125 @@
+"""Finds the layers of a graph: the nodes that have float weights."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.ir.graph import Graph, Node, Value
+from strop.ir.types import F32, Array
+from strop.ops.elementwise import Elementwise
+from strop.ops.indexing import Gather
+from strop.ops.linear import MatMul
+from strop.ops.movement import View
+from strop.ops.spatial import Conv, ConvTranspose
+from strop.passes.matching import PRODUCTS, per_channel, with_constant
+
+Readers: TypeAlias = defaultdict[Value, list[Node | None]]  # None stands for the graph's own results
+
+_NARROWEST_TABLE, _SMALLEST_TABLE = 16, 4096  # elements; lesser ones hold anchors or coordinates, not embeddings
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A product with its bias, or a lookup in a table of embeddings. The last axis of `weights` has the channels."""
+
+    node: Node
+    weights: Array
+    end: Node  # which adds the bias, if there is one
+    bias: Array
+
+    @property
+    def input(self) -> Value:
+        return self.node.inputs[self.is_table]
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.node.op, Gather)
+
+    @property
+    def groups(self) -> int:
+        return op.groups if isinstance(op := self.node.op, Conv | ConvTranspose) else 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a plain convolution, or a product with one matrix."""
+        op = self.node.op
+        return self.groups == 1 if isinstance(op, Conv) else isinstance(op, MatMul) and self.weights.ndim == 2
+
+    def gains(self) -> Array:
+        """For each channel of the input, the sum of the squares of the weights that multiply it."""
+        inner, outer = self.weights.shape[-2:]
+        grouped = self.weights.reshape(-1, inner, self.groups, outer // self.groups)
+        return np.asarray(np.einsum("tigo,tigo->gi", grouped, grouped).ravel())
+
+
+def readers_of(graph: Graph) -> Readers:
+    found: Readers = defaultdict(list)
+    for node in (*graph.nodes, None):
+        for value in node.inputs if node else graph.sinks:
+            found[value].append(node)
+    return found
+
+
+def layers_of(graph: Graph) -> Iterator[Layer]:
+    """Those in branches and loops too."""
+    readers = readers_of(graph)
+    for node in graph.nodes:
+        for inner in node.op.graphs.values():
+            yield from layers_of(inner)
+        if (weights := _weights(node)) is not None and np.isfinite([weights.min(), weights.max()]).all():
+            after, *others = readers[node.outputs[0]]
+            added = with_constant(after.outputs[0], "add") if after and len(after.outputs) == 1 else None
+            bias = per_channel(added[1]) if added and not others and isinstance(node.op, PRODUCTS) else None
+            if after and bias is not None and np.isfinite(bias).all():
+                yield Layer(node, weights, after, bias)
+            else:
+                yield Layer(node, weights, node, np.zeros(1, F32))
+
+
+def _weights(node: Node) -> Array | None:
+    if not isinstance(node.op, (*PRODUCTS, Gather)):
+        return None
+    x, weights = node.inputs[::-1] if isinstance(node.op, Gather) else node.inputs
+    if x.data is not None or (data := weights.data) is None or data.dtype != F32 or not data.size:
+        return None
+    if not isinstance(node.op, Gather):
+        return data
+    embeds = node.op.axis == 0 and data.ndim == 2 and data.shape[1] >= _NARROWEST_TABLE and data.size >= _SMALLEST_TABLE
+    return data.T if embeds else None
+
+
+def named_sources(graph: Graph, patterns: Sequence[str]) -> set[str]:
+    """The sources of the nodes that the user means, in the graph as it was read.
+
+    A node goes by its name, by the words that errors use for it, and by the names of its results.
+    """
+    names: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in graph.walk():
+        for name in {node.source, *re.findall("'(.*)'", node.source), *(x.name for x in node.outputs)} - {""}:
+            names[name].append(node)
+    for name, value in graph.named.items():
+        names[name] += [value.node] if value.node else [node for node in graph.nodes if value in node.inputs]
+    meant: list[Node] = []
+    for pattern in patterns:
+        if not (matches := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]):
+            alike = ", ".join(map(repr, difflib.get_close_matches(pattern, names)))
+            raise InputError(
+                f"the model has no node or tensor {pattern!r} to exclude" + f". Similar: {alike}" * bool(alike)
+            )
+        meant += [node for name in matches for node in names[name]]
+    return {step.source for node in meant for step in _back_to_its_layer(node)}
+
+
+def _back_to_its_layer(node: Node | None) -> Iterable[Node]:
+    """A bias, a batch norm or an activation is part of the layer before it."""
+    while node:
+        yield node
+        varying = [x for x in node.inputs if x.data is None]
+        node = varying[0].node if isinstance(node.op, Elementwise | View) and len(varying) == 1 else None

@@ -1,0 +1,124 @@
+"""Builds the quantized graph that a plan describes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from strop.formats.tflite.operators.layers import hybrid
+from strop.ir.graph import Graph, Node, Value
+from strop.ir.types import F32, I32, Quantization, TensorType
+from strop.ops.base import Op
+from strop.ops.linear import MatMul
+from strop.ops.quantized import Dequantize
+from strop.passes.engine import CHANNELS_LAST
+from strop.passes.matching import PRODUCTS
+from strop.passes.packed import transposed_quantization
+from strop.quantization.layers import Layer
+from strop.quantization.plan import Plan, Planner
+from strop.quantization.replay import Replay
+
+
+class Rounding(Replay):
+    """Knows how to round a tensor and a layer."""
+
+    def __init__(self, planner: Planner, plan: Plan) -> None:
+        super().__init__(planner.graph)
+        self.planner, self.plan, self.placement = planner, plan, plan.placement
+        self.layers = {layer.end: layer for layer, choice in plan.choices.items() if choice.precision != "float"}
+
+    def stored_type(self, old: Value) -> TensorType:
+        assert self.planner.calibrated
+        dtype, quantization = self.planner.calibrated.type_of(self.placement.rounded[old])
+        return TensorType(dtype, old.shape, quantization)
+
+    def stored(self, old: Value, real: Value) -> Value:
+        type_ = self.stored_type(old)
+        assert type_.quantization
+        if isinstance(real.op, Dequantize) and real.operands[0].type == type_:
+            return real.operands[0]
+        return self.b.quantize(real, type_.dtype, type_.quantization)
+
+    def layer(self, layer: Layer, x: Value) -> Value:
+        """From its input as floats, to its result with the bias."""
+        b, op, precision = self.b, layer.node.op, self.plan.choices[layer].precision
+        assert isinstance(op, Op)
+        step = 0.0
+        if layer.node in self.placement.integer:
+            stored = self.stored(layer.input, x)
+            assert stored.quantization
+            # With int16 the sum's steps are too fine for an int32 bias.
+            x, step = b.dequantize(stored), float(stored.quantization.scale) * (stored.dtype.itemsize == 1)
+        rounded = self.planner.weights(layer, precision, step)
+        q = rounded.quantization
+        weights = b.constant(rounded.stored, quantization=q)
+        with b.at(layer.node.source):
+            if layer.is_table:
+                moved = transposed_quantization(q, (1, 0))
+                return b.add(op, b.dequantize(b.constant(rounded.stored.T, quantization=moved)), x)
+            if precision != "dynamic":
+                total = b.add(op, x, weights)
+            elif isinstance(op, MatMul):
+                total = hybrid(b, b.matmul, x, weights, [-1], asymmetric=False)
+            else:  # LiteRT's kernel for a scale per channel gives the image a zero point
+                asymmetric = bool(np.ptp(q.scale))
+                total = hybrid(b, functools.partial(b.add, op), x, weights, range(1, x.rank), asymmetric=asymmetric)
+        if not step:
+            return total + rounded.bias.astype(F32) if rounded.bias.any() else total
+        steps = Quantization.of(q.scale * F32.type(step), 0, 0)
+        return total + b.constant(steps.quantize(rounded.bias, I32), quantization=steps)
+
+
+class _Quantized(Rounding):
+    """`self[old]` is a tensor as most nodes see it: rounded, if an integer node made it."""
+
+    def __init__(self, planner: Planner, plan: Plan) -> None:
+        super().__init__(planner, plan)
+        self._unrounded: dict[Value, Value] = {}
+        self.inputs = list(map(self._input, planner.graph.parameters))
+
+    def _has_integer_end(self, old: Value) -> bool:
+        return self.planner.options.integer_io and old in self.placement.rounded
+
+    def _input(self, old: Value) -> Value:
+        if not self._has_integer_end(old):
+            return self[old]
+        stored = self.parameter(self.stored_type(old), old.name)
+        self.new[old] = self.b.dequantize(stored)
+        return stored
+
+    def output(self, old: Value) -> Value:
+        return self.stored(old, self[old]) if self._has_integer_end(old) else self._unrounded.get(old, self[old])
+
+    def _rounded(self, old: Value, real: Value) -> Value:
+        return self.b.dequantize(self.stored(old, real)) if old in self.placement.rounded else real
+
+    def node(self, node: Node) -> Sequence[Value]:
+        is_integer = node in self.placement.integer
+        if layer := self.layers.get(node):
+            results: Sequence[Value] = [self.layer(layer, self[layer.input])]
+        elif is_integer:
+            results = self.copied(node, (self._rounded(x, self[x]) for x in node.inputs))
+        elif isinstance(node.op, PRODUCTS):  # a layer that stays float is spared its input's rounding too
+            results = self.copied(node, (self._unrounded.get(x, self[x]) for x in node.inputs))
+        else:
+            results = super().node(node)
+        if not is_integer:
+            return results
+        self._unrounded[node.outputs[0]] = results[0]
+        return [self._rounded(node.outputs[0], results[0])]
+
+
+def quantized(planner: Planner, plan: Plan, named: Mapping[str, Value]) -> Graph:
+    """The tensors of `named`, which are the original graph's, keep their names as far as they still exist."""
+    replay, old = _Quantized(planner, plan).replayed(), planner.graph
+    outputs = dict(zip(old.result_names, map(replay.output, old.results), strict=True))
+    graph = replay.closed(replay.inputs, outputs)
+    live = {x.name: x for node in graph.nodes for x in node.outputs}
+    count = len(replay.nodes)
+    for name in named:
+        if name not in live and (image := live.get(name + CHANNELS_LAST)):
+            live[name] = replay.b.move_axis(image, -1, 1)
+    kept = {name: live[name] for name in named if name in live} | {x.name: x for x in replay.inputs} | outputs
+    return replace(graph, nodes=(*graph.nodes, *replay.nodes[count:]), named=kept)

@@ -1,0 +1,57 @@
+"""The schemes and the options of a quantization. The command line reads this, so it imports little."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal, TypeAlias, get_args
+
+from strop.errors import InputError
+from strop.ir.types import I8, I16, U8, Array, DType
+
+Scheme: TypeAlias = Literal["int8", "uint8", "int16", "dynamic", "weights-int8", "weights-int4"]
+Calibration: TypeAlias = Literal["minmax", "percentile", "kl", "mse"]
+Metric: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], float]
+Precision: TypeAlias = Literal[Scheme, "float"]
+
+DEFAULT_PERCENTILE = 99.999
+_ACTIVATIONS: dict[Scheme, DType] = {"int8": I8, "uint8": U8, "int16": I16}
+
+
+def require_one_of(name: str, given: object, literal: object) -> None:
+    if given not in (allowed := get_args(literal)):
+        raise InputError(f"{name} must be one of {', '.join(allowed)}, got {given!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """As `strop.quantize` describes them."""
+
+    scheme: Scheme
+    calibration: Calibration
+    percentile: float
+    per_channel: bool
+    bias_correction: bool
+    integer_io: bool
+    exclude: tuple[str, ...]
+    max_error: float | None
+    metric: Metric | None
+
+    def __post_init__(self) -> None:
+        require_one_of("scheme", self.scheme, Scheme)
+        require_one_of("calibration", self.calibration, Calibration)
+        if not (isinstance(self.percentile, Real) and 50 < self.percentile <= 100):
+            raise InputError(f"percentile must be above 50 and at most 100, got {self.percentile!r}")
+        if self.max_error is not None and not (isinstance(self.max_error, Real) and 0 <= self.max_error < math.inf):
+            raise InputError(f"the largest error must be a number that is not negative, got {self.max_error!r}")
+        if self.metric is not None and not (callable(self.metric) and self.max_error is not None):
+            raise InputError("metric must be a function of the expected and the actual outputs, and needs max_error")
+        if self.integer_io and self.activations is None:
+            raise InputError(f"integer inputs and outputs need int8, uint8 or int16, not the scheme {self.scheme}")
+        if not all(isinstance(name, str) for name in self.exclude):
+            raise InputError(f"exclude takes names, got {self.exclude!r}")
+
+    @property
+    def activations(self) -> DType | None:
+        """Their type, in the schemes that calibrate ranges."""
+        return _ACTIVATIONS.get(self.scheme)

@@ -1,0 +1,89 @@
+"""Measures how far a graph's outputs lie from those of the float graph."""
+
+import itertools
+import math
+import pickle
+import tempfile
+from collections.abc import Generator, Iterable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.ir.graph import Graph
+from strop.ir.types import F64, Array, is_float
+from strop.quantization.replay import Replay
+from strop.quantization.samples import Sample
+from strop.quantization.schemes import Metric
+from strop.session import Session
+from strop.tools.feeds import conformed
+
+
+def relative_error(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> float:
+    """That of the worst output."""
+    return max(_relative_error(np.asarray(expected[name]), np.asarray(actual[name])) for name in expected)
+
+
+def _relative_error(want: Array, got: Array) -> float:
+    """The norm of the difference over that of the right values. For labels, the share that is wrong."""
+    if want.shape != got.shape:
+        return 1.0
+    if not is_float(want.dtype):
+        return np.count_nonzero(want != got) / max(want.size, 1)
+    want, got = want.astype(F64), got.astype(F64)
+    differs = (want != got) & ~(np.isnan(want) & np.isnan(got))
+    error, size = np.linalg.norm(want[differs] - got[differs]), np.linalg.norm(want[np.isfinite(want)])
+    return float(error / (size or 1))
+
+
+class Trials:
+    """Keeps the first `most` samples, or all, with their right outputs. They lie in a temporary file, not in memory."""
+
+    def __init__(self, graph: Graph, metric: Metric | None, most: int | None) -> None:
+        self._graph, self._metric, self._most = graph, metric or relative_error, most
+        self._file: IO[bytes] | None = None
+        self.count = 0
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def recording(self, samples: Iterable[Sample]) -> Generator[Sample, None, None]:
+        """Passes the samples on."""
+        session = None
+        for sample in samples:
+            if self._most is None or self.count < self._most:
+                session = session or Session(Replay(self._graph).replayed().closed(), seed=0)
+                self._keep(sample.feeds, _real_outputs(session, sample.run(session)))
+            yield sample
+
+    def _keep(self, feeds: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            pickle.dump((feeds, expected), self._file)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}") from None
+        self.count += 1
+
+    def error(self, session: Session, most: int | None = None, extras: Mapping[str, Array] = {}) -> float:
+        """The metric's mean over all the samples, or over `most` of them that are evenly spread."""
+        assert self._file
+        self._file.seek(0)
+        session.reset()
+        stride, errors = math.ceil(self.count / (most or self.count)), []
+        for given, expected in itertools.islice(map(pickle.load, [self._file] * self.count), 0, None, stride):
+            feeds = {x.name: conformed((given | extras)[x.name], x, "").array for x in session.inputs}
+            errors.append(_as_number(self._metric(expected, _real_outputs(session, session.run(feeds)))))
+        return math.inf if math.isnan(mean := sum(errors) / len(errors)) else mean
+
+
+def _real_outputs(session: Session, outputs: Mapping[str, Array]) -> dict[str, Array]:
+    return {x.name: x.dequantize(outputs[x.name]) if x.quantization else outputs[x.name] for x in session.outputs}
+
+
+def _as_number(error: Any) -> float:
+    try:
+        return float(error)
+    except (TypeError, ValueError):
+        raise InputError(f"metric must return one number, got {type(error).__name__}") from None
