@@ -45,7 +45,7 @@ def run(
     session = options.open_session(model, shapes, signature, threads, backend)
     if output:
         check_destination(output, len(session.outputs))
-    carried = parse_carries(carries or [], session)
+    carried = parse_carries(carries or [], session.inputs, session.outputs)
     waveform = replace(waveform, rate=waveform.rate or stated_rate(session.metadata))
     feeds = read_feeds(inputs or [], session.inputs, preprocessing, waveform)
     if not as_json:

@@ -53,12 +53,12 @@ def read_feeds(
     feeds = {name: x for name, x in filled.items() if isinstance(x, Feed)}
     for name, path in filled.items():
         if isinstance(path, Path):
-            feeds |= _from_sound(path, by_name[name], rate_input(specs), feeds, waveform or Waveform())
+            feeds |= from_sound(path, by_name[name], rate_input(specs), feeds, waveform or Waveform())
     return feeds
 
 
-def _from_sound(
-    path: Path, spec: Spec, rate_spec: Spec | None, feeds: Mapping[str, Feed], waveform: Waveform
+def from_sound(
+    path: Source, spec: Spec, rate_spec: Spec | None, feeds: Mapping[str, Feed], waveform: Waveform
 ) -> dict[str, Feed]:
     """The sound, and its rate if the model asks for that. The two always agree."""
     recording, rate = open_sound(path), waveform.rate

@@ -3,13 +3,12 @@
 import io
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from strop.errors import InputError
 from strop.ir.types import Array
-from strop.tools.sources import starts_with
+from strop.tools.sources import Source, starts_with
 
 RATES = range(100, 1_000_001)
 _STREAMED = 0x7FFF0000  # a program that writes to a pipe gives the length as about 2 or 4 GB, or as 0
@@ -23,11 +22,11 @@ class Recording:
     rate: int
 
 
-def is_sound(path: Path) -> bool:
+def is_sound(path: Source) -> bool:
     return starts_with(path, rb"(RIF[FX]|RF64).{4}WAVE|fLaC|OggS|FORM.{4}AIF[FC]|ID3[\2-\4]")
 
 
-def open_sound(path: Path) -> Recording:
+def open_sound(path: Source) -> Recording:
     import soundfile
 
     try:
@@ -44,7 +43,7 @@ def open_sound(path: Path) -> Recording:
     return recording
 
 
-def _with_true_length(path: Path) -> bytes:
+def _with_true_length(path: Source) -> bytes:
     """libsndfile takes a WAV file that is cut short for a whole one, and a streamed length of 0 for no sound."""
     data, start = path.read_bytes(), 20
     while data.startswith(b"RIFF") and start <= len(data):

@@ -1,4 +1,4 @@
-"""Where an input comes from. Its readers use only `open`, and its name in errors."""
+"""Where an input comes from. Its readers use only `open` and `read_bytes`, and its name in errors."""
 
 import io
 import re
@@ -16,6 +16,9 @@ class InMemory:
 
     def open(self, mode: Literal["rb"]) -> io.BufferedReader:
         return io.BufferedReader(io.BytesIO(self.content))
+
+    def read_bytes(self) -> bytes:
+        return self.content
 
     def __str__(self) -> str:
         return self.name

@@ -12,13 +12,13 @@ from strop.tools.feeds import Feed
 from strop.tools.results import as_arrays
 
 
-def parse_carries(texts: Sequence[str], session: Session) -> dict[str, Spec]:
+def parse_carries(texts: Sequence[str], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> dict[str, Spec]:
     """From each OUTPUT=INPUT, the input that the output becomes."""
-    known = {f"{output.name}={x.name}": (output.name, x) for output in session.outputs for x in session.inputs}
+    known = {f"{output.name}={x.name}": (output.name, x) for output in outputs for x in inputs}
     for text in texts:
         if text not in known:
-            outputs, inputs = (", ".join(x.name for x in specs) for specs in (session.outputs, session.inputs))
-            raise InputError(f"--carry {text}: write OUTPUT=INPUT. The outputs are {outputs}; the inputs are {inputs}")
+            gives, takes = (", ".join(x.name for x in specs) for specs in (outputs, inputs))
+            raise InputError(f"--carry {text}: write OUTPUT=INPUT. The outputs are {gives}; the inputs are {takes}")
     return dict(known[text] for text in texts)
 
 

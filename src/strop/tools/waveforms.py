@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import Array, integer_range, is_float, is_integer
 from strop.tools.sounds import RATES, Recording, resampled
+from strop.tools.sources import Source
 
 _RATE_NAME = re.compile(r"(?i)sr|(sampl(e|ing)[_ ]?)?rate")
 _MOST_CHANNELS = 8
@@ -35,7 +35,7 @@ class Waveform:
     window: int | None = None
     hop: int | None = None
 
-    def apply(self, path: Path, recording: Recording, spec: Spec) -> tuple[Array, str]:
+    def apply(self, path: Source, recording: Recording, spec: Spec) -> tuple[Array, str]:
         """The input, or one for each window along a new first axis; and what was done to make it, in words."""
         time_axis, channel_axis = _axes(path, spec)
         shape, (samples, rate) = spec.shape or (), (recording.samples, recording.rate)
@@ -56,7 +56,7 @@ class Waveform:
         array = _stored(pieces.reshape([-1, *sizes] if self.window else sizes), spec, steps)
         return array, ", ".join(steps)
 
-    def _cut(self, path: Path, samples: Array, spec: Spec, size: int | str, steps: list[str]) -> Array:
+    def _cut(self, path: Source, samples: Array, spec: Spec, size: int | str, steps: list[str]) -> Array:
         """[pieces, time, channels]. Windows start as a stream does: the first has silence for what came before."""
         length = self.window or (size if isinstance(size, int) else len(samples))
         if isinstance(size, int) and length != size:
@@ -75,7 +75,7 @@ class Waveform:
         return pieces
 
 
-def _axes(path: Path, spec: Spec) -> tuple[int, int | None]:
+def _axes(path: Source, spec: Spec) -> tuple[int, int | None]:
     """Time is the last axis that can be long. Channels are on the last of the others, unless that is the batch."""
     shape = spec.shape or ()
     long = [axis for axis, size in enumerate(shape) if isinstance(size, str) or size > _MOST_CHANNELS]
@@ -91,7 +91,7 @@ def _axes(path: Path, spec: Spec) -> tuple[int, int | None]:
     return long[-1], channels
 
 
-def _with_channels(path: Path, samples: Array, wanted: int | str, steps: list[str]) -> Array:
+def _with_channels(path: Source, samples: Array, wanted: int | str, steps: list[str]) -> Array:
     own = samples.shape[1]
     if isinstance(wanted, str) or wanted == own:
         return samples
