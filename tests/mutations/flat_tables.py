@@ -164,7 +164,7 @@ def mutated(original, rng, schema, identifier):
         model, notes, kind = pickle.loads(pickled), [name], rng.random()
         changes = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=rng.choice([1, 1, 2, 3]))
         # A change may meet what an earlier one has broken, or give a value that its field cannot hold.
-        with suppress(TypeError, ValueError, IndexError, OverflowError, struct.error):
+        with suppress(AttributeError, TypeError, ValueError, IndexError, OverflowError, struct.error):
             for change in [] if kind < 0.15 else [_anything] if kind < 0.25 else changes:
                 notes.append(f"{change.__name__[1:]} {change(model, rng.choice(model.subgraphs), schema, rng)}")
             data = packed(model, identifier)

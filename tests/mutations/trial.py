@@ -20,7 +20,7 @@ from strop.ir.types import is_float
 
 LOAD_SECONDS, REFERENCE_SECONDS, NATIVE_SECONDS = 2, 1, 30  # of CPU time, since a busy machine stretches the other
 LOAD_BYTES = 500 << 20
-_MOST_ELEMENTS = 1 << 20  # a graph with a larger tensor is only loaded
+_MOST_ELEMENTS = 1 << 20  # a graph with a larger tensor is not run
 
 
 class Failure(Exception):
@@ -68,17 +68,18 @@ def attempt(mutant, folder, native):
             stage = "reference"
             try:
                 with _within(REFERENCE_SECONDS):
-                    if not _is_small(graph):
-                        return "loaded"
-                    feeds = _feeds(graph, mutant.inputs)
+                    feeds = _feeds(graph, mutant.inputs) if _is_small(graph) else None
                     expected = _results(graph, feeds, "reference")
             except (Overdue, MemoryError):  # a sound model may ask for any amount of work
-                return "loaded"
+                feeds = None
             if not native:
-                return "interpreted"
+                return "loaded" if feeds is None else "interpreted"
             stage = "native"
             with _within(NATIVE_SECONDS):
-                _compare(graph, _results(graph, feeds, "native"), expected)
+                results = _results(graph, feeds, "native")
+            if feeds is None:
+                return "loaded"
+            _compare(graph, results, expected)
             return "compiled"
     except Failure:
         raise
@@ -127,12 +128,13 @@ def _feeds(graph, originals):
 
 
 def _results(graph, feeds, backend):
-    """The outputs, or else the error that was raised on purpose."""
+    """The outputs, or else the error that was raised on purpose. Without feeds, the Session is only opened."""
     try:
         with strop.Session(graph, backend=backend, threads=1, seed=0, cache=False) as session:
-            return list(session.run(feeds, timeout=None if backend == "reference" else NATIVE_SECONDS).values())
+            timeout = None if backend == "reference" else NATIVE_SECONDS
+            return None if feeds is None else list(session.run(feeds, timeout=timeout).values())
     except strop.StropError as error:
-        if isinstance(error.__context__, MemoryError):
+        if isinstance(error.__context__, MemoryError) and backend == "reference":
             raise error.__context__ from None
         return error
 

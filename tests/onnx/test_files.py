@@ -115,10 +115,10 @@ def test_a_registered_operator_serves_a_custom_node(name, backend):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ("Conv(x)", r"node 0 \(Conv\): input 1 is missing"),
-        ("MaxPool(x)", "the attribute 'kernel_shape' is missing"),
+        ("Add(x)", r"node 0 \(Add\): input 1 is missing"),
+        ("Concat(x)", "the attribute 'axis' is missing"),
         ("Relu(nothing)", "nothing produces the tensor 'nothing'"),
-        ("Einsum <equation = 3> (x)", r"inputs \(float32\[2, 3\]\) do not suit"),
+        ("Einsum <equation = 3> (x)", "the attribute 'equation' must be a string, got 3"),
         ("Relu(y)", "nothing produces the tensor 'y'"),
     ],
 )

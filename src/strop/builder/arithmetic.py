@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from strop.builder.core import Operand
 from strop.builder.movement import Movement, axes_of, axis_of
+from strop.builder.windows import whole
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32, Quantization, is_float, working_type
@@ -145,6 +146,15 @@ class Arithmetic(Movement):
     def convolve_transposed(self, x: Value, weights: Value, windows: Iterable[Window], *, groups: int = 1) -> Value:
         """Laid out as for `convolve`. The windows' padding crops the result, and extends it where negative."""
         return self.add(ConvTranspose(tuple(windows), int(groups)), x, weights)
+
+    def grouped_by_output(self, weights: Value, groups: int) -> Value:
+        """Weights [*window, inputs, outputs / groups] as `convolve_transposed` takes them."""
+        *size, inputs, outputs = weights.shape
+        with self.rules() as rules:
+            left = inputs % whole(groups, "groups", 1)
+            rules.guard(left, True, f"{{}} input channels cannot form {groups} groups", inputs)
+        grouped = self.move_axis(self.reshape(weights, [*size, groups, inputs // groups, outputs]), -3, -2)
+        return self.reshape(grouped, [*size, inputs // groups, groups * outputs])
 
     def pool(self, combine: Literal["add", "max"], x: Value, windows: Iterable[Window]) -> Value:
         """The sum or maximum under each window of a channels-last image. Padding takes no part."""

@@ -29,6 +29,9 @@ class Budget:
     def visit(self, source: str) -> None:
         """The reader has come to one of the file's nodes."""
 
+    def expect(self, nodes: int) -> None:
+        """The reader has counted the file's nodes."""
+
     def foresee(self, steps: int) -> None:
         """About this many operations are to come."""
 
@@ -59,6 +62,7 @@ class FileBudget(Budget):
     def __init__(self, stored: Callable[[], int]) -> None:
         self._stored = stored
         self._sources: set[str] = set()
+        self._expected = limits.NODES.value
         self._steps = self._allowed_steps = self._allocated = self._allowed_bytes = self._made_up = self._depth = 0
         self._seen: set[tuple[int, tuple[Dim, ...]]] = set()
         self._measures: dict[Atom, tuple[int, int]] = {}
@@ -67,10 +71,13 @@ class FileBudget(Budget):
         self._sources.add(source)
         self._steps += 1
 
+    def expect(self, nodes: int) -> None:
+        self._expected = nodes
+
     def foresee(self, steps: int) -> None:
         if self._steps + steps > self._allowed_steps:
             limits.NODES.check(len(self._sources), "the number of nodes and tensors")
-            earned = limits.STEPS_PER_NODE * len(self._sources)
+            earned = limits.STEPS_PER_NODE * min(len(self._sources), self._expected)
             limits.GROWTH.check(self._steps + steps, "the number of operations that the model unrolls to", earned)
             self._allowed_steps = self._steps + min(limits.GROWTH.value + earned - self._steps, 1000)
 

@@ -15,6 +15,8 @@ from strop.ops.spatial import Window
 
 def pooled(b: GraphBuilder, x: Value, windows: Sequence[Window], *, average: bool, count_padding: bool = True) -> Value:
     """An average counts as much padding after an axis as there is before it, and no overhang beyond that."""
+    if empty := [w for w in windows if isinstance(w.before, int) and w.before >= w.size]:
+        raise ModelError(f"a window of {empty[0].size} must be larger than its padding of {empty[0].before}")
     image, counted = b.move_axis(x, 1, -1), [(w.before, w.before) for w in windows] if count_padding else None
     y = b.average_pool(image, windows, counted=counted) if average else b.pool("max", image, windows)
     return b.move_axis(y, -1, 1)

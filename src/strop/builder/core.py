@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from strop import limits
 from strop.builder import symbolic
 from strop.builder.budget import Budget
 from strop.errors import InputError, ModelError, UnsupportedError
@@ -80,6 +82,7 @@ class Core:
         self._named: dict[str, Value] = {}
         self._symbols: dict[str, Symbol] = {}
         self._binders: dict[Symbol, Node] = {}
+        self._bound: dict[tuple[Value, int], Dim] = {}  # by the scalar, and the least that it may be
         self._stands_for: dict[Value, Value] = {}
         self._small_constants: dict[tuple[TensorType, bytes], Value] = {}
         self._variables: dict[str, tuple[Array | None, Value]] = {}
@@ -96,6 +99,7 @@ class Core:
         """A dimension is a size or a name; None, −1, "" and "?" are each a size of its own that varies."""
         if name in self._inputs:
             raise ModelError(f"there are two inputs named {name!r}")
+        limits.RANK.check(len(shape), f"the rank of input {name!r}")
         fixed = self._values.get(name)
         wanted = self._shapes.get(name, shape) if fixed is None else fixed.shape
         if len(wanted) != len(shape):
@@ -124,7 +128,11 @@ class Core:
         self, data: npt.ArrayLike, dtype: npt.DTypeLike | None = None, *, quantization: Quantization | None = None
     ) -> Value:
         """The array is not copied. Python floats become float32."""
-        array = np.asarray(data, dtype)
+        try:
+            array = np.asarray(data, dtype)
+        except (OverflowError, TypeError, ValueError):
+            wanted = "an array" if dtype is None else np.dtype(dtype).name
+            raise ModelError(f"{reprlib.repr(data)} cannot be held as {wanted}") from None
         if dtype is None and array.dtype.kind == "f" and not isinstance(data, np.ndarray | np.generic):
             array = array.astype(F32)
         array = array.astype(OBJECT if array.dtype.kind in "US" else array.dtype.newbyteorder("="), copy=False)
@@ -195,6 +203,14 @@ class Core:
         """For a reader to call before it fills `size` bytes that the file states, but does not hold."""
         self.budget.allocate(size, what)
 
+    def stated_size(self, shape: Sequence[int], dtype: DType, what: str) -> int:
+        """The number of elements of a tensor that a file declares, which is checked before anything is made of it."""
+        limits.RANK.check(len(shape), f"the rank of {what}")
+        if min(shape, default=0) < 0:
+            raise ModelError(f"{what} has the shape {list(shape)}")
+        limits.TENSOR.check(dtype.itemsize * math.prod(max(n, 1) for n in shape), f"the size in bytes of {what}")
+        return math.prod(shape)
+
     def nested(self) -> AbstractContextManager[None]:
         """For a reader to enter a function or a body."""
         return self.budget.nested()
@@ -245,16 +261,24 @@ class Core:
         if shape is None:
             return None
         arrays = [value.data for value in inputs if value.data is not None]
+        if len(arrays) == len(inputs) and next(op.dims(), None) is None:
+            if math.prod(shape) > max(_FREE_TO_FOLD, 4 * sum(array.size for array in arrays)):
+                return None
+            array = self.evaluated(op, arrays, result, shape)
+            return (self.constant(array, result.dtype, quantization=result.quantization),)
         try:
-            if len(arrays) == len(inputs) and next(op.dims(), None) is None:
-                if math.prod(shape) > max(_FREE_TO_FOLD, 4 * sum(array.size for array in arrays)):
-                    return None
-                self.budget.fold(op, arrays, result, shape)
-                return (self.constant(compute(op, arrays, types)[0], result.dtype, quantization=result.quantization),)
             elements = symbolic.follow(op, inputs, result)
         except InputError as error:
             raise ModelError(str(error)) from None
         return None if elements is None else self.emit(Dims(tuple(elements), shape, result.dtype), ())
+
+    def evaluated(self, op: Op, arrays: Sequence[Array], result: TensorType, shape: Sequence[int]) -> Array:
+        """An operator's result, now. What would be a bad input at run time is the model's fault here."""
+        self.budget.fold(op, arrays, result, shape)
+        try:
+            return compute(op, arrays, [result])[0]
+        except InputError as error:
+            raise ModelError(str(error)) from None
 
     def _create(self, op: Op, inputs: tuple[Value, ...], types: tuple[TensorType, ...]) -> tuple[Value, ...]:
         inputs = tuple(map(self._local, inputs))

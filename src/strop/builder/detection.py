@@ -16,6 +16,8 @@ from strop.ir.dims import Dim, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32
 
+_MOST_PRIORS = 2048
+
 
 @dataclass(frozen=True)
 class Prior:
@@ -28,10 +30,17 @@ class Prior:
     clip: bool = False
 
 
+def check_prior_count(count: int) -> None:
+    """A few short lists multiply to the boxes of one cell, of which real networks have some dozens."""
+    if count > _MOST_PRIORS:
+        raise ModelError(f"each cell would have {count:,} prior boxes, and may have {_MOST_PRIORS:,}")
+
+
 def aspect_ratios(ratios: Sequence[float], *, flip: bool) -> list[float]:
     """Without repeats and without 1; with `flip`, each is followed by its inverse."""
     if not all(0 < ratio < math.inf for ratio in ratios):
         raise ModelError(f"aspect ratios must be positive, got {list(ratios)}")
+    check_prior_count(len(ratios))
     found = [1.0]
     for ratio in ratios:
         if all(abs(ratio - other) >= 1e-6 for other in found):
@@ -50,6 +59,7 @@ def ssd_priors(
     """For each min size: its square, a square between it and its max size if it has one, and a box for each ratio."""
     if not all(size > 0 for size in (*min_sizes, *max_sizes)):
         raise ModelError(f"the sizes of prior boxes must be positive, got {[*min_sizes, *max_sizes]}")
+    check_prior_count(len(min_sizes) * (2 + len(ratios)))
     priors = []
     for i, size in enumerate(min_sizes):
         between = stretched(math.sqrt(size * max_sizes[i]), [1]) if i < len(max_sizes) else []

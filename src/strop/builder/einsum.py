@@ -1,5 +1,6 @@
 """Einstein sums, as one batched matrix product for each pair of operands."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from strop.ir.graph import Value
 from strop.ir.types import working_type
 
 Labelled = tuple[Value, list[str]]
+
+_TERM = r"[^\W\d]*+(\.\.\.)?[^\W\d]*+"
 
 
 def _labels(term: str, spread: int) -> list[str]:
@@ -63,6 +66,8 @@ def _contracted(b: GraphBuilder, left: Labelled, right: Labelled, needed: set[st
 
 
 def einsum(b: GraphBuilder, equation: str, inputs: Sequence[Value]) -> Value:
+    if not re.fullmatch(rf"{_TERM}(,{_TERM})*(->{_TERM})?", equation.replace(" ", "")):
+        raise ModelError(f"cannot read the equation {equation!r}")
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     spreads = [x.rank - len(term.replace("...", "")) for x, term in zip(inputs, terms, strict=False)]
@@ -72,6 +77,8 @@ def einsum(b: GraphBuilder, equation: str, inputs: Sequence[Value]) -> Value:
     if not arrow:
         wanted = "..." + "".join(sorted(c for c, count in Counter(given).items() if count == 1 and c.isalpha()))
     output = _labels(wanted, max(spreads))
+    if len(set(output)) < len(output) or not set(wanted.replace("...", "")) <= set(given):
+        raise ModelError(f"the result of the equation {equation!r} has labels that repeat, or that no input has")
     result, *rest = (
         _diagonals(b, b.cast(x, working_type(x.dtype)), labels) for x, labels in zip(inputs, labelled, strict=True)
     )

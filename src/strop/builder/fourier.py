@@ -63,6 +63,8 @@ def along_axis(b: GraphBuilder, x: Value, axis: int, size: Dim, *, inverse: bool
 
     With `onesided`, the spectrum is the first half of that of a real signal.
     """
+    if axis == x.rank - 1:
+        raise ModelError("the last axis holds the parts of complex numbers, so it cannot be transformed")
     real, imaginary = _parts(b, _fitted(b, b.move_axis(x, axis, -2), size))
     if not inverse:
         parts = list(_transformed(b, (real, imaginary), size // 2 + 1 if onesided else size))

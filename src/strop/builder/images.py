@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from strop.builder import GraphBuilder
+from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
@@ -20,14 +21,14 @@ def channels_first(b: GraphBuilder, x: Value) -> Value:
 def filter_size(b: GraphBuilder, weights: Value) -> tuple[int, ...]:
     if (sizes := dims.known(weights.shape[2:])) is None:
         raise b.needs(b.tensor(weights.shape[2:]), "the size of the filter")
+    if min(sizes, default=0) < 1:
+        raise ModelError(f"the weights {weights.type} hold no filter")
     return sizes
 
 
 def transposed_filters(b: GraphBuilder, weights: Value, groups: int) -> Value:
     """Weights [inputs, outputs / groups, *window] as `convolve_transposed` takes them."""
-    inputs, outputs, *sizes = weights.shape
-    grouped = b.reshape(weights, [groups, inputs // groups, outputs, *sizes])
-    return b.reshape(b.transpose(grouped, [*range(3, grouped.rank), 1, 0, 2]), [*sizes, inputs // groups, -1])
+    return b.grouped_by_output(b.transpose(weights, [*range(2, weights.rank), 0, 1]), groups)
 
 
 def neighbourhood_sums(b: GraphBuilder, x: Value, axis: int, size: int) -> Value:
@@ -39,6 +40,8 @@ def neighbourhood_sums(b: GraphBuilder, x: Value, axis: int, size: int) -> Value
 
 def columns_to_image(b: GraphBuilder, x: Value, lengths: Sequence[Dim], windows: Sequence[Window]) -> Value:
     """Adds up blocks [batch, channels × window, positions] where they overlap."""
+    if len(lengths) != len(windows):
+        raise ModelError(f"blocks of {len(windows)} axes do not suit an image of {len(lengths)}")
     blocks = [w.size for w in windows]
     counts = [w.count(length) for w, length in zip(windows, lengths, strict=True)]
     padded = [w.before + length + w.after for w, length in zip(windows, lengths, strict=True)]

@@ -136,14 +136,10 @@ class Layers(Shorthands):
         weights_layout: str = "IOHW",
     ) -> Value:
         """The weights are [inputs, outputs / groups, *window]. Padding crops; "same" leaves length × stride."""
-        image, groups = self._image(x, layout), whole(groups, "groups", 1)
+        image = self._image(x, layout)
         filter_, size = self._filter(x, weights, weights_layout, "IO")
-        lengths, (inputs, outputs) = image.shape[1:-1], filter_.shape[-2:]
-        with self.rules() as rules:
-            rules.guard(inputs % groups, True, f"{{}} input channels cannot form {groups} groups", inputs)
-        grouped = self.move_axis(self.reshape(filter_, [*size, groups, inputs // groups, outputs]), -3, -2)
-        filter_ = self.reshape(grouped, [*size, inputs // groups, groups * outputs])
-        windows = windows_over(lengths, size, stride, padding, dilation)
+        filter_ = self.grouped_by_output(filter_, groups)
+        windows = windows_over(image.shape[1:-1], size, stride, padding, dilation)
         for axis, extra in enumerate(per_axis(output_padding, len(size), "output_padding")):
             w = windows[axis]
             if isinstance(padding, str) and padding == "same":

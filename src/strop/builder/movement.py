@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import operator
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from strop import limits
 from strop.builder import symbolic
 from strop.builder.core import Core, Operand
 from strop.errors import ModelError
@@ -40,6 +44,13 @@ def axes_of(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
     return tuple(sorted({axis_of(axis, rank) for axis in listed}))
 
 
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    """In the order given."""
+    if len(axes_of(axes, rank)) < len(axes):
+        raise ModelError(f"the axes {reprlib.repr(axes)} repeat")
+    return [axis_of(axis, rank) for axis in axes]
+
+
 def _from_end(index: Dim, size: Dim) -> Dim:
     return index + size * positive(-index)
 
@@ -52,9 +63,13 @@ class Movement(Core):
         """
         if not is_integer(x.dtype):
             raise ModelError(f"sizes and indices must be integers, got {x.dtype.name}")
+        self.budget.foresee(x.size if isinstance(x.size, int) else 0)
         known = symbolic.content(x) if x.data is None else x.data
         if known is not None:
-            return as_shape(known.ravel())
+            sizes = as_shape(known.ravel())
+            if low is not None and (least := min((n for n in sizes if isinstance(n, int)), default=low)) < low:
+                raise ModelError(f"a size must be at least {low}, got {least}")
+            return sizes
         if isinstance(x.op, Concat) and x.rank == 1:  # some parts may be known
             return tuple(size for part in x.operands for size in self.dims(part, low=low))
         if not isinstance(count := x.size, int):
@@ -65,12 +80,16 @@ class Movement(Core):
         return tuple(self._bind(self.subscript(flat, i), -MAX_SIZE if low is None else low) for i in range(count))
 
     def _bind(self, scalar: Value, low: int) -> Dim:
-        for symbol, node in self._binders.items():
-            if isinstance(node.op, Bind) and node.inputs == (scalar,) and symbol.low == low:
-                return symbol.dim
-        symbol = self.symbol("n", low)
-        self.emit(Bind(symbol), [scalar])
-        return symbol.dim
+        if (scalar, low) not in self._bound:
+            self.emit(Bind(symbol := self.symbol("n", low)), [scalar])
+            self._bound[scalar, low] = symbol.dim
+        return self._bound[scalar, low]
+
+    def one_dim(self, x: Value, what: str, *, low: int | None = None) -> Dim:
+        """`dims` of a tensor that must hold one number."""
+        if isinstance(x.size, int) and x.size != 1:
+            raise ModelError(f"{what} must be one number, got {x.type}")
+        return self.dims(x if x.size == 1 else self.reshape(x, ()), low=low)[0]
 
     def cast(self, x: Operand, dtype: npt.DTypeLike, *, saturate: bool = False) -> Value:
         x = self.tensor(x)
@@ -82,7 +101,7 @@ class Movement(Core):
 
     def positions(self, shape: Sequence[Dim], axis: int) -> Value:
         """Each element's index along `axis`, ready to broadcast to `shape`."""
-        return self.along(self.iota(shape[axis]), axis, len(shape))
+        return self.along(self.iota(shape[axis_of(axis, len(shape))]), axis, len(shape))
 
     def along(self, vector: Operand, axis: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one axis of a tensor of `rank`."""
@@ -94,6 +113,7 @@ class Movement(Core):
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         """One size may be −1, for whatever is left."""
+        limits.RANK.check(len(shape), "the rank of a tensor")
         shape = as_shape(shape)
         if shape.count(-1) > 1:
             raise ModelError(f"only one size of {show_shape(shape)} may be -1")
@@ -114,10 +134,9 @@ class Movement(Core):
 
     def unsqueeze(self, x: Value, axes: int | Sequence[int]) -> Value:
         """`axes` are counted in the result."""
-        rank = x.rank + (len(axes) if isinstance(axes, Sequence) else 1)
-        chosen, sizes = axes_of(axes, rank), iter(x.shape)
-        if len(chosen) != rank - x.rank:
-            raise ModelError(f"the axes {axes} repeat")
+        listed = axes if isinstance(axes, Sequence) else [axes]
+        rank = x.rank + len(listed)
+        chosen, sizes = set(distinct_axes(listed, rank)), iter(x.shape)
         return self.reshape(x, [1 if axis in chosen else next(sizes) for axis in range(rank)])
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
@@ -150,6 +169,7 @@ class Movement(Core):
     def narrow(self, x: Value, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Value:
         """Exactly `count` elements from `start`; leaving the axis is an error."""
         axis, (start, count, step) = axis_of(axis, x.rank), as_shape([start, count, step])
+        step = 1 if count in (0, 1) else step  # it may be too large to multiply
         if (start, count, step) == (0, x.shape[axis], 1):
             return x
         starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
@@ -167,7 +187,7 @@ class Movement(Core):
             if given is None:
                 return missing
             (given,) = as_shape([given])
-            if isinstance(given, int) and abs(given) >= MAX_SIZE:
+            if isinstance(given, int) and abs(given) >= MAX_SIZE and not isinstance(size, int):
                 return high if given > 0 else low
             return clamp(_from_end(given, size), low, high)
 
@@ -200,10 +220,12 @@ class Movement(Core):
     def split(self, x: Value, parts: int | Sequence[Dim], axis: int = 0) -> list[Value]:
         """Into a number of equal parts, or into parts of the given sizes."""
         size = x.shape[axis_of(axis, x.rank)]
+        self.budget.foresee(parts if isinstance(parts, int) else len(parts))
         sizes = (size // max(parts, 1),) * parts if isinstance(parts, int) else as_shape(parts)
         with self.rules() as rules:
             rules.equal(dims.total(sizes), size, "the sum of the parts and the size of the axis")
-        return [self.narrow(x, axis, dims.total(sizes[:i]), count) for i, count in enumerate(sizes)]
+        starts = accumulate(sizes, operator.add, initial=0)
+        return [self.narrow(x, axis, start, count) for start, count in zip(starts, sizes, strict=False)]
 
     def concat(self, parts: Sequence[Operand], axis: int = 0) -> Value:
         values = self._operands(*parts)
@@ -241,6 +263,8 @@ class Movement(Core):
 
     def gather_nd(self, x: Value, indices: Value, *, batch_axes: int = 0) -> Value:
         """The first `batch_axes` axes of x and of the indices run side by side."""
+        if not 0 <= batch_axes < max(indices.rank, 1):
+            raise ModelError(f"{batch_axes} batch axes do not suit indices {indices.type}")
         if batch_axes:
             shape = (*indices.shape[:-1], 1)
             batch = [self.expand(self.positions(shape, axis), shape) for axis in range(batch_axes)]

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from strop import limits
 from strop.builder import GraphBuilder, symbolic
+from strop.builder.movement import distinct_axes
+from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, product
 from strop.ir.graph import Value
-from strop.ir.types import F64, I64, working_type
+from strop.ir.types import F64, I64, show_shape, working_type
 
 
 def widened(b: GraphBuilder, x: Value) -> Value:
@@ -24,7 +27,10 @@ def reshaped(b: GraphBuilder, x: Value, shape: Value, name: str, *, zero_copies:
         known = symbolic.content(shape)
         if known is None or not all(map(_is_plain, known.ravel())):
             return b.reshape(x, _target_at_run_time(b, x, shape, zero_copies))
-    sizes = [x.shape[axis] if zero_copies and size == 0 else size for axis, size in enumerate(b.dims(shape))]
+    written = b.dims(shape)
+    if zero_copies and 0 in written[x.rank :]:
+        raise ModelError(f"the target {show_shape(written)} copies an axis that {x.type} does not have")
+    sizes = [x.shape[axis] if zero_copies and size == 0 else size for axis, size in enumerate(written)]
     return b.reshape(x, sizes) if shape.data is None else b.reshape_as_saved(x, sizes, name)
 
 
@@ -37,6 +43,7 @@ def _target_at_run_time(b: GraphBuilder, x: Value, shape: Value, zero_copies: bo
     """Any element may turn out to be 0 or −1, but for those that are known."""
     if not isinstance(rank := shape.size, int):
         raise b.needs(b.tensor(rank), "the rank")
+    limits.RANK.check(rank, "the rank of a tensor")
     written, shape = b.dims(shape, low=-1), b.cast(shape, I64)
     if zero_copies:
         shape = b.where(b.map("equal", shape, 0), b.tensor((x.shape + (0,) * rank)[:rank], I64), shape)
@@ -57,6 +64,7 @@ def real_range(b: GraphBuilder, start: Value, limit: Value, delta: Value) -> Val
 
 def reversed_within(b: GraphBuilder, x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     """The first `lengths` steps of each sequence backwards, and the rest in place."""
+    time_axis, batch_axis = distinct_axes([time_axis, batch_axis], x.rank)
     step, lengths = b.positions(x.shape, time_axis), b.along(b.cast(lengths, I64), batch_axis, x.rank)
     return b.gather_elements(x, b.expand(b.where(step < lengths, lengths - 1 - step, step), x.shape), time_axis)
 

@@ -58,13 +58,16 @@ _ROUNDING = {"floor": (0, 0), "round_prefer_ceil": (1, 0), "round_prefer_floor":
 
 def _fraction(scale: float) -> Fraction:
     """A simple fraction that rounds to this float32, so that 10 × 0.7 is 7 and not just below."""
-    if not 0 < scale < math.inf:
-        raise ModelError(f"a scale must be positive, got {scale}")
+    if not 1 / dims.MAX_SIZE <= scale <= dims.MAX_SIZE:
+        raise ModelError(f"a scale must be positive, and between 2⁻³¹ and 2³¹, got {scale:g}")
     candidates = (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 10))
     return next((f for f in candidates if np.float32(f) == np.float32(scale)), Fraction(scale))
 
 
 def by_scales(b: GraphBuilder, x: Value, axes: Sequence[int], scales: Value) -> list[Change]:
+    with b.rules() as rules:
+        rules.require(scales.rank == 1 and is_float(scales.dtype), f"scales must be a float vector, got {scales.type}")
+        rules.equal(scales.size, len(axes), "the numbers of scales and of axes")
     if scales.data is None:
         sizes = b.dims(b.cast(scales * b.tensor([x.shape[axis] for axis in axes], F32), I64), low=0)
         return [Change(axis, sizes[i], b.cast(scales[i], F64), b.tensor(1, F64)) for i, axis in enumerate(axes)]
@@ -73,9 +76,11 @@ def by_scales(b: GraphBuilder, x: Value, axes: Sequence[int], scales: Value) -> 
 
 
 def by_sizes(x: Value, axes: Sequence[int], sizes: Sequence[Dim]) -> list[Change]:
+    if len(sizes) != len(axes):
+        raise ModelError(f"{len(sizes)} sizes do not suit {len(axes)} axes")
     result = []
     for axis, size in zip(axes, sizes, strict=True):
-        factor = size // x.shape[axis]
+        factor = dims.floordiv(size, x.shape[axis])
         whole = isinstance(factor, int) and factor > 0 and factor * x.shape[axis] == size
         result.append(Change(axis, size, *((factor, 1) if whole else (size, x.shape[axis]))))
     return result

@@ -9,6 +9,7 @@ from strop.builder.control import Step
 from strop.builder.images import channels_first, channels_last
 from strop.builder.rearranging import step_of, widened
 from strop.builder.resizing import cubic_weight
+from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
@@ -32,7 +33,8 @@ def _weighted_taps(
     b: GraphBuilder, images: Value, which: Value, places: Sequence[Value], taps: int, outside: Outside
 ) -> Value:
     """[..., taps, channels], whose sum over the taps is the channels-last image `which` at `places`."""
-    rank = len(places)
+    if (rank := len(places)) != images.rank - 2:
+        raise ModelError(f"places with {rank} coordinates do not suit images with {images.rank - 2} spatial axes")
     spread = list(range(-rank, 0))
     index, weight, inside = b.unsqueeze(which, spread), b.tensor(1, images.dtype), b.tensor(True)
     for axis, (place, length) in enumerate(zip(places, images.shape[1:-1], strict=True)):
@@ -54,6 +56,10 @@ def _weighted_taps(
 
 def grid_sampled(b: GraphBuilder, x: Value, grid: Value, taps: int, padding: str, *, aligned: bool) -> Value:
     """`taps` is 1, 2 or 4 for nearest, linear or cubic. `padding` is "zeros", "border" or "reflection"."""
+    with b.rules() as rules:
+        rules.require(grid.rank == x.rank, f"the grid {grid.type} does not suit {x.type}")
+        rules.equal(grid.shape[-1], x.rank - 2, "the numbers of the grid's coordinates and of spatial axes")
+        rules.equal(grid.shape[0], x.shape[0], "the batches of the grid and of the images")
     outsides: dict[str, Outside] = {"zeros": "zeros", "border": "border"}
     outside = outsides.get(padding, "centres" if aligned else "edges")
     shares = [widened(b, grid)[..., -1 - axis] + 1 for axis in range(x.rank - 2)]

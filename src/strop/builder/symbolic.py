@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from strop.ir import dims
-from strop.ir.dims import Dim, at_least, differs, positive
+from strop.ir.dims import Dim, Expr, at_least, differs, positive
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, I32, I64, OBJECT, Array, TensorType
+from strop.ir.types import BOOL, I32, I64, OBJECT, Array, DType, TensorType
 from strop.ops.base import Op
 from strop.ops.elementwise import Cast, Map, Where
 from strop.ops.indexing import Gather
@@ -19,30 +19,44 @@ from strop.ops.reduction import Reduce
 from strop.ops.sizes import Dims
 
 MOST_ELEMENTS = 64
+_MOST_TERMS = 256
 _DTYPES = (I64, I32, BOOL)
 
 
-def _if_natural(function: Callable[[Dim, Dim], Dim], *, dividend: bool) -> Callable[[Dim, Dim], Dim | None]:
-    """Division is followed only where it cannot fail, and where its rounding is the floor."""
-    return lambda a, b: function(a, b) if at_least(b, 1) and (not dividend or at_least(a, 0)) else None
+def _by_positive(divide: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
+    """Division is followed only where it cannot fail."""
+    return lambda a, b: divide(a, b) if at_least(b, 1) else None
 
 
-def _divide(a: Dim, b: Dim) -> Dim | None:
-    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b if at_least(b, 1) else None
+def _toward_zero(a: Dim, b: Dim) -> Dim:
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+
+
+def _multiply(a: Dim | None, b: Dim | None) -> Dim | None:
+    """A product that would be long when multiplied out is left to run time."""
+    if a is None or b is None or math.prod(len(x.terms) + 1 for x in (a, b) if isinstance(x, Expr)) > _MOST_TERMS:
+        return None
+    return a * b
+
+
+def _fits(size: Dim | None, dtype: DType) -> bool:
+    """Whether it was followed, and without numbers that the tensor's own arithmetic would wrap around."""
+    numbers = [size.constant, *size.terms.values()] if isinstance(size, Expr) else [size]
+    return all(n is not None and abs(n) <= 2 ** (8 * dtype.itemsize - 1) - (n > 0) for n in numbers)
 
 
 _ON_INTEGERS: dict[str, Callable[..., Dim | None]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": operator.mul,
+    "mul": _multiply,
     "neg": operator.neg,
     "abs": lambda a: dims.maximum(a, -a),
     "min": dims.minimum,
     "max": dims.maximum,
-    "div": _divide,
-    "floor_div": _if_natural(operator.floordiv, dividend=False),
-    "mod": _if_natural(operator.mod, dividend=False),
-    "rem": _if_natural(operator.mod, dividend=True),
+    "div": _by_positive(_toward_zero),
+    "floor_div": _by_positive(operator.floordiv),
+    "mod": _by_positive(operator.mod),
+    "rem": _by_positive(lambda a, b: a - b * _toward_zero(a, b)),
     "equal": lambda a, b: 1 - differs(a, b),
     "less": lambda a, b: positive(b - a),
     "less_equal": lambda a, b: positive(b - a + 1),
@@ -97,4 +111,4 @@ def follow(op: Op, inputs: Sequence[Value], result: TensorType) -> list[Dim] | N
         case _:
             return None
     sizes = list(np.asarray(found, OBJECT).ravel())
-    return None if None in sizes else sizes
+    return sizes if all(_fits(size, result.dtype) for size in sizes) else None

@@ -37,7 +37,10 @@ def read(
         if matches(rb"PK\x03\x04", file.data) and (packed := nnpackage.in_zip(file.path or file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
         reader = import_module(f"strop.formats.{identify(file.data)}")
-        return GraphBuilder.from_reader(lambda b: reader.read(file, b, signature), shapes, values, lambda: _size(file))
+        with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
+            return GraphBuilder.from_reader(
+                lambda builder: reader.read(file, builder, signature), shapes, values, lambda: _size(file)
+            )
     except MemoryError as error:
         raise ModelError(f"{file.name}: there is not enough memory to read it") from error
     except StropError as error:

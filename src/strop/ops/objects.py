@@ -13,7 +13,7 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir.feeds import boxed
-from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float
+from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float, is_integer
 from strop.ops.foreign import PYTHON_FUNCTIONS
 
 
@@ -28,7 +28,9 @@ def _items(box: Array) -> list[Array]:
     return list(map(np.asarray, items))
 
 
-def _position(position: Array, length: int, highest: int) -> int:
+def place_in_sequence(position: Array, length: int, highest: int) -> int:
+    if position.size != 1 or not is_integer(position.dtype):
+        raise InputError(f"a position must be one integer, got {position.dtype.name}{list(position.shape)}")
     if not -length <= (index := int(position.item())) <= highest:
         raise InputError(f"position {index} is outside a sequence of {length}")
     return index
@@ -47,20 +49,20 @@ def sequence_length(box: Array) -> Array:
 @_registered
 def sequence_at(box: Array, position: Array) -> Array:
     items = _items(box)
-    return items[_position(position, len(items), len(items) - 1)]
+    return items[place_in_sequence(position, len(items), len(items) - 1)]
 
 
 @_registered
 def sequence_insert(box: Array, x: Array, position: Array | None = None) -> Array:
     items = _items(box)
-    items.insert(len(items) if position is None else _position(position, len(items), len(items)), x.copy())
+    items.insert(len(items) if position is None else place_in_sequence(position, len(items), len(items)), x.copy())
     return boxed(items)
 
 
 @_registered
 def sequence_erase(box: Array, position: Array) -> Array:
     items = _items(box)
-    del items[_position(position, len(items), len(items) - 1)]
+    del items[place_in_sequence(position, len(items), len(items) - 1)]
     return boxed(items)
 
 
@@ -100,6 +102,8 @@ def optional_content(box: Array, *, sequence: bool) -> Any:
 
 @_registered
 def rows_as_maps(x: Array, *, keys: list[Any]) -> Array:
+    if x.shape[1] != len(keys):
+        raise InputError(f"{x.shape[1]} columns do not suit {len(keys)} labels")
     return boxed([dict(zip(keys, row, strict=True)) for row in x.tolist()])
 
 
@@ -182,7 +186,7 @@ def count_grams(x: Array, *, grams: list[list[Any]], lengths: list[int], most_sk
     for index in np.ndindex(*x.shape[:-1]):
         row = (_each(str, x[index]) if x.dtype == OBJECT else x[index]).tolist()
         for length in lengths:
-            for step in range(1, most_skipped + 2 if length > 1 else 2):
+            for step in range(1, min(most_skipped, len(row)) + 2 if length > 1 else 2):
                 for gram in zip(*(row[i * step :] for i in range(length)), strict=False):
                     if gram in columns:
                         counts[*index, columns[gram]] += 1
@@ -198,5 +202,5 @@ def decode_image(encoded: Array, *, channels: int) -> Array:
         formats = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]
         with Image.open(io.BytesIO(encoded.tobytes()), formats=formats) as image:
             return np.atleast_3d(np.array(image.convert("L" if channels == 1 else "RGB")))
-    except OSError:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return np.zeros((0, 0, channels), U8)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from strop.ir.dims import Dim, Shape, ceildiv, maximum, positive
+from strop.errors import ModelError
+from strop.ir.dims import MAX_SIZE, Dim, Shape, ceildiv, known, maximum, positive
 from strop.ir.types import I64, Array, TensorType
 from strop.ops.base import FLOAT, NUMBER, Op, Rules, ints, replaced
 from strop.ops.elementwise import ORDERED
@@ -50,9 +51,11 @@ class Window:
 
 def _check_windows(rules: Rules, x: TensorType, windows: Sequence[Window]) -> None:
     rules.require(windows and x.rank == len(windows) + 2, f"{len(windows)} spatial axes do not suit {x}")
-    rules.require(
-        all(min(w.size, w.stride, w.dilation) > 0 for w in windows), "a window needs positive sizes and steps"
-    )
+    for w in windows:
+        rules.require(min(w.size, w.stride, w.dilation) > 0, "a window needs positive sizes and steps")
+        extents = (w.span, w.stride, w.dilation, w.before, w.after)
+        if any(isinstance(n, int) and abs(n) > MAX_SIZE for n in extents):
+            raise ModelError(f"the window {w} reaches beyond the longest axis, of {MAX_SIZE}")
 
 
 def _counts(rules: Rules, x: TensorType, windows: Sequence[Window]) -> Shape:
@@ -185,6 +188,8 @@ class Resize(Op):
         for s in self.samplings:
             rules.at_least(x.shape[s.axis], positive(s.size), "the size of a resized axis")
             rules.at_least(s.unit, positive(s.size), "the unit of a resize")
+            if fixed := known([s.size * s.step, s.offset, x.shape[s.axis] * s.unit, s.step, s.unit]):
+                rules.require(sum(map(abs, fixed)) < 2**63, "the positions of the resize do not fit in 64 bits")
             shape = replaced(shape, s.axis, s.size)
         return x.with_shape(shape)
 

@@ -16,7 +16,7 @@ from strop.ir.graph import Value
 def _schema(op: str, domain: str, version: int) -> Any:
     from onnx import defs
 
-    version = min(version, defs.onnx_opset_version())
+    version = min(max(version, 0), defs.onnx_opset_version())
     schema: Any = defs.get_schema(op, version, domain) if defs.has(op, version, domain) else None
     return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
@@ -35,14 +35,24 @@ def standard_operators() -> dict[str, bool]:
 
 def definition(node: pb.NodeProto, domain: str, version: int, inputs: Sequence[Item]) -> pb.FunctionProto:
     """The function for this node and these input types, with the schema's defaults for attributes."""
+    from onnx.shape_inference import InferenceError
+
     schema = _schema(node.op_type, domain, version)
+    if not schema.min_input <= len(inputs) <= schema.max_input or None in inputs[: schema.min_input]:
+        raise ModelError(f"it takes from {schema.min_input} to {schema.max_input} inputs, got {list(node.input)}")
+    for attribute in node.attribute:
+        if attribute.name in schema.attributes and attribute.type != int(schema.attributes[attribute.name].type):
+            raise ModelError(f"the attribute {attribute.name!r} must be {schema.attributes[attribute.name].type.name}")
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
     version = max((v for v in versions if v <= version), default=min(versions))
     if schema.has_function:
         body = schema.get_function_with_opset_version(version)
     else:
         types = [_type_of(item).SerializeToString() for item in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        except (InferenceError, RuntimeError, ValueError, IndexError) as error:  # what the C++ exceptions become
+            raise ModelError(f"its inputs or attributes do not suit the operator's definition: {error}") from None
     if not body:
         raise ModelError("its inputs or attributes do not suit the operator's definition")
     function = pb.FunctionProto.FromString(body)

@@ -50,7 +50,7 @@ def parse(data: memoryview) -> "pb.ModelProto":
     try:
         model = pb.ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
     except (DecodeError, IndexError, RecursionError):
-        raise ModelError("it is not an ONNX model, or it is cut short or damaged") from None
+        raise ModelError("it is not an ONNX model, or it is cut short, damaged or nested too deeply") from None
     if not model.HasField("graph"):
         raise ModelError("it is not an ONNX model: it holds no graph")
     return model

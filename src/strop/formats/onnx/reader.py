@@ -10,7 +10,8 @@ from strop.errors import InputError, ModelError, UnsupportedError
 from strop.formats.files import ModelFile
 from strop.formats.onnx.containers import Boxed, Item, Kind, as_value
 from strop.formats.onnx.proto import parse, pb, readable
-from strop.formats.onnx.scope import Scope, opsets_of
+from strop.formats.onnx.scope import Scope
+from strop.formats.onnx.survey import Survey, opsets_of
 from strop.ir.spec import Spec
 from strop.ir.types import F32, OBJECT
 
@@ -26,9 +27,10 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     model = parse(file.data)
     graph = model.graph
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    scope = Scope(b, file, functions, {"": 1, **opsets_of(model)})
-    if missing := scope.missing(graph.node):
-        raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(missing))}")
+    scope, survey = Scope(b, file, functions, {"": 1, **opsets_of(model)}), Survey(functions)
+    b.budget.expect(survey.count(graph.node, scope.opsets) + len(graph.input) + len(graph.output))
+    if survey.missing:
+        raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(survey.missing))}")
     b.metadata.update(_metadata(model))
     constants = {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     # An input with an initializer is a constant, unless `shapes` names it.

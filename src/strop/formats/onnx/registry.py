@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.onnx.attributes import checked
 from strop.ir.dims import Shape
 from strop.ir.graph import Value
+from strop.ir.types import is_integer
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
@@ -24,18 +26,36 @@ class Operator:
     lower: Callable[..., Any]
     containers: bool  # whether it also takes sequences and optionals
     python: str  # when it calls back into Python; empty if it is always native
+    shapes: tuple[str, ...]  # of the first inputs, in the notation of `check_shape`
 
 
 # By full name: "Conv" in the default domain, "com.microsoft.Gelu" in another.
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, containers: bool = False, python: str = "") -> Callable[[Lowering], Lowering]:
+def operator(
+    *names: str, shapes: str = "", containers: bool = False, python: str = ""
+) -> Callable[[Lowering], Lowering]:
     def register(lower: Lowering) -> Lowering:
-        OPERATORS.update(dict.fromkeys(names, Operator(lower, containers, python)))
+        OPERATORS.update(dict.fromkeys(names, Operator(lower, containers, python, tuple(shapes.split()))))
         return lower
 
     return register
+
+
+def check_shape(x: Value, form: str, what: str) -> None:
+    """`form` is a rank such as "3", a least rank "3+", a choice of ranks "3|4", "one" for one element, or "*"."""
+    if form == "one":
+        if x.size != 1 and isinstance(x.size, int):
+            raise ModelError(f"{what} must have one element, got {x.type}")
+    elif form != "*" and not (x.rank >= int(form[:-1]) if form.endswith("+") else str(x.rank) in form.split("|")):
+        raise ModelError(f"{what} must have rank {form.replace('|', ' or ').replace('+', ' or more')}, got {x.type}")
+
+
+def counted(items: Sequence[Choice], count: int, what: str) -> Sequence[Choice]:
+    if len(items) != count:
+        raise ModelError(f"the number of {what} must be {count}, got {len(items)}")
+    return items
 
 
 def required(given: Value | None, index: int) -> Value:
@@ -63,10 +83,10 @@ class Node:
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
             raise ModelError(f"the attribute {name!r} is missing")
-        return self.attributes[name]
+        return checked(self.op, name, self.attributes[name])
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
+        return self[name] if name in self.attributes else default
 
     def choice(self, name: str, default: object, choices: dict[Any, Choice]) -> Choice:
         """What an attribute's value stands for."""
@@ -81,11 +101,18 @@ class Node:
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
 
-    def axes(self, given: Value | None, name: str = "axes") -> list[int] | None:
+    def axes(self, given: Value | None) -> list[int] | None:
         """Axes, which older opsets have as an attribute and newer ones as an input."""
         if given is None:
-            return self.attributes.get(name)
-        return [] if given.size == 0 else [int(axis) for axis in self.b.array(given, f"the input {name!r}").ravel()]
+            return self["axes"] if "axes" in self.attributes else None
+        return [] if given.size == 0 else self.integers(given, "the input 'axes'")
+
+    def integers(self, given: Value, what: str) -> list[int]:
+        """An input that decides the graph's structure."""
+        if not is_integer(given.dtype):
+            raise ModelError(f"{what} must be integers, got {given.dtype.name}")
+        self.b.budget.foresee((array := self.b.array(given, what)).size)
+        return [int(n) for n in array.ravel()]
 
     def sizes(self, given: Value | None, name: str, *, low: int | None = None) -> Shape:
         """Sizes or positions that are an attribute or an input, likewise."""

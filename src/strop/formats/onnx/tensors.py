@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 
+from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.files import ModelFile
 from strop.formats.onnx.proto import pb, readable
-from strop.ir.types import OBJECT, U8, Array, DType, dtype_named
+from strop.ir.types import BOOL, OBJECT, U8, Array, DType, dtype_named
 
 _NUMPY_NAMES = {
     "FLOAT": "float32",
@@ -47,9 +49,11 @@ _FIELDS = {
 }
 
 
-def element_type(number: int) -> DType:
+def element_type(given: int | str) -> DType:
+    """By its number, or by its name as in the first opsets."""
+    number = dict(pb.TensorProto.DataType.items()).get(given) if isinstance(given, str) else given
     if number not in _NAMES:
-        raise UnsupportedError(f"there is no element type with the number {number}")
+        raise UnsupportedError(f"there is no element type {given!r}")
     return dtype_named(_NAMES[number])
 
 
@@ -75,11 +79,10 @@ def unpacked(packed: Array, bits: int) -> Array:
     return np.stack(fields, -1).astype(U8, copy=False).reshape(*packed.shape[:-1], -1 if packed.size else 0)
 
 
-def to_array(tensor: pb.TensorProto, file: ModelFile) -> Array:
+def to_array(b: GraphBuilder, tensor: pb.TensorProto, file: ModelFile) -> Array:
     """A view of the file wherever the elements are whole bytes."""
-    dtype, count = element_type(tensor.data_type), math.prod(tensor.dims)
-    if min(tensor.dims, default=0) < 0:
-        raise ModelError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    dtype = element_type(tensor.data_type)
+    count = b.stated_size(tensor.dims, dtype, f"tensor {tensor.name!r}")
     if dtype == OBJECT:
         flat = np.array([text(item) for item in tensor.string_data], OBJECT)
     else:
@@ -92,7 +95,11 @@ def to_array(tensor: pb.TensorProto, file: ModelFile) -> Array:
         flat = (unpacked(stored[:needed], bits)[:count] if bits < 8 else stored[:needed]).view(dtype)
     if flat.size != count:
         raise ModelError(f"tensor {tensor.name!r} needs {count} elements, but has {flat.size}")
-    return flat.reshape(tuple(tensor.dims))
+    if (
+        bit_width(dtype) < 8 or dtype == BOOL or tensor.data_location != tensor.EXTERNAL
+    ):  # it is a copy, made at each use
+        b.afford(flat.nbytes, f"tensor {tensor.name!r}")
+    return (flat.view(U8) != 0 if dtype == BOOL else flat).reshape(tuple(tensor.dims))
 
 
 def _stored_bytes(tensor: pb.TensorProto, dtype: DType, file: ModelFile) -> Array:
@@ -100,7 +107,7 @@ def _stored_bytes(tensor: pb.TensorProto, dtype: DType, file: ModelFile) -> Arra
         place = {entry.key: readable(entry.value) for entry in tensor.external_data}
         data = file.side(place["location"]) if "location" in place else file.data
         offset, length = place.get("offset", "0"), place.get("length", str(len(data)))
-        if not (offset.isdecimal() and length.isdecimal()):
+        if not (re.fullmatch("[0-9]{1,20}", offset) and re.fullmatch("[0-9]{1,20}", length)):
             raise ModelError(f"tensor {tensor.name!r} has the offset {offset!r} and the length {length!r}")
         return np.frombuffer(data[int(offset) :][: int(length) or None], U8)
     if tensor.HasField("raw_data"):
@@ -109,14 +116,16 @@ def _stored_bytes(tensor: pb.TensorProto, dtype: DType, file: ModelFile) -> Arra
     return np.array(getattr(tensor, field)).astype(held).view(U8)
 
 
-def to_dense(tensor: pb.SparseTensorProto, file: ModelFile) -> Array:
-    values, indices = to_array(tensor.values, file), to_array(tensor.indices, file)
-    dense = np.full(tuple(tensor.dims), "" if values.dtype == OBJECT else 0, values.dtype)
-    try:
-        if indices.ndim == 1:
-            dense.reshape(-1)[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
-    except (IndexError, ValueError):
-        raise ModelError(f"the indices of sparse tensor {tensor.values.name!r} do not suit its values") from None
-    return dense
+def to_dense(b: GraphBuilder, tensor: pb.SparseTensorProto, file: ModelFile) -> Array:
+    """The indices are a position in the flattened tensor for each value, or a row of coordinates."""
+    values, indices = to_array(b, tensor.values, file), to_array(b, tensor.indices, file)
+    what, shape = f"sparse tensor {tensor.values.name!r}", tuple(tensor.dims)
+    count = b.stated_size(shape, values.dtype, what)
+    b.afford(count * values.itemsize, what)
+    grid, rows = ((count,), indices[:, None]) if indices.ndim == 1 else (shape, indices)
+    suit = indices.dtype.kind in "iu" and values.ndim == 1 and rows.shape == (values.size, len(grid))
+    if not (suit and grid and ((rows >= 0) & (rows < np.array(grid))).all()):
+        raise ModelError(f"the indices of {what} do not suit its values and its shape")
+    dense = np.full(grid, "" if values.dtype == OBJECT else 0, values.dtype)
+    dense[tuple(rows.T)] = values
+    return dense.reshape(shape)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
-from strop.errors import InputError, UnsupportedError
+from strop.errors import InputError, ModelError, UnsupportedError
 from strop.formats.files import ModelFile
 from strop.formats.tflite import constants
 from strop.formats.tflite.model import Model, Signature, Subgraph, Tensor
@@ -17,7 +17,7 @@ from strop.ir.spec import Spec
 
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None) -> None:
-    model = parse(file)
+    model = parse(file, b)
     entry = entry_of(model, signature)
     _refuse_missing(_reachable(model, entry.subgraph))
     b.metadata.update(_metadata(model))
@@ -25,6 +25,8 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None) -> None:
         if tensor.is_complex:
             raise UnsupportedError(f"{name!r} is {tensor.type}: complex tensors are supported only inside a model")
     given = {tensor: _input(b, name, tensor) for name, tensor in entry.inputs.items()}
+    if len(given) < len(entry.inputs):
+        raise ModelError("two of its inputs are the same tensor")
     try:
         results = Translation(model, b).run(entry.subgraph, given, list(entry.outputs.values()))
     except NeedsInputs as error:
@@ -64,10 +66,10 @@ def _by_name(tensors: Sequence[Tensor], stem: str) -> dict[str, Tensor]:
 
 
 def _reachable(model: Model, entry: Subgraph) -> list[Subgraph]:
-    found = [entry]
+    found, others = [entry], {i: graph for i, graph in enumerate(model.subgraphs) if graph is not entry}
     for graph in found:
-        called = {i for op in graph.operators for option, i in op.options.items() if option.endswith("SubgraphIndex")}
-        found += [x for i, x in enumerate(model.subgraphs) if i in called and x not in found]
+        called = [i for op in graph.operators for option, i in op.options.items() if option.endswith("SubgraphIndex")]
+        found += [others.pop(i) for i in called if i in others]
     return found
 
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from flatbuffers import flexbuffers
-
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
 from strop.formats import custom as user_operators
+from strop.formats.tflite.flexible import as_map
 from strop.formats.tflite.model import Operator, Tensor
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
@@ -65,17 +64,17 @@ class Node:
         """A custom operator's options: a FlexBuffer's map, or else the bytes, named "options"."""
         if not (raw := self.operator.custom_options):
             return {}
-        try:
-            found = flexbuffers.Loads(raw)
-        except Exception:  # the decoder has no error of its own for other bytes
-            found = None
-        return found if isinstance(found, dict) else {"options": raw}
+        return {"options": raw} if (found := as_map(raw)) is None else found
 
     @property
     def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def outputs(self) -> list[Tensor]:
         if not self.operator.outputs:
             raise ModelError("it has no output")
-        return self.operator.outputs[0]
+        return self.operator.outputs
 
     @property
     def inputs(self) -> list[Value]:
@@ -110,11 +109,18 @@ class Node:
             raise ModelError(f"input {index} must have rank {' or '.join(map(str, ranks))}, got {x.type}")
         return x
 
+    def at_least(self, index: int, rank: int) -> Value:
+        if (x := self[index]).rank < rank:
+            raise ModelError(f"input {index} must have rank {rank} or more, got {x.type}")
+        return x
+
     def ints(self, index: int, what: str, count: int | None = None) -> list[int]:
         """An input that decides the graph's structure."""
         if not is_integer(self[index].dtype):
             raise ModelError(f"{what} must be integers, got {self[index].dtype.name}")
-        return list(self._counted(self.translation.b.array(self[index], what).ravel().tolist(), index, count))
+        array = self.translation.b.array(self[index], what)
+        self.translation.b.budget.foresee(array.size)
+        return list(self._counted(array.ravel().tolist(), index, count))
 
     def axis(self, index: int) -> int:
         return self.ints(index, "the axis", 1)[0]

@@ -16,6 +16,9 @@ from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import is_float
 
+# The last resort, for a fault that no check has foreseen. The mutation tests fail whenever it is reached.
+_UNFORESEEN = (ValueError, TypeError, LookupError, ArithmeticError)
+
 
 class Translation:
     """One model on its way into one builder."""
@@ -27,6 +30,7 @@ class Translation:
         self.tables: dict[str, tuple[Value, Value]] = {}
         self._constants: dict[Tensor, Item] = {}
         self._state_names: dict[Tensor, str] = {}
+        self._numbers = {graph: number for number, graph in enumerate(model.subgraphs)}
         self._running: list[Subgraph] = []
 
     def subgraph(self, index: int) -> Subgraph:
@@ -39,7 +43,8 @@ class Translation:
         graph = self.subgraph(index)
         if len(arguments) != len(graph.inputs):
             raise ModelError(f"subgraph {index} takes {len(graph.inputs)} inputs, got {len(arguments)}")
-        return self.run(graph, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
+        with self.b.nested():
+            return self.run(graph, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
 
     def run(self, graph: Subgraph, given: Mapping[Tensor, Item], wanted: Sequence[Tensor]) -> list[Item]:
         if graph in self._running:
@@ -57,7 +62,7 @@ class Translation:
 
     def _place(self, graph: Subgraph, index: int, operator: Operator) -> str:
         name = f" {operator.outputs[0].name!r}" if operator.outputs and operator.outputs[0].name else ""
-        number = self.model.subgraphs.index(graph)
+        number = self._numbers[graph]
         return f"subgraph {number}, " * bool(number) + f"node {index}{name} ({operator.name})"
 
     def _lower(self, n: Node) -> list[Item]:
@@ -85,7 +90,7 @@ class Translation:
             ]
         try:
             results = lowering.lower(self.b, n)
-        except (ValueError, LookupError, ArithmeticError) as error:  # as from a shape of another rank
+        except _UNFORESEEN as error:
             types = ", ".join(str(item.type) for item in n.items if isinstance(item, Value))
             raise ModelError(f"its options and inputs ({types}) do not suit the operator: {error}") from error
         return [results] if isinstance(results, Value | Complex | Handle) else list(results)
@@ -116,7 +121,7 @@ class Translation:
             if tensor.data is None and 0 not in tensor.shape and not tensor.sparsity:
                 raise ModelError(f"tensor {tensor.name!r} is used before anything gives it a value")
             with self.b.at(f"tensor {tensor.name!r}"):
-                array, q = constants.decode(tensor, graph.tensors)
+                array, q = constants.decode(self.b, tensor, graph.tensors)
                 if tensor.is_complex:
                     self._constants[tensor] = Complex(self.b.constant(array.real), self.b.constant(array.imag))
                 else:
@@ -135,8 +140,10 @@ class Translation:
         return self._state_names[tensor]
 
     def zeros(self, tensor: Tensor) -> Value:
-        if min(tensor.shape, default=0) < 0:
-            raise ModelError(f"the state {tensor.name!r} needs a fixed shape, got {list(tensor.shape)}")
-        q = constants.quantization(tensor)
-        zeros = q.quantize(np.zeros(tensor.shape), tensor.dtype) if q else np.zeros(tensor.shape, tensor.dtype)
-        return self.b.constant(zeros, quantization=q)
+        what, q = f"the state {tensor.name!r}", constants.quantization(tensor)
+        self.b.afford(self.b.stated_size(tensor.shape, tensor.dtype, what) * tensor.dtype.itemsize, what)
+        zeros = self.b.constant(np.zeros(tensor.shape, tensor.dtype), quantization=q)
+        if q and q.zero_point.any():
+            zero_point = q.parameters(tensor.shape)[1].astype(tensor.dtype)
+            zeros = self.b.constant(np.full(tensor.shape, zero_point), quantization=q)
+        return zeros

@@ -8,7 +8,7 @@ from strop.builder import GraphBuilder
 from strop.builder.core import Operand
 from strop.builder.rearranging import widened
 from strop.formats.onnx.operators.linear import transposed
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, check_shape, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -17,8 +17,9 @@ from strop.ir.types import BOOL, F64
 
 def split_heads(b: GraphBuilder, x: Value, heads: Dim) -> Value:
     """[batch, time, heads × size] as [batch, heads, time, size]."""
+    check_shape(x, "3", "a tensor whose heads are not yet apart")
     batch, time, width = x.shape
-    return b.move_axis(b.reshape(x, [batch, time, heads, width // heads]), 2, 1)
+    return b.move_axis(b.reshape(x, [batch, time, heads, dims.floordiv(width, heads)]), 2, 1)
 
 
 def merge_heads(b: GraphBuilder, x: Value) -> Value:
@@ -56,6 +57,11 @@ def attend(
     Masks broadcast to the scores: a boolean one hides where it is false, and any other is added. `sink` is one more
     score for each head, which takes weight but has no value.
     """
+    with b.rules() as rules:
+        rules.require(q.rank == k.rank == v.rank == 4, f"the ranks of {q.type}, {k.type} and {v.type} must agree")
+        rules.require(all(mask.rank <= 4 for mask in masks), "a mask cannot have more than 4 axes")
+        rules.at_least(k.shape[1], 1, "the number of heads")
+        rules.equal(k.shape[1], v.shape[1], "the numbers of heads of the keys and of the values")
     dtype, (_, heads, _, size), shared = q.dtype, q.shape, k.shape[1]
 
     def grouped(x: Value) -> Value:
@@ -95,7 +101,7 @@ def with_past(b: GraphBuilder, past: Value | None, new: Value) -> Value:
     return b.concat([past, new], 2) if past else new
 
 
-@operator("Attention")
+@operator("Attention", shapes="3|4 3|4 3|4 1|2|3|4 4 4 1")
 def attention(
     b: GraphBuilder,
     node: Node,
@@ -111,6 +117,7 @@ def attention(
     if flat:
         q, (k, v) = split_heads(b, q, node["q_num_heads"]), (split_heads(b, x, node["kv_num_heads"]) for x in (k, v))
     k, v = with_past(b, past_k, k), with_past(b, past_v, v)
+    check_shape(k, "4", "the keys")
     queries, keys, masks = q.shape[2], k.shape[2], []
     offset: Operand = past_k.shape[2] if past_k else 0
     if mask:
@@ -131,6 +138,8 @@ def attention(
 
 def rotated(b: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: object) -> Value:
     """Turns pairs from the start of each head of x by angles [batch, time, pairs]."""
+    check_shape(cos, "3", "the cosines at each position")
+    check_shape(sin, "3", "the sines at each position")
     pairs, size = cos.shape[-1], x.shape[-1]
     cos, sin, wide = (widened(b, y) for y in (cos[:, None], sin[:, None], x))
     first, second = (b.narrow(wide, -1, *((i, pairs, 2) if interleaved else (i * pairs, pairs))) for i in range(2))
@@ -140,19 +149,21 @@ def rotated(b: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: o
 
 
 def _rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, positions: Value | None) -> Value:
-    heads = x if x.rank == 4 else split_heads(b, x, node.get("num_heads") or x.shape[2] // (2 * cos.shape[-1]))
+    heads = (
+        x if x.rank == 4 else split_heads(b, x, node.get("num_heads") or dims.floordiv(x.shape[2], 2 * cos.shape[-1]))
+    )
     pairs = node.get("rotary_embedding_dim", 0) // 2 or cos.shape[-1]
     cos, sin = (b.narrow(b.gather(table, positions) if positions else table, -1, 0, pairs) for table in (cos, sin))
     y = rotated(b, heads, cos, sin, interleaved=node.get("interleaved"))
     return y if x.rank == 4 else merge_heads(b, y)
 
 
-@operator("RotaryEmbedding")
+@operator("RotaryEmbedding", shapes="3|4 2|3 2|3 2")
 def rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
     return _rotary(b, node, x, cos, sin, positions)
 
 
-@operator("com.microsoft.RotaryEmbedding")
+@operator("com.microsoft.RotaryEmbedding", shapes="3|4 0|1|2 2 2")
 def rotary_from_offset(b: GraphBuilder, node: Node, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
     node.choice("is_packed_batching", 0, {0: None})
     if positions.rank < 2:  # then it is the position of the first step

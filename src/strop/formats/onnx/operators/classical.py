@@ -9,7 +9,7 @@ import numpy as np
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats.onnx.containers import BOX, Boxed, Kind
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, OBJECT, Array, DType, is_float
 
@@ -25,7 +25,7 @@ _LISTS: dict[str, tuple[DType | None, Any]] = {  # the type that a suffix means,
 def listed(node: Node, stem: str) -> Array:
     """An attribute whose name ends in its type."""
     for suffix, (dtype, _) in _LISTS.items():
-        if len(given := node.get(f"{stem}_{suffix}", [])):
+        if isinstance(given := node.get(f"{stem}_{suffix}"), list | np.ndarray) and len(given):
             return np.asarray(given, dtype)
     raise ModelError(f"it has no {stem}")
 
@@ -48,12 +48,17 @@ POST_TRANSFORMS: dict[str, Callable[[GraphBuilder, Value], Value]] = {
 
 def classified(b: GraphBuilder, node: Node, scores: Value) -> tuple[Value, Value]:
     """The best label of each row, and the transformed scores."""
-    labels = b.gather(b.constant(listed(node, "classlabels")), b.arg_reduce("max", scores, 1))
+    names = listed(node, "classlabels")
+    with b.rules() as rules:
+        rules.equal(scores.shape[1], names.size, "the numbers of scores and of labels")
+    labels = b.gather(b.constant(names), b.arg_reduce("max", scores, 1))
     return labels, node.choice("post_transform", "NONE", POST_TRANSFORMS)(b, scores)
 
 
 def _positions(b: GraphBuilder, x: Value, keys: Array) -> Value:
     """Where each element last stands among the keys, or −1."""
+    if (x.dtype == OBJECT) != (keys.dtype == OBJECT):
+        raise ModelError(f"{x.dtype.name} cannot be looked up among keys of {keys.dtype.name}")
     if x.dtype == OBJECT:
         return b.callback("string_positions", [x], [(I64, x.shape)], {"keys": keys.tolist()})[0]
     x = x[..., None]
@@ -67,7 +72,9 @@ def _positions(b: GraphBuilder, x: Value, keys: Array) -> Value:
 def _mapped(b: GraphBuilder, node: Node, x: Value, keys: Array, values: Array) -> Value:
     suffix = "strings" if values.dtype == OBJECT else "floats" if is_float(values.dtype) else "int64s"
     default = node.get("default_tensor", node.get(f"default_{suffix[:-1]}", _LISTS[suffix][1]))
-    return b.gather(b.constant(np.append(values, np.array(default, values.dtype))), _positions(b, x, keys))
+    counted(values.tolist(), keys.size, "values for the keys")
+    last = b.reshape(b.constant(default, values.dtype), [1])
+    return b.gather(b.concat([b.constant(values), last]), _positions(b, x, keys))
 
 
 @operator("ai.onnx.ml.LabelEncoder", python="on strings")
@@ -129,17 +136,18 @@ def normalizer(b: GraphBuilder, node: Node, x: Value) -> Value:
     return x / b.where(b.map("equal", size, 0), 1, size)
 
 
-@operator("ai.onnx.ml.LinearRegressor", "ai.onnx.ml.LinearClassifier")
+@operator("ai.onnx.ml.LinearRegressor", "ai.onnx.ml.LinearClassifier", shapes="1|2")
 def linear_model(b: GraphBuilder, node: Node, x: Value) -> Value | tuple[Value, Value]:
     rows, regression = as_rows(b, x), node.op == "LinearRegressor"
     count = node.get("targets", 1) if regression else len(node["intercepts"])
-    scores = rows @ np.reshape(node["coefficients"], (count, -1)).T + node.get("intercepts", 0)
+    weights = b.reshape(b.constant(node["coefficients"], F32), [count, -1])
+    scores = rows @ b.transpose(weights, [1, 0]) + node.get("intercepts", 0)
     if regression:
         return node.choice("post_transform", "NONE", POST_TRANSFORMS)(b, scores)
     return classified(b, node, b.concat([-scores, scores], 1) if count == 1 else scores)
 
 
-@operator("ai.onnx.ml.ZipMap", python="always")
+@operator("ai.onnx.ml.ZipMap", python="always", shapes="1|2")
 def zip_map(b: GraphBuilder, node: Node, x: Value) -> Boxed:
     (maps,) = b.callback("rows_as_maps", [as_rows(b, x)], [BOX], {"keys": listed(node, "classlabels").tolist()})
     return Boxed(maps, Kind(sequence=True))

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.builder.rearranging import step_of
+from strop.errors import ModelError
 from strop.formats.onnx.containers import Boxed, Item, Kind, as_item, as_tensor, as_value, boxed
 from strop.formats.onnx.operators.sequences import element_at, inserted, length_of
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, check_shape, counted, operator, required
 from strop.formats.onnx.scope import Subgraph
 from strop.ir.dims import MAX_SIZE, Dim
 from strop.ir.graph import Value
@@ -21,12 +22,13 @@ def _crossing(b: GraphBuilder, items: Sequence[Item], kinds: list[Kind]) -> list
     return [as_value(b, x) if kind.is_tensor else boxed(b, x).value for x, kind in zip(items, kinds, strict=True)]
 
 
-@operator("If", python=_WITH_CONTAINERS)
+@operator("If", python=_WITH_CONTAINERS, shapes="one")
 def branch(b: GraphBuilder, node: Node, condition: Value) -> tuple[Item, ...]:
     then, otherwise = node["then_branch"], node["else_branch"]
     if condition.data is not None:
         return tuple(then() if condition.data.item() else otherwise())
-    kinds = [x.merged(y) for x, y in zip(then.gives, otherwise.gives, strict=True)]
+    others = counted(otherwise.gives, len(then.gives), "outputs of each branch")
+    kinds = [x.merged(y) for x, y in zip(then.gives, others, strict=True)]
     results = b.branch(condition, lambda: _crossing(b, then(), kinds), lambda: _crossing(b, otherwise(), kinds))
     return tuple(map(as_item, results, kinds))
 
@@ -34,7 +36,9 @@ def branch(b: GraphBuilder, node: Node, condition: Value) -> tuple[Item, ...]:
 @operator("Loop", containers=True, python=_WITH_CONTAINERS)
 def loop(b: GraphBuilder, node: Node, trips: Item, condition: Item, *initial: Item) -> tuple[Item, ...]:
     body: Subgraph = node["body"]
-    count, kinds = len(initial), body.takes[2:]
+    count, kinds = len(initial), list(counted(body.takes, len(initial) + 2, "inputs of its body")[2:])
+    if len(body.gives) <= count:
+        raise ModelError(f"its body must give a condition and {count} values, got {len(body.gives)} outputs")
 
     def step(iteration: Dim, *carried: Value) -> Step:
         counter, running = (
@@ -45,7 +49,7 @@ def loop(b: GraphBuilder, node: Node, trips: Item, condition: Item, *initial: It
         stacked = [as_tensor(item, "a scan output") for item in results[count:]]
         return Step(_crossing(b, results[:count], kinds), stacked, condition is None or as_tensor(go, "the condition"))
 
-    limit = None if trips is None else b.dims(as_tensor(trips, "the trip count"))[0]
+    limit = None if trips is None else b.one_dim(as_tensor(trips, "the trip count"), "the trip count")
     if isinstance(limit, int) and limit >= MAX_SIZE:  # exporters' way to write a while loop
         limit = None
     go = condition is None or as_tensor(condition, "the condition")
@@ -58,6 +62,7 @@ def _scanned(
 ) -> list[Value]:
     """The last states, then the stacked outputs, of running `body` along the first axis of the inputs."""
     with b.rules() as rules:
+        rules.require(all(x.rank for x in inputs), "a scalar cannot be scanned")
         for x in inputs[1:]:
             rules.equal(inputs[0].shape[0], x.shape[0], "the lengths of the scanned inputs")
 
@@ -69,29 +74,39 @@ def _scanned(
 
 
 def _directed(b: GraphBuilder, values: Sequence[Value], backwards: Sequence[int] | None) -> list[Value]:
-    return [b.flip(x, 0) if back else x for x, back in zip(values, backwards or [0] * len(values), strict=True)]
+    backwards = counted(backwards or [0] * len(values), len(values), "directions")
+    return [b.flip(x, 0) if back else x for x, back in zip(values, backwards, strict=True)]
+
+
+def _state_count(node: Node, given: Sequence[Value]) -> int:
+    if node["num_scan_inputs"] > len(given):
+        raise ModelError(f"num_scan_inputs is {node['num_scan_inputs']}, but it has {len(given)} inputs")
+    return len(given) - int(node["num_scan_inputs"])
 
 
 @operator("Scan")
-def scan(b: GraphBuilder, node: Node, *given: Value) -> tuple[Value, ...]:
+def scan(b: GraphBuilder, node: Node, first: Value | None = None, *others: Value) -> tuple[Value, ...]:
     if node.version < 9:
-        return _batched_scan(b, node, *given)
-    count = len(given) - node["num_scan_inputs"]
-    axes = node.get("scan_input_axes") or [0] * (len(given) - count)
+        return _batched_scan(b, node, first, *others)
+    given = (required(first, 0), *others)
+    count = _state_count(node, given)
+    axes = counted(node.get("scan_input_axes") or [0] * (len(given) - count), len(given) - count, "scanned axes")
     inputs = [b.move_axis(x, axis, 0) for x, axis in zip(given[count:], axes, strict=True)]
     results = _scanned(b, node["body"], given[:count], _directed(b, inputs, node.get("scan_input_directions")))
     outputs = _directed(b, results[count:], node.get("scan_output_directions"))
-    axes = node.get("scan_output_axes") or [0] * len(outputs)
+    axes = counted(node.get("scan_output_axes") or [0] * len(outputs), len(outputs), "axes of the outputs")
     return *results[:count], *(b.move_axis(x, 0, axis) for x, axis in zip(outputs, axes, strict=True))
 
 
 def _batched_scan(b: GraphBuilder, node: Node, lengths: Value | None, *given: Value) -> tuple[Value, ...]:
     """Opset 8 scans axis 1 for each index of axis 0, and pads the outputs of short sequences."""
-    count = len(given) - node["num_scan_inputs"]
+    count = _state_count(node, given)
+    for x in given[count:]:
+        check_shape(x, "2+", "a scanned input")
 
     def one(*row: Value) -> list[Value]:
         longest = row[count].shape[0]
-        (length,) = b.dims(row[-1], low=0) if lengths else (longest,)
+        length = b.one_dim(row[-1], "a sequence's length", low=0) if lengths else longest
         inputs = _directed(b, [b.narrow(x, 0, 0, length) for x in row[count : len(given)]], node.get("directions"))
         results = _scanned(b, node["body"], row[:count], inputs)
         padded = (b.pad(x, [0] * x.rank, [longest - length] + [0] * (x.rank - 1)) for x in results[count:])
@@ -105,7 +120,7 @@ def sequence_map(b: GraphBuilder, node: Node, first: Item, *others: Item) -> tup
     body: Subgraph = node["body"]
     inputs = [
         Boxed(x.value, x.kind.merged(kind)) if isinstance(x, Boxed) else x
-        for x, kind in zip((first, *others), body.takes, strict=True)
+        for x, kind in zip((first, *others), counted(body.takes, len(others) + 1, "inputs of its body"), strict=True)
     ]
 
     def mapped(index: Dim) -> list[Value]:

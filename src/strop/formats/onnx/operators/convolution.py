@@ -6,7 +6,7 @@ from dataclasses import replace
 from strop.builder import GraphBuilder, images
 from strop.builder.images import channels_first, channels_last, filter_size
 from strop.errors import ModelError
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, check_shape, counted, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -24,6 +24,10 @@ def stated_windows(node: Node, sizes: Sequence[int]) -> list[Window]:
     pads = (auto_pad(node) == "NOTSET" and node.get("pads")) or [0] * (2 * rank)
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
         raise ModelError(f"strides {strides}, dilations {dilations} and pads {pads} do not suit {rank} spatial axes")
+    if min(pads, default=0) < 0 or min(sizes, default=0) < 1:
+        raise ModelError(f"a window of size {list(sizes)} cannot have the pads {pads}")
+    if list(sizes) != (node.get("kernel_shape") or list(sizes)):
+        raise ModelError(f"kernel_shape is {node['kernel_shape']}, but the weights have a filter of {list(sizes)}")
     return [Window(*fields) for fields in zip(sizes, strides, dilations, pads, pads[rank:], strict=False)]
 
 
@@ -42,17 +46,23 @@ def convolved(b: GraphBuilder, node: Node, x: Value, weights: Value) -> Value:
     return b.convolve(x, b.transpose(weights, [*range(2, weights.rank), 1, 0]), windows, groups=node.get("group", 1))
 
 
-@operator("Conv")
+@operator("Conv", shapes="3+ 3+ 0|1")
 def conv(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     y = convolved(b, node, channels_last(b, x), weights)
     return channels_first(b, y + bias if bias else y)
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", shapes="3+ 3+ 0|1")
 def conv_transpose(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     sizes, groups, mode = filter_size(b, weights), node.get("group", 1), auto_pad(node)
     rank = len(sizes)
-    extras, wanted = node.get("output_padding") or [0] * rank, node.get("output_shape")
+    check_shape(x, str(weights.rank), "the input")
+    extras, wanted = (
+        counted(node.get("output_padding") or [0] * rank, rank, "output paddings"),
+        node.get("output_shape"),
+    )
+    if wanted and len(wanted) not in (rank, rank + 2):
+        raise ModelError(f"output_shape {wanted} does not suit {rank} spatial axes")
     windows = []
     for axis, (w, length, extra) in enumerate(zip(stated_windows(node, sizes), x.shape[2:], extras, strict=True)):
         if wanted or mode.startswith("SAME"):
@@ -67,7 +77,7 @@ def conv_transpose(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: 
     return channels_first(b, y + bias if bias else y)
 
 
-@operator("Col2Im")
+@operator("Col2Im", shapes="3 1 1")
 def columns_to_image(b: GraphBuilder, node: Node, x: Value, image_shape: Value, block_shape: Value) -> Value:
-    blocks = [int(size) for size in b.array(block_shape, "the block's shape")]
+    blocks = node.integers(block_shape, "the block's shape")
     return images.columns_to_image(b, x, b.dims(image_shape, low=0), stated_windows(node, blocks))

@@ -51,7 +51,7 @@ def arange(b: GraphBuilder, node: Node, start: Value, limit: Value, delta: Value
     return b.range(start, limit, delta) if is_integer(start.dtype) else real_range(b, start, limit, delta)
 
 
-@operator("EyeLike")
+@operator("EyeLike", shapes="2")
 def eye_like(b: GraphBuilder, node: Node, x: Value) -> Value:
     rows, columns = x.shape
     return b.cast(b.map("equal", b.iota(rows)[:, None] + node.get("k", 0), b.iota(columns)), chosen_type(node, x.dtype))
@@ -59,7 +59,8 @@ def eye_like(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("OneHot")
 def one_hot(b: GraphBuilder, node: Node, indices: Value, depth: Value, values: Value) -> Value:
-    (count,), axis = b.dims(b.cast(depth, I64), low=0), node.get("axis", -1)
+    count, axis = b.one_dim(b.cast(depth, I64), "the depth", low=0), node.get("axis", -1)
+    values = b.reshape(values, [2])
     indices = b.unsqueeze(b.cast(indices, I64), axis)
     if node.version >= 11:
         indices = b.where(indices < 0, indices + count, indices)

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 
 from strop.builder import GraphBuilder
+from strop.builder.movement import axis_of
 from strop.builder.rearranging import widened
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.onnx.proto import pb
 from strop.formats.onnx.registry import OPERATORS, Node, operator
 from strop.formats.onnx.tensors import element_type
 from strop.ir.graph import Value
@@ -103,7 +103,7 @@ def prelu(b: GraphBuilder, node: Node, x: Value, slope: Value) -> Value:
 
 @operator("Clip")
 def clip(b: GraphBuilder, node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    if node.version < 11:
+    if not (low or high):
         return b.clip(x, node.get("min"), node.get("max"))
     return b.clip(x, low and b.reshape(low, ()), high and b.reshape(high, ()))
 
@@ -112,7 +112,7 @@ def _aligned(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
     """Before opset 7, the second operand may start at any axis of the first."""
     if node.version >= 7 or not node.get("broadcast") or node.get("axis") is None:
         return y
-    return b.reshape(y, y.shape + (1,) * (x.rank - node["axis"] % max(x.rank, 1) - y.rank))
+    return b.reshape(y, y.shape + (1,) * (x.rank - axis_of(node["axis"], max(x.rank, 1)) - y.rank))
 
 
 @operator(*_BINARY, *_SWAPPED)
@@ -123,7 +123,7 @@ def binary(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
 
 @operator("Equal", python="on strings")
 def equal(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
-    if x.dtype == OBJECT:
+    if x.dtype == y.dtype == OBJECT:
         return b.callback("string_equal", [x, y], [(BOOL, b.broadcast_shape(x.shape, y.shape))])[0]
     return b.map("equal", x, _aligned(b, node, x, y))
 
@@ -172,7 +172,7 @@ def convert(b: GraphBuilder, node: Node, x: Value, dtype: DType) -> Value:
     """A cast that follows the node's `saturate` and `round_mode`."""
     if x.dtype == dtype:
         return x
-    if OBJECT in (x.dtype, dtype):
+    if OBJECT in (x.dtype, dtype) and "c" not in (x.dtype.kind, dtype.kind):
         return b.callback("string_cast", [x], [(dtype, x.shape)], {"dtype": dtype.name})[0]
     saturate = bool(node.get("saturate", 1))
     if dtype.name == "float8_e8m0fnu":
@@ -192,8 +192,7 @@ def _exponent(b: GraphBuilder, node: Node, x: Value, saturate: bool) -> Value:
 
 @operator("Cast", python="to and from strings")
 def cast(b: GraphBuilder, node: Node, x: Value) -> Value:
-    to = node["to"]
-    return convert(b, node, x, element_type(pb.TensorProto.DataType.Value(to) if isinstance(to, str) else to))
+    return convert(b, node, x, element_type(node["to"]))
 
 
 @operator("CastLike", python="to and from strings")

@@ -8,7 +8,7 @@ from strop.formats.onnx.operators.convolution import conv
 from strop.formats.onnx.operators.elementwise import activated
 from strop.formats.onnx.operators.linear import gemm
 from strop.formats.onnx.operators.normalization import layer_normalized
-from strop.formats.onnx.registry import Node, operator, required
+from strop.formats.onnx.registry import Node, counted, operator, required
 from strop.ir.graph import Value
 from strop.ir.types import I32
 
@@ -36,14 +36,14 @@ def quick_gelu(b: GraphBuilder, node: Node, x: Value) -> Value:
     return activated(b, replace(node, op="Swish", attributes={"alpha": node.get("alpha", 1.702)}), x)
 
 
-@operator("com.microsoft.FusedConv")
+@operator("com.microsoft.FusedConv", shapes="3+ 3+ 1")
 def fused_conv(
     b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None, residual: Value | None = None
 ) -> Value:
     y, parameters = conv(b, node, x, weights, bias), node.get("activation_params", [])
     y = y + residual if residual else y
     if node.get("activation") == "Clip":
-        return b.clip(y, *parameters)
+        return b.clip(y, *counted(parameters, 2, "bounds of a Clip"))
     attributes = dict(zip(("alpha", "beta"), parameters, strict=False))
     return activated(b, replace(node, op=node["activation"], attributes=attributes), y) if node.get("activation") else y
 
@@ -78,7 +78,7 @@ def skip_rms_norm(
     return skip_layer_norm(b, node, x, skip, scale, None, bias)
 
 
-@operator("com.microsoft.EmbedLayerNormalization")
+@operator("com.microsoft.EmbedLayerNormalization", shapes="2 2 2 2 2 * * 2 2")
 def embed_layer_norm(
     b: GraphBuilder,
     node: Node,

@@ -4,7 +4,7 @@ from strop.builder import GraphBuilder
 from strop.errors import UnsupportedError
 from strop.formats.onnx.operators.attention import attend, merge_heads, rotated, split_heads, window_masks, with_past
 from strop.formats.onnx.operators.quantized import Parameters, scaled_product
-from strop.formats.onnx.registry import Node, operator, required
+from strop.formats.onnx.registry import Node, counted, operator, required
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ir.types import I64
@@ -57,13 +57,14 @@ def _self_attention(
     b: GraphBuilder, node: Node, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> tuple[Value, Value]:
     _refuse(node, "do_rotary", "past_present_share_buffer")
-    q, k, v = (split_heads(b, x, node["num_heads"]) for x in b.split(projected, node.get("qkv_hidden_sizes") or 3, -1))
+    parts = counted(b.split(projected, node.get("qkv_hidden_sizes") or 3, -1), 3, "qkv_hidden_sizes")
+    q, k, v = (split_heads(b, x, node["num_heads"]) for x in parts)
     k, v = with_past(b, past and past[0], k), with_past(b, past and past[1], v)
     output, _ = _multi_head(b, node, q, k, v, mask, bias, past)
     return output, b.stack([k, v]) if node.wants(1) else k
 
 
-@operator("com.microsoft.Attention")
+@operator("com.microsoft.Attention", shapes="3 2 1 * 5")
 def attention(
     b: GraphBuilder,
     node: Node,
@@ -77,7 +78,7 @@ def attention(
     return _self_attention(b, node, x @ weights + bias if bias else x @ weights, mask, past, score_bias)
 
 
-@operator("com.microsoft.QAttention")
+@operator("com.microsoft.QAttention", shapes="3 2 1 * * * * * 5")
 def quantized_attention(
     b: GraphBuilder,
     node: Node,
@@ -95,7 +96,7 @@ def quantized_attention(
     return _self_attention(b, node, b.cast(projected, bias.dtype) + bias, mask, past, None)
 
 
-@operator("com.microsoft.MultiHeadAttention")
+@operator("com.microsoft.MultiHeadAttention", shapes="3+ 3+ 3+ 1 * * 4 4")
 def multi_head_attention(
     b: GraphBuilder,
     node: Node,
@@ -114,6 +115,7 @@ def multi_head_attention(
             parts += [b.move_axis(x[:, :, :, which], 2, 1) for which in range(3 if x is q else 2)]
         else:
             parts.append(x if x.rank == 4 else split_heads(b, x, heads))
+    counted(parts, 3, "queries, keys and values")
     if bias:
         biases = b.split(bias, [heads * x.shape[3] for x in parts])
         projected = 1 if k and k.rank == 4 else 3  # keys and values that come in heads have their bias already
@@ -134,7 +136,7 @@ def _cached(b: GraphBuilder, past: Value | None, new: Value, before: Value, tota
     return b.where((slot < before + steps)[:, None, :, None], kept, 0)
 
 
-@operator("com.microsoft.GroupQueryAttention")
+@operator("com.microsoft.GroupQueryAttention", shapes="3 3 3 4 4 * * 2 2 2")
 def group_query_attention(
     b: GraphBuilder,
     node: Node,

@@ -40,11 +40,11 @@ def fused_matmul(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
 
 
 @operator("Einsum")
-def einstein_sum(b: GraphBuilder, node: Node, *inputs: Value) -> Value:
-    return einsum(b, node["equation"], inputs)
+def einstein_sum(b: GraphBuilder, node: Node, first: Value, *others: Value) -> Value:
+    return einsum(b, node["equation"], [first, *others])
 
 
-@operator("Det")
+@operator("Det", shapes="2+")
 def determinant(b: GraphBuilder, node: Node, x: Value) -> Value:
     """Gaussian elimination with partial pivoting."""
     *batch, size, columns = x.shape

@@ -3,14 +3,15 @@
 import itertools
 
 from strop.builder import GraphBuilder, rearranging
-from strop.builder.movement import axis_of
+from strop.builder.movement import axis_of, distinct_axes
 from strop.errors import ModelError
 from strop.formats.onnx.containers import Item
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir import dims
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
 from strop.ir.types import I64, OBJECT
+from strop.ops.base import replaced
 from strop.ops.movement import PadMode
 
 _PAD_MODES: dict[str, PadMode] = {"constant": "constant", "reflect": "reflect", "edge": "edge", "wrap": "wrap"}
@@ -49,7 +50,7 @@ def squeeze(b: GraphBuilder, node: Node, x: Value, axes: Value | None = None) ->
 
 @operator("Unsqueeze")
 def unsqueeze(b: GraphBuilder, node: Node, x: Value, axes: Value | None = None) -> Value:
-    return b.unsqueeze(x, node.axes(axes) or [])
+    return b.unsqueeze(x, node["axes"] if axes is None else node.axes(axes) or [])
 
 
 @operator("Transpose")
@@ -65,8 +66,9 @@ def expand(b: GraphBuilder, node: Node, x: Value, shape: Value) -> Value:
 @operator("Tile")
 def tile(b: GraphBuilder, node: Node, x: Value, repeats: Value, axis: Value | None = None) -> Value:
     counts = b.dims(b.cast(repeats, I64), low=0)
-    if chosen := node.axes(axis, "axis"):  # opset 1 repeats along one axis
-        counts = tuple(counts[0] if i == axis_of(chosen[0], x.rank) else 1 for i in range(x.rank))
+    if axis:  # opset 1 repeats along one axis
+        (chosen,) = counted(node.integers(b.cast(axis, I64), "the input 'axis'"), 1, "axes")
+        counts = replaced((1,) * x.rank, axis_of(chosen, x.rank), *counted(counts, 1, "repeats"))
     return b.tile(x, counts)
 
 
@@ -82,8 +84,10 @@ def concat(b: GraphBuilder, node: Node, first: Value, *others: Value) -> Value:
 def split(b: GraphBuilder, node: Node, x: Value, parts: Value | None = None) -> tuple[Value, ...]:
     axis = axis_of(node.get("axis", 0), x.rank)
     if node.get("split") or (parts and parts.size != 0):
-        return tuple(b.split(x, node.sizes(parts and b.cast(parts, I64), "split", low=0), axis))
-    count, size = len(node.outputs), x.shape[axis]
+        sizes = node.sizes(parts and b.cast(parts, I64), "split", low=0)
+        return tuple(b.split(x, counted(sizes, len(node.outputs), "sizes"), axis))
+    count, size = len(counted(node.outputs, node.get("num_outputs", len(node.outputs)), "outputs")), x.shape[axis]
+    b.budget.foresee(count)
     if node.version < 18:
         return tuple(b.split(x, count, axis))
     ends = [dims.minimum(dims.ceildiv(size, count) * i, size) for i in range(count)]
@@ -102,7 +106,10 @@ def slice_(
 ) -> Value:
     firsts, lasts = node.sizes(starts, "starts"), node.sizes(ends, "ends")
     strides = b.dims(steps) if steps else (1,) * len(firsts)
-    for axis, start, end, step in zip(node.axes(axes) or range(len(firsts)), firsts, lasts, strides, strict=True):
+    chosen = distinct_axes(node.axes(axes) or range(len(firsts)), x.rank)
+    if not len(chosen) == len(firsts) == len(lasts) == len(strides):
+        raise ModelError("its starts, ends, axes and steps must have one length")
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         if not dims.at_least(step, 0):  # unlike Python, ONNX moves a start before the axis to its first element
             start = dims.maximum(start, -x.shape[axis])
         x = b.slice(x, axis, start, end, step)
@@ -123,7 +130,7 @@ def pad(
     axes: Value | None = None,
 ) -> Value:
     amounts = node.sizes(pads, "paddings" if "paddings" in node.attributes else "pads")
-    chosen = [axis_of(axis, x.rank) for axis in node.axes(axes) or range(x.rank)]
+    chosen = distinct_axes(node.axes(axes) or range(x.rank), x.rank)
     if len(amounts) != 2 * len(chosen):
         raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} pads, got {len(amounts)}")
     sides = [dict(zip(chosen, side, strict=False)) for side in (amounts, amounts[len(chosen) :])]
@@ -142,22 +149,21 @@ def pad(
 def center_crop_pad(b: GraphBuilder, node: Node, x: Value, shape: Value) -> Value:
     before: list[Dim] = [0] * x.rank
     after = before.copy()
-    for axis, size in zip(node.get("axes", range(x.rank)), b.dims(shape, low=0), strict=True):
+    axes = distinct_axes(node.get("axes", range(x.rank)), x.rank)
+    for axis, size in zip(axes, counted(b.dims(shape, low=0), len(axes), "sizes"), strict=True):
         gap = size - x.shape[axis]
         before[axis] = dims.maximum(gap, 0) // 2 - dims.maximum(-gap, 0) // 2
         after[axis] = gap - before[axis]
     return b.pad(x, before, after, fill=zero_of(b, x))
 
 
-@operator("DepthToSpace", "SpaceToDepth")
+@operator("DepthToSpace", "SpaceToDepth", shapes="4")
 def move_blocks(b: GraphBuilder, node: Node, x: Value) -> Value:
     move = rearranging.depth_to_space if node.op == "DepthToSpace" else rearranging.space_to_depth
-    if x.rank != 4:
-        raise ModelError(f"the input must be a batch of images, got {x.type}")
     return move(b, x, node["blocksize"], blocks_first=node.keyword("mode", "DCR", "CRD") == "DCR")
 
 
-@operator("Trilu", "com.microsoft.Trilu")
+@operator("Trilu", "com.microsoft.Trilu", shapes="2+")
 def triangle(b: GraphBuilder, node: Node, x: Value, k: Value | None = None) -> Value:
     diagonal, limit = b.positions(x.shape, -1) - b.positions(x.shape, -2), b.reshape(k, ()) if k else 0
     return b.where(diagonal >= limit if node.get("upper", 1) else diagonal <= limit, x, zero_of(b, x))

@@ -4,6 +4,7 @@ from strop.builder import GraphBuilder
 from strop.builder.images import neighbourhood_sums
 from strop.builder.movement import axis_of
 from strop.builder.rearranging import widened
+from strop.errors import ModelError
 from strop.formats.onnx.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ir.types import F32
@@ -13,6 +14,8 @@ _EPSILON = 1e-5
 
 def _per_channel(b: GraphBuilder, parameter: Value, x: Value) -> Value:
     """Lined up from axis 1 of x. Before opset 9, a batch norm may have a parameter for each position too."""
+    if parameter.rank > max(x.rank - 1, 1):
+        raise ModelError(f"{parameter.type} does not hold a number for each channel of {x.type}")
     return b.reshape(b.cast(parameter, x.dtype), parameter.shape + (1,) * (x.rank - 1 - parameter.rank))
 
 
@@ -36,13 +39,13 @@ def batch_norm(
     return b.cast(wide * factor + (bias - mean * factor), x.dtype), *statistics
 
 
-@operator("InstanceNormalization")
+@operator("InstanceNormalization", shapes="3+ 1 1")
 def instance_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     y = b.normalize(widened(b, x), range(2, x.rank), epsilon=node.get("epsilon", _EPSILON))
     return b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
-@operator("GroupNormalization")
+@operator("GroupNormalization", shapes="2+ 1 1")
 def group_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     (batch, channels, *space), groups = x.shape, node["num_groups"]
     y = b.reshape(widened(b, x), [batch, groups, channels // groups, *space])
@@ -95,7 +98,7 @@ def mean_variance_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     return b.cast(y, x.dtype)
 
 
-@operator("LRN")
+@operator("LRN", shapes="2+")
 def local_response_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     wide, size = b.move_axis(widened(b, x), 1, -1), node["size"]
     total = neighbourhood_sums(b, wide * wide, -1, size)

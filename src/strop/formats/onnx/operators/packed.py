@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from strop.builder import GraphBuilder
+from strop.errors import ModelError
 from strop.formats.onnx.operators.creation import chosen_type
 from strop.formats.onnx.registry import Node, operator
-from strop.ir.dims import product
 from strop.ir.graph import Value
-from strop.ir.types import F16, F32, I8, I32, U16
+from strop.ir.types import F16, F32, I8, I32, U8, U16
 
 _BLOCK = 32
 _NONLINEAR_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
@@ -59,5 +59,7 @@ _LAYOUTS: dict[str, tuple[int, Callable[[GraphBuilder, Value], Value]]] = {
 @operator("DequantizePacked")
 def dequantize_packed(b: GraphBuilder, node: Node, x: Value) -> Value:
     size, decode = node.choice("format", None, _LAYOUTS)
-    real = decode(b, b.reshape(x, [product(node["shape"]) // _BLOCK, size]))
+    if x.dtype != U8:
+        raise ModelError(f"packed weights must be uint8, got {x.dtype.name}")
+    real = decode(b, b.reshape(x, [b.stated_size(node["shape"], F32, "the result") // _BLOCK, size]))
     return b.cast(b.reshape(real, node["shape"]), chosen_type(node, F32, "output_dtype"))

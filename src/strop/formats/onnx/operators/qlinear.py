@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from strop.builder import GraphBuilder
 from strop.builder.images import channels_first, channels_last
+from strop.errors import ModelError
 from strop.formats.onnx.operators.convolution import convolved
 from strop.formats.onnx.operators.elementwise import scaled
 from strop.formats.onnx.operators.linear import transposed
 from strop.formats.onnx.operators.pooling import averaged
 from strop.formats.onnx.operators.quantized import Parameters, dequantized, quantized
 from strop.formats.onnx.operators.reduction import reduce, softmax
-from strop.formats.onnx.registry import Node, operator, required
+from strop.formats.onnx.registry import Node, counted, operator, required
 from strop.ir.graph import Value
 from strop.ir.types import F32, is_integer
 
@@ -136,6 +137,8 @@ def unary(
 
 
 def _from_triples(b: GraphBuilder, inputs: tuple[Value, ...]) -> list[Value]:
+    if not inputs or len(inputs) % 3:
+        raise ModelError("each tensor must be followed by its scale and its zero point")
     triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
     return [dequantized(b, x, Parameters(scale, zero)) for x, scale, zero in triples]
 
@@ -148,5 +151,6 @@ def concat(b: GraphBuilder, node: Node, scale: Value, zero: Value, *inputs: Valu
 
 @operator("com.microsoft.QLinearWhere")
 def where(b: GraphBuilder, node: Node, condition: Value, *inputs: Value) -> Value:
+    counted(inputs, 8, "inputs after the condition")
     (x, y), (scale, zero) = _from_triples(b, inputs[:6]), inputs[6:]
     return quantized(b, b.where(condition, x, y), Parameters(scale, zero), zero.dtype)

@@ -20,6 +20,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import F32, F64, I32, U8, DType, Quantization, dtype_named, integer_range, is_integer
+from strop.ops.base import NUMBER, Rules
 from strop.ops.quantized import Reinterpret
 
 
@@ -32,12 +33,18 @@ class Parameters:
     axis: int = -1
     block: int = 0
 
+    def __post_init__(self) -> None:
+        for x in filter(None, (self.scale, self.zero)):
+            Rules().category(x.type, NUMBER, "a scale or a zero point")
+
     def as_type(self, x: Value, dtype: DType) -> Quantization | None:
         scale, zero = self.scale.data, self.zero.data if self.zero else 0
         if scale is None or zero is None or not is_integer(dtype) or (self.zero and not is_integer(self.zero.dtype)):
             return None
         if scale.size == 1 and (not self.zero or self.zero.size == 1):
             return Quantization.of(scale, zero)
+        if self.zero and self.zero.shape != scale.shape and 1 not in (self.zero.size, scale.size):
+            raise ModelError(f"the zero points {self.zero.type} do not suit the scales {self.scale.type}")
         axis = axis_of(self.axis, x.rank)
         if dims.known(x.shape if self.block else [x.shape[axis]]) is None or (scale.ndim > 1 and not self.block):
             return None
@@ -62,6 +69,8 @@ def dequantized(b: GraphBuilder, x: Value, p: Parameters) -> Value:
 
 def quantized(b: GraphBuilder, x: Value, p: Parameters, dtype: DType, precision: DType = F32) -> Value:
     """Plain integers. `precision` is that of the division."""
+    if not is_integer(dtype):
+        raise UnsupportedError(f"its quantized result must be integers, got {dtype.name}")
     if precision == F32 and (quantization := p.as_type(x, dtype)):
         return b.reinterpret(b.quantize(x, dtype, quantization), None)
     steps = b.cast(b.map("round", _steps(b, x, p, precision)), F32 if dtype.itemsize < 4 else F64)
@@ -163,10 +172,12 @@ def matmul_integer_to_float(
     return y + bias if bias else y
 
 
+def _bits(node: Node) -> int:
+    return node.choice("bits", 4, {bits: bits for bits in (2, 4, 8)})
+
+
 def _fields(b: GraphBuilder, packed: Value, bits: int, count: Dim) -> Value:
     """The first `count` unsigned fields of the bytes along the last axis, lowest bits first."""
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"weights must have 2, 4 or 8 bits, got {bits}")
     if packed.dtype != U8:
         raise ModelError(f"packed weights must be uint8, got {packed.dtype.name}")
     fields = (packed[..., None] >> list(range(0, 8, bits))) & (2**bits - 1)
@@ -186,7 +197,7 @@ def matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     node.choice("weight_prepacked", 0, {0: None})
-    columns, bits, block = node["N"], node.get("bits", 4), node["block_size"]
+    columns, bits, block = node["N"], _bits(node), node["block_size"]
     stored = _fields(b, b.reshape(packed, [columns, -1]), bits, node["K"])
     scales = b.reshape(scales, [columns, -1])
     zeros = b.reshape(zeros, [columns, -1]) if zeros else b.expand(b.tensor(2 ** (bits - 1), I32), scales.shape)
@@ -199,12 +210,12 @@ def matmul_n_bits(
     return y + bias if bias else y
 
 
-@operator("com.microsoft.GatherBlockQuantized")
+@operator("com.microsoft.GatherBlockQuantized", shapes="1+ * 1+ 1+")
 def gather_block_quantized(
     b: GraphBuilder, node: Node, table: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:
     if table.dtype == U8:
-        bits = node.get("bits", 4)
+        bits = _bits(node)
         table = _fields(b, table, bits, table.shape[-1] * (8 // bits))
         zeros = _fields(b, zeros, bits, scales.shape[-1]) if zeros else b.tensor(2 ** (bits - 1))
     real = dequantized(b, table, Parameters(scales, zeros, node.get("quantize_axis", 1), node.get("block_size", 128)))

@@ -23,12 +23,12 @@ def bernoulli(b: GraphBuilder, node: Node, probability: Value) -> Value:
     return b.cast(b.random_uniform(wide.shape, wide.dtype) < wide, chosen_type(node, probability.dtype))
 
 
-@operator("Multinomial")
+@operator("Multinomial", shapes="2")
 def multinomial(b: GraphBuilder, node: Node, logits: Value) -> Value:
     return b.cast(b.random_choice(logits, node.get("sample_size", 1)), chosen_type(node, I32))
 
 
-@operator("Dropout")
+@operator("Dropout", shapes="* one one")
 def dropout(
     b: GraphBuilder, node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> tuple[Value, Value]:

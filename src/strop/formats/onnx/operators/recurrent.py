@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM: one product for the inputs of all steps, then a loop with one recurrent product a step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,11 +8,11 @@ from functools import partial
 from strop.builder import GraphBuilder
 from strop.builder.rearranging import widened
 from strop.builder.recurrent import Cell, Function, gru_cell, unrolled
-from strop.errors import UnsupportedError
+from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.operators.elementwise import activated
 from strop.formats.onnx.operators.linear import transposed
 from strop.formats.onnx.operators.quantized import dynamic_product
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 
@@ -45,7 +46,9 @@ def _activations(b: GraphBuilder, node: Node, *defaults: str) -> Iterator[list[F
 
 
 def _clipped(b: GraphBuilder, node: Node, x: Value) -> Value:
-    return b.clip(x, -node["clip"], node["clip"]) if "clip" in node.attributes else x
+    if not (limit := node.get("clip", math.inf)) > 0:
+        raise ModelError(f"clip must be positive, got {limit}")
+    return b.clip(x, -limit, limit) if limit < math.inf else x
 
 
 def _time_first(b: GraphBuilder, node: Node, x: Value) -> Value:
@@ -65,12 +68,16 @@ def _run(
     b: GraphBuilder,
     node: Node,
     x: Value,
+    r: Value,
     hidden: Dim,
     directions: Sequence[_Direction],
     lengths: Value | None,
     initial: Sequence[Value | None],
 ) -> tuple[Value, ...]:
     """All outputs, then each last state."""
+    with b.rules() as rules:
+        rules.equal(hidden, node.get("hidden_size", hidden), "hidden_size and the size of the recurrent weights")
+        rules.equal(r.shape[0], len(directions), "the numbers of directions and of sets of weights")
 
     def one_way(index: int, direction: _Direction, backwards: bool) -> list[Value]:
         zero = b.tensor(0, direction.gates.dtype)
@@ -85,7 +92,7 @@ def _run(
     return b.move_axis(y, 2, 0) if node.get("layout") else y, *(_time_first(b, node, b.stack(s)) for s in states)
 
 
-@operator("RNN")
+@operator("RNN", shapes="3 3 3 2 1 3")
 def rnn(
     b: GraphBuilder,
     node: Node,
@@ -101,10 +108,10 @@ def rnn(
         return _Direction(gates, lambda given, h: [f(_clipped(b, node, given + _project(b, h, weights)))])
 
     directions = [direction(d, *functions) for d, functions in enumerate(_activations(b, node, "Tanh"))]
-    return _run(b, node, x, r.shape[2], directions, lengths, [initial])
+    return _run(b, node, x, r, r.shape[2], directions, lengths, [initial])
 
 
-@operator("GRU")
+@operator("GRU", shapes="3 3 3 2 1 3")
 def gru(
     b: GraphBuilder,
     node: Node,
@@ -125,10 +132,10 @@ def gru(
 
     reset_last = bool(node.get("linear_before_reset"))
     directions = [direction(d, *functions) for d, functions in enumerate(_activations(b, node, "Sigmoid", "Tanh"))]
-    return _run(b, node, x, r.shape[2], directions, lengths, [initial])
+    return _run(b, node, x, r, r.shape[2], directions, lengths, [initial])
 
 
-@operator("LSTM", "com.microsoft.DynamicQuantizeLSTM")
+@operator("LSTM", "com.microsoft.DynamicQuantizeLSTM", shapes="3 3 3 2 1 3 3 2")
 def lstm(
     b: GraphBuilder,
     node: Node,
@@ -143,6 +150,7 @@ def lstm(
     *quantization: Value,
 ) -> tuple[Value, ...]:
     """The quantized form has transposed integer weights, and ends with the scale and zero point of each."""
+    counted(quantization, 0 if node.op == "LSTM" else 4, "scales and zero points")
 
     def product(weights: Value, parameters: Sequence[Value], d: int) -> Function:
         matrix, own = weights[d], [parameter[d] for parameter in parameters]
@@ -166,4 +174,4 @@ def lstm(
 
     activations = _activations(b, node, "Sigmoid", "Tanh", "Tanh")
     directions = [direction(d, *functions) for d, functions in enumerate(activations)]
-    return _run(b, node, x, r.shape[1 if quantization else 2], directions, lengths, [initial_h, initial_c])
+    return _run(b, node, x, r, r.shape[1 if quantization else 2], directions, lengths, [initial_h, initial_c])

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from strop.builder import GraphBuilder
 from strop.builder.movement import axes_of
 from strop.builder.rearranging import widened
-from strop.errors import ModelError
 from strop.formats.onnx.operators.movement import flattened
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.graph import Value
 from strop.ir.types import F64, is_float
 
@@ -52,8 +51,7 @@ def arg_reduce(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("CumSum", "CumProd")
 def cumulate(b: GraphBuilder, node: Node, x: Value, axis: Value) -> Value:
-    if len(axes := node.axes(axis, "axis") or []) != 1:
-        raise ModelError(f"it needs one axis, got {axes}")
+    axes = counted(node.integers(axis, "the input 'axis'"), 1, "axes")
     exclusive, reverse = bool(node.get("exclusive")), bool(node.get("reverse"))
     return b.cumulate("add" if node.op == "CumSum" else "mul", x, axes[0], exclusive=exclusive, reverse=reverse)
 

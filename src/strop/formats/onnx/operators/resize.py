@@ -1,13 +1,13 @@
 """Resize and Upsample."""
 
 from strop.builder import GraphBuilder, resizing
-from strop.builder.movement import axis_of
+from strop.builder.movement import distinct_axes
 from strop.builder.resizing import Change, Method
 from strop.errors import ModelError
 from strop.formats.onnx.registry import Node, operator, required
 from strop.ir import dims
 from strop.ir.graph import Value
-from strop.ir.types import F64, I64
+from strop.ir.types import F32, F64, I64
 from strop.ops.indexing import Combine
 
 _CROP = "tf_crop_and_resize"
@@ -47,9 +47,9 @@ def resize(
     scales: Value | None = None,
     sizes: Value | None = None,
 ) -> Value:
-    axes, how = [axis_of(axis, x.rank) for axis in node.get("axes", range(x.rank))], _method(node)
+    axes, how = distinct_axes(node.get("axes", range(x.rank)), x.rank), _method(node)
     if node.version < 11:  # the scales were the second input, and before that attributes
-        scales = roi or b.constant(node.get("scales") or [1, 1, node["height_scale"], node["width_scale"]])
+        scales = roi or b.constant(node.get("scales") or [1, 1, node["height_scale"], node["width_scale"]], F32)
     if sizes and sizes.size != 0:
         changes = _by_sizes(b, node, x, axes, sizes)
     elif scales and scales.size != 0:
@@ -62,6 +62,7 @@ def resize(
 
 
 def _cropped(b: GraphBuilder, x: Value, how: Method, changes: list[Change], roi: Value, fill: float) -> Value:
+    roi = b.reshape(roi, [2 * len(changes)])
     y, outside = resizing.for_blending(b, x, how), b.tensor(False)
     for i, c in enumerate(changes):
         start, end, last = b.cast(roi[i], F64), b.cast(roi[len(changes) + i], F64), x.shape[c.axis] - 1

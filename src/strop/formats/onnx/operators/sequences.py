@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
-from strop.errors import ModelError
+from strop.errors import InputError, ModelError
 from strop.formats.onnx.containers import BOX, Boxed, Item, Kind, as_tensor, boxed
 from strop.formats.onnx.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, I64
+from strop.ops.objects import place_in_sequence
 
 _DYNAMIC = "where the structure is known only at run time"
 
@@ -24,9 +25,10 @@ def _sequence(item: Item) -> list[Value] | Boxed:
 def _known_position(position: Value, length: int, highest: int) -> int | None:
     if position.data is None:
         return None
-    if not -length <= (index := int(position.data.item())) <= highest:
-        raise ModelError(f"position {index} is outside a sequence of {length}")
-    return index
+    try:
+        return place_in_sequence(position.data, length, highest)
+    except InputError as error:
+        raise ModelError(str(error)) from None
 
 
 def length_of(b: GraphBuilder, sequence: Item) -> Dim:
@@ -87,19 +89,20 @@ def erase(b: GraphBuilder, node: Node, sequence: Item, position: Item) -> Item:
     return Boxed(b.callback("sequence_erase", [box.value, place], [BOX])[0], box.kind)
 
 
-@operator("SplitToSequence", python=_DYNAMIC)
+@operator("SplitToSequence", python=_DYNAMIC, shapes="1+ 0|1")
 def split_to_sequence(b: GraphBuilder, node: Node, x: Value, split: Value | None = None) -> Item:
     axis, keep = axis_of(node.get("axis", 0), x.rank), bool(split or node.get("keepdims", 1))
     size, split = x.shape[axis], split or b.tensor(1)
     if split.rank and isinstance(split.size, int):
         return b.split(x, b.dims(split, low=0), axis)
     if not split.rank:
-        (chunk,) = b.dims(split, low=1)
+        chunk = b.one_dim(split, "the size of a part", low=1)
         if isinstance(count := dims.ceildiv(size, chunk), int):
+            b.budget.foresee(count)
             parts = b.split(x, [dims.minimum(chunk, size - i * chunk) for i in range(count)], axis)
             return parts if keep else [b.squeeze(part, axis) for part in parts]
         split = b.clip(size - b.iota(count) * chunk, high=chunk)
-    (box,) = b.callback("sequence_split", [x, split], [BOX], {"axis": axis, "keep": keep})
+    (box,) = b.callback("sequence_split", [x, b.cast(split, I64)], [BOX], {"axis": axis, "keep": keep})
     return Boxed(box, Kind(x.dtype, x.rank - (not keep), sequence=True))
 
 

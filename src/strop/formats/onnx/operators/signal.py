@@ -3,26 +3,28 @@
 from strop.builder import GraphBuilder, fourier
 from strop.builder.movement import axis_of
 from strop.formats.onnx.operators.creation import chosen_type
-from strop.formats.onnx.registry import Node, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.graph import Value
 from strop.ir.types import F32, F64, I64
 
 
-@operator("DFT")
+@operator("DFT", shapes="2+")
 def dft(b: GraphBuilder, node: Node, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
-    (chosen,) = [node.get("axis", 1)] if node.version < 20 else node.axes(axis, "axis") or [-2]
+    stated = node.get("axis", 1 if node.version < 20 else -2)
+    (chosen,) = counted(node.integers(axis, "the input 'axis'"), 1, "axes") if axis else [stated]
     inverse, onesided, chosen = bool(node.get("inverse")), bool(node.get("onesided")), axis_of(chosen, x.rank)
     given = x.shape[chosen]
-    (size,) = b.dims(length, low=1) if length else (2 * (given - 1) if inverse and onesided else given,)
+    size = b.one_dim(length, "the length", low=1) if length else 2 * (given - 1) if inverse and onesided else given
     return b.cast(fourier.along_axis(b, x, chosen, size, inverse=inverse, onesided=onesided), x.dtype)
 
 
-@operator("STFT")
+@operator("STFT", shapes="2|3 * 1")
 def stft(
     b: GraphBuilder, node: Node, x: Value, step: Value, window: Value | None = None, length: Value | None = None
 ) -> Value:
     signal = x if x.rank == 3 else x[..., None]
-    (hop,), (size,) = b.dims(step, low=1), window.shape if window else b.dims(length, low=1) if length else x.shape[1:2]
+    hop = b.one_dim(step, "the step", low=1)
+    size = window.size if window else b.one_dim(length, "the length", low=1) if length else x.shape[1]
     starts = b.iota((x.shape[1] - size) // hop + 1)[:, None] * hop
     frames = b.cast(b.gather(signal, starts + b.iota(size), 1), F64)
     frames = frames * b.cast(window, F64)[:, None] if window else frames
@@ -35,7 +37,7 @@ def stft(
 def mel_weights(
     b: GraphBuilder, node: Node, bands: Value, length: Value, rate: Value, low: Value, high: Value
 ) -> Value:
-    (count,), (size,) = b.dims(bands, low=0), b.dims(length, low=0)
+    count, size = b.one_dim(bands, "the number of bands", low=0), b.one_dim(length, "the length", low=0)
     # Mels are proportional to log(1 + hertz / 700).
     first, last = (b.map("log1p", b.reshape(b.cast(hertz, F64), ()) / 700) for hertz in (low, high))
     edges = b.map("expm1", b.iota(count + 2, F64) * (last - first) / (count + 2) + first) * 700

@@ -12,7 +12,7 @@ from strop.ir.dims import Dim, known
 from strop.ir.graph import Value
 from strop.ir.types import Array
 from strop.ops.base import Op
-from strop.ops.interpreter import compute
+from strop.ops.foreign import Callback
 
 
 def _values(items: Sequence[Item]) -> list[Value]:
@@ -102,9 +102,12 @@ def _var_handle(b: GraphBuilder, n: Node) -> Handle:
 
 def _evaluated(b: GraphBuilder, x: Value) -> Array:
     """A constant that the builder left unfolded, for being large or quantized."""
-    if x.data is not None or not isinstance(op := x.op, Op) or op.graphs or known(x.shape) is None:
+    op, shape = x.op, known(x.shape)
+    if not isinstance(op, Op) or op.graphs or isinstance(op, Callback) or shape is None or any(op.dims()):
         return b.array(x, "a variable's first value")
-    return compute(op, [_evaluated(b, operand) for operand in x.operands], [x.type])[0]
+    with b.nested():
+        arrays = [_evaluated(b, operand) for operand in x.operands]
+    return b.evaluated(op, arrays, x.type, shape)
 
 
 @lowers("ASSIGN_VARIABLE")

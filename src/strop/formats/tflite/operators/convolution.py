@@ -78,7 +78,7 @@ def _transposed(b: GraphBuilder, n: Node) -> Value:
     planar = n.operator.name == "TRANSPOSE_CONV"
     order = [1, 2, 3, 0] if planar else [0, 1, 2, 4, 3]
     x, weights = n.ranked(2, len(order)), rearranged(b, n.ranked(1, len(order)), order)
-    lengths = n.dims(0, x.rank)[1:-1]
+    lengths = n.dims(0, x.rank, low=-1)[1:-1]
     windows = cropping(_windows(n, weights.shape[:-2], lengths, dilated=not planar), x, lengths)
     product = partial(b.convolve_transposed, windows=windows)
     if is_hybrid(x, weights):

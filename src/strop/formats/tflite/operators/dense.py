@@ -1,7 +1,6 @@
 """Matrix products."""
 
 from strop.builder import GraphBuilder
-from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import activated, biased, multiplied, plain, rearranged
 from strop.formats.tflite.registry import Node, lowers
 from strop.ir.graph import Value
@@ -33,11 +32,9 @@ def _fully_connected(b: GraphBuilder, n: Node) -> list[Value]:
 @lowers("BATCH_MATMUL")
 def _batch_matmul(b: GraphBuilder, n: Node) -> Value:
     def oriented(x: Value, adjoint: bool) -> Value:
-        if x.rank < 2:
-            raise ModelError(f"{x.type} is not a stack of matrices")
         return rearranged(b, x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if adjoint else x
 
-    x, y = oriented(n[0], n.options["adjointLhs"]), oriented(n[1], n.options["adjointRhs"])
+    x, y = oriented(n.at_least(0, 2), n.options["adjointLhs"]), oriented(n.at_least(1, 2), n.options["adjointRhs"])
     if x.dtype == I8 and is_integer(y.dtype) and n.output.dtype == I32:
         left, right = (b.cast(plain(b, v), I32) - (v.quantization.zero_point if v.quantization else 0) for v in (x, y))
         return left @ right

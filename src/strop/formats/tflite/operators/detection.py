@@ -6,11 +6,12 @@ from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.errors import ModelError
 from strop.formats.tflite.registry import Node, lowers
-from strop.ir.dims import Dim, maximum, minimum
+from strop.ir.dims import MAX_SIZE, Dim, maximum, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I32
 
-_REQUIRED = ("max_detections", "max_classes_per_detection", "nms_score_threshold", "nms_iou_threshold", "num_classes")
+_COUNTS = ("max_detections", "max_classes_per_detection", "num_classes", "detections_per_class")
+_THRESHOLDS = ("nms_score_threshold", "nms_iou_threshold")
 _SCALES = ("y_scale", "x_scale", "h_scale", "w_scale")
 
 
@@ -68,14 +69,16 @@ def _best(b: GraphBuilder, boxes: Value, scores: Value, limits: tuple[float, flo
 def _detection_post_process(b: GraphBuilder, n: Node) -> list[Value]:
     """Boxes, classes, scores and their number. The fast kind suppresses once, by each anchor's best score."""
     options = {"detections_per_class": 100, "use_regular_nms": False, **n.attributes}
-    if missing := [name for name in (*_REQUIRED, *_SCALES) if not isinstance(options.get(name), int | float)]:
+    if missing := [name for name in (*_COUNTS, *_THRESHOLDS, *_SCALES) if type(options.get(name)) not in (int, float)]:
         raise ModelError(f"its options lack {', '.join(missing)}")
-    most, per_box, classes = (int(options[name]) for name in (*_REQUIRED[:2], "num_classes"))
-    thresholds = float(options["nms_score_threshold"]), float(options["nms_iou_threshold"])
+    if wrong := [f"{name} = {options[name]}" for name in _COUNTS if not 0 <= options[name] <= MAX_SIZE]:
+        raise ModelError(f"it cannot have {', '.join(wrong)}")
+    most, per_box, classes, per_class = (int(options[name]) for name in _COUNTS)
+    thresholds = float(options[_THRESHOLDS[0]]), float(options[_THRESHOLDS[1]])
     boxes = _decoded(b, n.ranked(0, 3), b.dequantize(n.ranked(2, 2)), [options[name] for name in _SCALES])
     scores = b.dequantize(b.narrow(n.ranked(1, 3), 2, n[1].shape[2] - classes, classes))  # without the background
     if options["use_regular_nms"]:
-        limits = (*thresholds, min(most, int(options["detections_per_class"])))
+        limits = (*thresholds, min(most, per_class))
         best, labels, anchors = _best(b, boxes, b.transpose(scores, [0, 2, 1]), limits, most)
         top, labels, room = best[..., None], labels[..., None], (most * per_box, 1)
     else:

@@ -1,6 +1,5 @@
 """Operators on each element alone: arithmetic, activations, comparisons and changes of type."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -44,6 +43,7 @@ def _squared(x: Value) -> Value:
 
 
 _COMPOSED: dict[str, Lower] = {
+    "ADD_N": lambda b, n: b.add_n(n.inputs),
     "ELU": lambda b, n: b.elu(n[0]),
     "EQUAL": _equal,
     "GELU": lambda b, n: b.gelu(n[0], approximate=n.options["approximate"]),
@@ -83,16 +83,6 @@ def _arithmetic(b: GraphBuilder, n: Node) -> Item:
         return _ON_COMPLEX[name](n.item(0, Complex), n.item(1, Complex))
     x, y = (plain(b, v) if v.dtype.itemsize > 2 else v for v in (n[0], n[1]))  # wide integers ignore any scale
     return activated(b, n, b.map(name.lower(), x, y))
-
-
-@lowers("ADD_N")
-def _add_n(b: GraphBuilder, n: Node) -> Value:
-    with b.rules() as rules:
-        for x in n.inputs:
-            rules.require(x.rank == n[0].rank, f"the inputs must have one shape, got {n[0].type} and {x.type}")
-            for size, other in zip(n[0].shape, x.shape, strict=True):
-                rules.equal(size, other, "the shapes of the inputs")
-    return functools.reduce(Value.__add__, (b.reshape(x, n[0].shape) for x in n.inputs[1:]), n[0])
 
 
 @lowers("SELECT")
@@ -135,7 +125,7 @@ def _round_away(x: Array) -> Array:
 def _fake_quant(b: GraphBuilder, n: Node) -> Value:
     """Rounds to a grid that is nudged to hold zero."""
     low, high = F32.type(n.options["min"]), F32.type(n.options["max"])
-    if not (low < high and 2 <= n.options["numBits"] <= 16 and is_float(n[0].dtype)):
+    if not (0 < high - low < np.inf and 2 <= n.options["numBits"] <= 16 and is_float(n[0].dtype)):
         raise ModelError(f"cannot round {n[0].dtype.name} to {n.options['numBits']} bits from {low} to {high}")
     first, last = F32.type(n.options["narrowRange"]), F32.type(2 ** n.options["numBits"] - 1)
     scale = (high - low) / (last - first)

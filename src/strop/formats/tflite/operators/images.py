@@ -15,6 +15,8 @@ from strop.ops.spatial import Sampling
 
 def _ratio(n: Node, length: Dim, size: Dim) -> tuple[Dim, Dim]:
     """The distance in the input between neighbours in the output, as a fraction."""
+    if n.options["alignCorners"] and n.options["halfPixelCenters"] and n.operator.name == "RESIZE_BILINEAR":
+        raise ModelError("it cannot have both aligned corners and half-pixel centres")
     return (length - 1, maximum(size - 1, 1)) if n.options["alignCorners"] and size != 1 else (length, size)
 
 
@@ -41,6 +43,7 @@ def _resize_nearest(b: GraphBuilder, n: Node) -> Value:
         step, unit = _ratio(n, x.shape[axis], size)
         offset = step * n.options["halfPixelCenters"] + unit * n.options["alignCorners"]
         if fixed := known([size, step, unit, offset, x.shape[axis]]):
+            b.afford(32 * fixed[0], "the positions of a resize")
             # LiteRT's float32 positions can fall just short of an exact tie, and then pick the element before.
             rounded = _nearest_in_float32(n, *fixed[:3])
             if not np.array_equal(rounded, (2 * fixed[1] * np.arange(fixed[0]) + fixed[3]) // (2 * fixed[2])):

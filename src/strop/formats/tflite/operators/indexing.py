@@ -4,6 +4,7 @@ import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
+from strop.builder.rearranging import reversed_within
 from strop.builder.symbolic import MOST_ELEMENTS, content
 from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import plain
@@ -70,9 +71,7 @@ def _dynamic_update_slice(b: GraphBuilder, n: Node) -> Value:
 
 @lowers("REVERSE_SEQUENCE", moves=True)
 def _reverse_sequence(b: GraphBuilder, n: Node) -> Value:
-    x, time = n[0], axis_of(n.options["seqDim"], n[0].rank)
-    lengths, steps = b.along(b.cast(n[1], I64), n.options["batchDim"], x.rank), b.positions(x.shape, time)
-    return b.gather_elements(x, b.expand(b.where(steps < lengths, lengths - 1 - steps, steps), x.shape), time)
+    return reversed_within(b, n[0], n[1], n.options["seqDim"], n.options["batchDim"])
 
 
 @lowers("ONE_HOT", moves=True)
@@ -84,13 +83,13 @@ def _one_hot(b: GraphBuilder, n: Node) -> Value:
 
 @lowers("MATRIX_DIAG", moves=True)
 def _matrix_diag(b: GraphBuilder, n: Node) -> Value:
-    rows = plain(b, n[0])[..., None]
+    rows = plain(b, n.at_least(0, 1))[..., None]
     return b.where(b.map("equal", b.iota(rows.shape[-2])[:, None], b.iota(rows.shape[-2])), rows, 0)
 
 
 @lowers("MATRIX_SET_DIAG", moves=True)
 def _matrix_set_diag(b: GraphBuilder, n: Node) -> Value:
-    x, diagonal = plain(b, n[0]), plain(b, n.ranked(1, max(n[0].rank - 1, 1)))
+    x, diagonal = plain(b, n.at_least(0, 2)), plain(b, n.ranked(1, n[0].rank - 1))
     rows = b.pad(diagonal, [0] * diagonal.rank, [*[0] * (diagonal.rank - 1), x.shape[-2] - diagonal.shape[-1]])
     return b.where(b.map("equal", b.iota(x.shape[-2])[:, None], b.iota(x.shape[-1])), rows[..., None], x)
 
@@ -133,13 +132,13 @@ def _unsorted_segments(b: GraphBuilder, n: Node) -> Value:
 @lowers("TOPK_V2", moves=True)
 def _top_k(b: GraphBuilder, n: Node) -> list[Value]:
     values, indices = b.top_k(plain(b, n[0]), n.dims(1, 1)[0])
-    return [values, b.cast(indices, n.operator.outputs[-1].dtype)]
+    return [values, b.cast(indices, n.outputs[-1].dtype)]
 
 
 @lowers("UNIQUE", moves=True)
 def _unique(b: GraphBuilder, n: Node) -> list[Value]:
     first, which, _ = b.unique(plain(b, n.ranked(0, 1)), ordered=False)
-    return [b.gather(n[0], first), b.cast(which, n.operator.outputs[-1].dtype)]
+    return [b.gather(n[0], first), b.cast(which, n.outputs[-1].dtype)]
 
 
 @lowers("WHERE")

@@ -59,7 +59,7 @@ class _Direction:
         return outputs
 
     def _weights(self, first: int) -> Value:
-        return _joined(self.b, [signed(self.b, self.n[first + gate]) for gate in self.gates])
+        return _joined(self.b, [signed(self.b, self.n.ranked(first + gate, 1, 2)) for gate in self.gates])
 
     def _vector(self, index: int) -> Value:
         return real(self.b, signed(self.b, self.n[index]))

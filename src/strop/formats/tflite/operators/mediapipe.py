@@ -53,6 +53,7 @@ def _max_pool_with_argmax(b: GraphBuilder, n: Node) -> list[Value]:
     best = b.pool("max", x, windows)
     x = b.pad(x, [0, down.before, across.before, 0], [0, down.after, across.after, 0], fill=-math.inf)
     taps = b.full(best.shape, 0.1, F32)
+    b.budget.foresee(down.size * across.size)
     for row, column in reversed(list(itertools.product(range(down.size), range(across.size)))):
         under = b.narrow(b.narrow(x, 1, row, best.shape[1], down.stride), 2, column, best.shape[2], across.stride)
         taps = b.where(b.map("equal", under, best), row * across.size + column + 0.1, taps)

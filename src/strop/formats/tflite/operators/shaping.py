@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.builder import GraphBuilder
-from strop.builder.movement import axis_of
+from strop.builder.movement import axis_of, distinct_axes
 from strop.builder.symbolic import content
 from strop.errors import ModelError
 from strop.formats.tflite.operators.layers import activated, plain
@@ -49,7 +49,7 @@ def _reshape(b: GraphBuilder, n: Node) -> Value:
             sizes = b.cast(plain(b, target), I64)
             rest = b.tensor(x.size) // b.clip(abs(b.reduce("mul", sizes)), 1)
             return b.reshape(x, b.dims(b.where(b.map("equal", sizes, -1), rest, sizes), low=0))
-        shape = n.dims(1)
+        shape = n.dims(1, low=-1)
     else:  # older files have it among the options, and spell a scalar's shape [0]
         saved = n.options["newShape"]
         shape = tuple(saved.tolist()) if isinstance(saved, np.ndarray) else ()
@@ -82,6 +82,8 @@ def _concatenation(b: GraphBuilder, n: Node) -> Value:
 @lowers("SPLIT_V", moves=True)
 def _split_v(b: GraphBuilder, n: Node) -> list[Value]:
     axis, sizes = axis_of(n.axis(2), n[0].rank), n.dims(1, low=-1)
+    if sizes.count(-1) > 1:
+        raise ModelError("only one of its sizes may be -1")
     rest = n[0].shape[axis] - total(maximum(size, 0) for size in sizes)
     return b.split(n[0], [_or_rest(size, rest) for size in sizes], axis)
 
@@ -111,7 +113,7 @@ def _strided_slice(b: GraphBuilder, n: Node) -> Value:
             first = None if "begin" in masked else start
             if n.options["offset"] and "end" not in masked:  # the end counts from the start
                 axis = sum(k is not None for k in key) if ... not in key else i - len(starts)
-                stop = stop + (0 if first is None else first + n[0].shape[axis] * positive(-first))
+                stop = stop + (0 if first is None else first + n[0].shape[axis_of(axis, n[0].rank)] * positive(-first))
             key.append(slice(first, None if "end" in masked else stop, step))
     if key.count(...) > 1:
         raise ModelError("a slice can have only one ellipsis")
@@ -121,7 +123,7 @@ def _strided_slice(b: GraphBuilder, n: Node) -> Value:
 @lowers("REVERSE_V2", moves=True)
 def _reverse(b: GraphBuilder, n: Node) -> Value:
     x = n[0]
-    for axis in n.ints(1, "the axes"):
+    for axis in distinct_axes(n.ints(1, "the axes"), x.rank):
         x = b.flip(x, axis)
     return x
 

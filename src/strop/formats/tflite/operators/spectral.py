@@ -7,6 +7,7 @@ import numpy as np
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats.tflite.registry import Complex, Node, lower_all, lowers
+from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Value
 from strop.ir.types import F32
 
@@ -22,6 +23,7 @@ def _complex_abs(b: GraphBuilder, n: Node) -> Value:
 
 
 def _roots(b: GraphBuilder, rows: int, columns: int, length: int) -> Complex:
+    b.afford(24 * rows * columns, "the table of a Fourier transform")
     angles = np.outer(np.arange(rows), np.arange(columns)) % length * (-2 * math.pi / length)
     return Complex(b.constant(np.cos(angles), F32), b.constant(np.sin(angles), F32))
 
@@ -51,7 +53,7 @@ def _transformed(b: GraphBuilder, z: Value | Complex, length: int, count: int) -
 @lowers("RFFT2D")
 def _rfft2d(b: GraphBuilder, n: Node) -> Complex:
     x, (height, width) = n[0], n.ints(1, "the lengths of the transform", 2)
-    if x.rank < 2 or min(height, width) < 1:
+    if x.rank < 2 or not 0 < min(height, width) <= max(height, width) <= MAX_SIZE:
         raise ModelError(f"a transform of {height} by {width} does not suit {x.type}")
     x = b.pad(x, [0] * x.rank, [*[0] * (x.rank - 2), height - x.shape[-2], width - x.shape[-1]])
     rows = _transformed(b, x, width, width // 2 + 1)
