@@ -19,9 +19,9 @@ from urllib.parse import urlsplit
 from strop.batch.chunks import CHUNK_BYTES, Chunk, Results
 from strop.batch.worker import Worker
 from strop.errors import InputError, StropError
+from strop.runtime.system import allowed_cores
 
 LOCAL = "local"
-_RETRIES = 10  # Ray Data's default has no end, even for an input that kills every worker
 _WAVE_BYTES_PER_CPU, _MOST_WAVE_BYTES, _WAVE_CHUNKS_PER_CPU = 8 * CHUNK_BYTES, 1 << 30, 128
 
 
@@ -55,12 +55,11 @@ def _is_loopback(address: str) -> bool:
 
 @contextmanager
 def connected(address: str, threads: int) -> Iterator["Cluster"]:
-    from strop.runtime.system import allowed_cores
-
     with mock.patch.dict(os.environ, settings(address == LOCAL or (address != "auto" and _is_loopback(address)))):
         import ray.data
 
-        own = {"num_cpus": max(allowed_cores(), threads), "num_gpus": 0, "resources": {"TPU": 0}}
+        # Looking for a TPU can lead to a metadata service, too.
+        own: dict[str, Any] = {"num_cpus": max(allowed_cores(), threads), "num_gpus": 0, "resources": {"TPU": 0}}
         try:
             try:
                 with without_api_server():
@@ -87,7 +86,8 @@ class Cluster:
         import ray
 
         self._threads = threads
-        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        cpus = [node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]]
         if 0 < max(cpus) < threads:
             raise InputError(f"--threads is {threads}, and no node has more than {max(cpus):g} CPUs")
         self.workers = max(int(sum(count // threads for count in cpus)), 1)
@@ -98,12 +98,12 @@ class Cluster:
         shared = ray.put(pickle.dumps(worker))
         while wave := self._wave(chunks):
             dataset = ray.data.from_items(wave, override_num_blocks=len(wave)).map_batches(
-                _process, fn_args=[[shared]], batch_size=None, num_cpus=self._threads, max_retries=_RETRIES
+                functools.partial(_process, shared), batch_size=None, num_cpus=self._threads
             )
             count = 0
             try:
-                for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                    for results in batch["results"].to_pylist():
+                for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                    for results in batch["results"]:
                         count += 1
                         yield from pickle.loads(results)
             except ray.exceptions.RayError as error:
@@ -131,7 +131,7 @@ def _worker(shared: Any) -> Worker:
     return worker
 
 
-def _process(batch: dict[str, Any], shared: list[Any]) -> dict[str, list[bytes]]:
+def _process(shared: Any, batch: Any) -> dict[str, list[bytes]]:
     """One row for each chunk, whatever the timing: Ray expects a repeated task to give the same blocks."""
-    worker = _worker(shared[0])
+    worker = _worker(shared)
     return {"results": [pickle.dumps(list(worker.process(pickle.loads(chunk)))) for chunk in batch["chunk"]]}

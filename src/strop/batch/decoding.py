@@ -8,9 +8,11 @@ from strop.batch.chunks import Cell, Item
 from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import Array
-from strop.tools.feeds import conformed, from_file
+from strop.tools.feeds import Feed, conformed, from_file, from_sound
 from strop.tools.preprocessing import Preprocessing
+from strop.tools.sounds import is_sound
 from strop.tools.sources import InMemory
+from strop.tools.waveforms import Waveform, rate_input
 
 _NAME = "the file"
 
@@ -18,9 +20,12 @@ _NAME = "the file"
 class Decoder:
     """`constants` are the inputs that are the same for every item."""
 
-    def __init__(self, specs: Sequence[Spec], constants: Mapping[str, Array], preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, specs: Sequence[Spec], constants: Mapping[str, Feed], preprocessing: Preprocessing, waveform: Waveform
+    ) -> None:
         self._specs = {spec.name: _for_one_picture(spec) for spec in specs if spec.name not in constants}
-        self._constants, self._preprocessing = dict(constants), preprocessing
+        self._constants, self._preprocessing, self._waveform = dict(constants), preprocessing, waveform
+        self._rate = rate_input(specs)
         if not self._specs:
             raise InputError("the model has no input left for the items")
 
@@ -28,29 +33,36 @@ class Decoder:
     def names(self) -> list[str]:
         return list(self._specs)
 
-    def feeds(self, item: Item) -> dict[str, Array]:
+    def arrays(self, item: Item) -> dict[str, Array]:
+        return {name: feed.array for name, feed in self.feeds(item).items()}
+
+    def feeds(self, item: Item) -> dict[str, Feed]:
+        feeds = dict(self._constants)
         if isinstance(item, bytes):
-            feeds = self._file(item, list(self._specs.values()))
+            feeds |= self._file(item, list(self._specs.values()), feeds)
             if missing := [name for name in self._specs if name not in feeds]:
                 raise InputError(f"it has nothing for the input {missing[0]!r}, which a .npz file or --set can give")
-        else:
-            feeds = {name: self._cell(cell, self._specs[name]) for name, cell in item.items()}
-        return feeds | self._constants
+            return feeds
+        for name in sorted(item, key=lambda name: isinstance(item[name], bytes)):  # a sound after its rate
+            feeds |= self._cell(item[name], self._specs[name], feeds)
+        return feeds
 
-    def _file(self, content: bytes, specs: list[Spec]) -> dict[str, Array]:
+    def _file(self, content: bytes, specs: list[Spec], others: Mapping[str, Feed]) -> dict[str, Feed]:
         try:
-            return {name: feed.array for name, feed in from_file(InMemory(_NAME, content), specs, self._preprocessing)}
+            if is_sound(file := InMemory(_NAME, content)):
+                return from_sound(file, specs[0], self._rate, others, self._waveform)
+            return dict(from_file(file, specs, self._preprocessing))
         except InputError as error:
             raise InputError(str(error).removeprefix(f"{_NAME}: ")) from None
         except Exception as error:  # Pillow lets many kinds through for a damaged file, and one must not end the job
             raise InputError(f"cannot read it: {type(error).__name__}: {error}") from None
 
-    def _cell(self, cell: Cell, spec: Spec) -> Array:
+    def _cell(self, cell: Cell, spec: Spec, others: Mapping[str, Feed]) -> dict[str, Feed]:
         if isinstance(cell, InputError):
             raise cell
         if isinstance(cell, bytes):
-            return self._file(cell, [spec])[spec.name]
-        return conformed(_unflattened(cell, spec), spec, "").array
+            return self._file(cell, [spec], others)
+        return {spec.name: conformed(_unflattened(cell, spec), spec, "")}
 
 
 def _for_one_picture(spec: Spec) -> Spec:

@@ -72,16 +72,10 @@ class Tracer:
         match op:
             case Elementwise():
                 return _lined_up(node, rows)
-            case Concat():
-                return _spared(_lined_up(node, rows), op.axis)
-            case GatherElements():
+            case Concat() | GatherElements():
                 return _spared(_lined_up(node, rows), op.axis)
             case MatMul():
-                (a, b), rank = node.inputs, node.outputs[0].rank
-                _require(not (x and x.axis == a.rank - 1) and not (rows[1] and rows[1].axis == b.rank - 2))
-                found = _lined_up(node, rows, check_shared=False)
-                _require(found.axis >= rank - 2 or _lined_up(node, rows))
-                return found
+                return _multiplied(node, rows)
             case Gather() if rows[1] and not x:
                 return replace(rows[1], axis=op.axis + rows[1].axis)
             case Expand() if not x:  # a start state or a mask, repeated for each row
@@ -96,6 +90,8 @@ class Tracer:
         """For a node whose first input alone has rows."""
         op, shape = node.op, node.inputs[0].shape
         match op:
+            case Reshape() if op.shape[: x.axis + 1] == shape[: x.axis + 1]:
+                pass
             case Reshape():
                 return self._reshaped(x.run * product(shape[x.axis + 1 :]), op.shape)
             case Transpose():
@@ -162,6 +158,13 @@ def _lined_up(node: Node, rows: list[Rows | None], *, check_shared: bool = True)
     (place,) = places
     _require(not check_shared or all(x or _uniform(value, place.axis + value.rank - rank) for value, x in inputs))
     return place
+
+
+def _multiplied(node: Node, rows: list[Rows | None]) -> Rows:
+    """The rows may be those of the first matrix, the columns of the second, or lie along a leading axis."""
+    a, b = (x and x.axis - value.rank for value, x in zip(node.inputs, rows, strict=True))
+    _require(a != -1 and b != -2)
+    return _lined_up(node, rows, check_shared=a != -2 and b != -1)
 
 
 def _uniform(value: Value, axis: int) -> bool:

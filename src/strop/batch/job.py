@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,20 +13,22 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from strop.batch import cluster
-from strop.batch.chunks import Failure, Inputs, Results, unused
+from strop.batch.chunks import Done, Failure, Inputs, Results, unused
 from strop.batch.columns import Column
 from strop.batch.decoding import Decoder
 from strop.batch.files import Files, find
 from strop.batch.model import Model, Plan, Shapes
 from strop.batch.store import Store, is_output
 from strop.batch.tables import Tables, tables_among
-from strop.batch.worker import Worker
+from strop.batch.worker import Method, Worker
 from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.session import Session
-from strop.tools.feeds import read_feeds
+from strop.tools.feeds import Feed, read_feeds
 from strop.tools.preprocessing import Preprocessing
+from strop.tools.streams import parse_carries
+from strop.tools.waveforms import Waveform, stated_rate
 
 _SAMPLES, _MOST_TRIED = 5, 256
 _CHUNK_ROWS, _CHUNK_RESULT_BYTES, _GUESSED_SIZE = 512, 32 << 20, 256
@@ -46,6 +49,8 @@ class Job:
     shapes: Shapes
     signature: str | None
     preprocessing: Preprocessing
+    waveform: Waveform
+    carries: Sequence[str]
     constants: Sequence[str]
     columns: Sequence[str]
     keep: Sequence[str] | None
@@ -57,40 +62,48 @@ class Job:
     ray: str | None
 
     def run(self, watcher: Watcher) -> None:
+        inputs, method, identity = self._prepare()
+        with Store(self.output, identity, method.schema) as store, ExitStack() as cleanup:
+            done = store.resume(inputs, self.overwrite)
+            finished = sum(int(rows.sum()) for rows in done.values())
+            stream = self._start(method, inputs, done, inputs.count - finished, cleanup)
+            watcher.begin(method.plan, inputs.count, finished)
+            for results in stream:
+                store.add(results)
+                watcher.advance(len(results.table), results.failures)
+            store.finish()
+
+    def _prepare(self) -> tuple[Inputs, Method, dict[str, Any]]:
+        """The last is what a job must share with this one to resume it."""
         model = Model(self.model, self.shapes, self.signature)
-        constants = {name: x.array for name, x in read_feeds(self.constants, model.inputs, self.preprocessing).items()}
-        decoder = Decoder(model.inputs, constants, self.preprocessing)
+        carries = parse_carries(self.carries, model.inputs, model.outputs)
+        waveform = replace(self.waveform, rate=self.waveform.rate or stated_rate(model.metadata))
+        constants = read_feeds(self.constants, model.inputs, self.preprocessing, waveform)
+        carried = {spec.name for spec in carries.values()}
+        decoder = Decoder([x for x in model.inputs if x.name not in carried], constants, self.preprocessing, waveform)
         inputs = self._open_inputs(decoder.names, [spec.name for spec in model.outputs])
-        plan = model.plan(list(itertools.islice(_samples(inputs, decoder), _SAMPLES)), self.batch_size)
-        columns = tuple(map(partial(Column, dequantize=self.dequantize), model.outputs, plan.outputs))
+        if waveform.window:
+            outputs = [x if x.name in carries else _stacked(x) for x in model.outputs]
+            plan = Plan(self.shapes, {}, (None,) * len(outputs))
+        else:
+            outputs = list(model.outputs)
+            plan = model.plan(list(itertools.islice(_samples(inputs, decoder), _SAMPLES)), self.batch_size)
+        columns = tuple(map(partial(Column, dequantize=self.dequantize), outputs, plan.outputs))
         schema = inputs.schema
         for column in columns:
             schema = schema.append(pa.field(unused(column.spec.name, schema.names, "output_"), column.type))
-        identity = {"model": model.digest, "options": self._options(constants) | inputs.options}
-        del model  # its graph holds a copy of the weights
+        method = Method(decoder, plan, columns, schema, self.batch_size, carries if waveform.window else None)
+        return inputs, method, {"model": model.digest, "options": self._options(constants) | inputs.options}
 
-        with Store(self.output, identity, schema) as store:
-            done = store.resume(inputs, self.overwrite)
-            finished = sum(int(rows.sum()) for rows in done.values())
-            if finished == inputs.count:
-                watcher.begin(plan, inputs.count, finished)
-            else:
-                with ExitStack() as cleanup:
-                    session = cleanup.enter_context(self._session(plan))
-                    worker = Worker(session, decoder, plan, columns, schema, self.batch_size)
-                    rows = self._chunk_rows(plan, session.outputs)
-                    stream: Iterator[Results]
-                    if self.ray is None:
-                        stream = itertools.chain.from_iterable(map(worker.process, inputs.chunks(done, rows)))
-                    else:
-                        ray = cleanup.enter_context(cluster.connected(self.ray, self.threads or 1))
-                        share = (inputs.count - finished) // (8 * ray.workers) + 1  # so that all end at about one time
-                        stream = ray.process(worker, inputs.chunks(done, min(rows, max(share, plan.size or 1))))
-                    watcher.begin(plan, inputs.count, finished)
-                    for results in stream:
-                        store.add(results)
-                        watcher.advance(len(results.table), results.failures)
-            store.finish()
+    def _start(self, method: Method, inputs: Inputs, done: Done, left: int, cleanup: ExitStack) -> Iterator[Results]:
+        if not left:
+            return iter(())
+        worker, rows = Worker(cleanup.enter_context(self._session(method.plan)), method), _chunk_rows(method)
+        if self.ray is None:
+            return itertools.chain.from_iterable(map(worker.process, inputs.chunks(done, rows)))
+        ray = cleanup.enter_context(cluster.connected(self.ray, self.threads or 1))
+        share = max(left // (8 * ray.workers), method.plan.size or 1)  # so that all workers end at about one time
+        return ray.process(worker, inputs.chunks(done, min(rows, share)))
 
     def _open_inputs(self, inputs: list[str], outputs: list[str]) -> Inputs:
         if not (sources := find(self.inputs, partial(is_output, self.output))):
@@ -101,13 +114,14 @@ class Job:
             raise InputError(f"--column and --keep are for Parquet, which {self.inputs} is not")
         return Files(sources)
 
-    def _options(self, constants: Mapping[str, Array]) -> dict[str, Any]:
+    def _options(self, constants: Mapping[str, Feed]) -> dict[str, Any]:
         """Those that decide the results. Defaults are left out, so that a release with more options can resume."""
         defaults = asdict(Preprocessing())
-        pictures = {name: x for name, x in asdict(self.preprocessing).items() if x != defaults[name]}
-        values = {name: hashlib.sha256(repr(x.tolist()).encode()).hexdigest() for name, x in constants.items()}
-        others = {"shape": self.shapes, "signature": self.signature, "set": values, "dequantize": self.dequantize}
-        return {name.replace("_", "-"): x for name, x in pictures.items()} | {k: x for k, x in others.items() if x}
+        options = {name.replace("_", "-"): x for name, x in asdict(self.preprocessing).items() if x != defaults[name]}
+        options |= {"sample-rate": self.waveform.rate, "window": self.waveform.window, "hop": self.waveform.hop}
+        options |= {"carry": sorted(self.carries), "shape": self.shapes, "signature": self.signature}
+        values = {name: hashlib.sha256(repr(x.array.tolist()).encode()).hexdigest() for name, x in constants.items()}
+        return {name: x for name, x in (options | {"set": values, "dequantize": self.dequantize}).items() if x}
 
     def _session(self, plan: Plan) -> Session:
         threads = self.threads or (None if self.ray is None else 1)
@@ -115,22 +129,25 @@ class Job:
             self.model, shapes=plan.shapes, signature=self.signature, threads=threads, backend=self.backend, seed=0
         )
 
-    def _chunk_rows(self, plan: Plan, outputs: Sequence[Spec]) -> int:
-        """Whole batches, and few enough that their results fit in memory."""
-        size, batch = 1, plan.size or self.batch_size or 1
-        for spec, axis in zip(outputs, plan.outputs, strict=True):
-            elements = 1
-            for at, length in enumerate(spec.shape or ()):
-                elements *= 1 if at == axis else length if isinstance(length, int) else _GUESSED_SIZE
-            size += elements * spec.dtype.itemsize
-        return max(min(_CHUNK_RESULT_BYTES // size, _CHUNK_ROWS) // batch, 1) * batch
+
+def _stacked(spec: Spec) -> Spec:
+    return spec if spec.shape is None else replace(spec, shape=("windows", *spec.shape))
+
+
+def _chunk_rows(method: Method) -> int:
+    """Whole batches, and few enough that their results fit in memory."""
+    size, batch = 1, method.plan.size or method.batch_size or 1
+    for column in method.columns:
+        shape = [x for axis, x in enumerate(column.spec.shape or ()) if axis != column.axis]
+        size += column.spec.dtype.itemsize * math.prod(x if isinstance(x, int) else _GUESSED_SIZE for x in shape)
+    return max(min(_CHUNK_RESULT_BYTES // size, _CHUNK_ROWS) // batch, 1) * batch
 
 
 def _samples(inputs: Inputs, decoder: Decoder) -> Iterator[dict[str, Array]]:
     items = (item for chunk in inputs.chunks({}, _SAMPLES) for item in chunk.items)
     for item in itertools.islice(items, _MOST_TRIED):
         with suppress(InputError):
-            yield decoder.feeds(item)
+            yield decoder.arrays(item)
 
 
 def _column(text: str, inputs: list[str]) -> tuple[str, str]:

@@ -44,9 +44,9 @@ class Model:
         self._graph: Graph | None
         try:
             self._graph = self._read(shapes)
-            self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
+            self.inputs, self.outputs, self.metadata = self._graph.inputs, self._graph.outputs, self._graph.metadata
         except NeedsInputs as need:
-            self._graph, self.inputs, self.outputs = None, need.inputs, need.outputs
+            self._graph, self.inputs, self.outputs, self.metadata = None, need.inputs, need.outputs, need.metadata
         digests = sorted(hashlib.sha256(data).digest() for data in self._file.side_files.values() if len(data))
         self.digest = hashlib.sha256(b"".join([hashlib.sha256(self._file.data).digest(), *digests])).hexdigest()
 
@@ -93,7 +93,10 @@ def _batch_axes(
     for spec in sorted(specs, key=lambda spec: not (spec.shape and isinstance(spec.shape[0], str))):
         if not (shape := spec.shape):
             continue
-        axis = shape.index(batch) if isinstance(batch, str) and batch in shape else 0
+        axis = 0
+        if isinstance(batch, str):  # a recurrent state has it second, and often under another name
+            varying = [at for at, size in enumerate(shape) if isinstance(size, str)]
+            axis = shape.index(batch) if batch in shape else min(varying, default=0)
         arrays = [sample[spec.name] for sample in samples]
         singles = sum(x.ndim == len(shape) - 1 or (x.ndim == len(shape) and x.shape[axis] == 1) for x in arrays)
         wholes = sum(x.ndim == len(shape) and x.shape[axis] != 1 for x in arrays)
@@ -133,5 +136,6 @@ def _proved(graph: Graph, plan: Plan) -> Plan:
             axes.append(rows.axis)
         else:
             axes.append(value.shape.index(batch) if not plan.size and batch in value.shape else None)
-            why = why or (rows and f"the output {name!r} has no axis that only counts items")
+            if rows and not why:
+                why = f"the output {name!r} has no axis that only counts items"
     return replace(plan, outputs=tuple(axes), why_alone=why)

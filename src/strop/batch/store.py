@@ -51,6 +51,7 @@ class Store:
         self._folder, self._job, self._schema = folder, json.loads(json.dumps(job)), schema
         self._waiting: list[Results] = []
         self._size = self._number = self._parts = 0
+        self._began = self._saved = time.monotonic()
         self._failures: TextIO | None = None
         self._cleanup = ExitStack()
 
@@ -88,7 +89,9 @@ class Store:
                     self._number = max(self._number, int(match[1]) + 1)
                 if (record := _record(path)) is None:
                     continue
-                if not (why := self._other_job(path, record) or _other_inputs(record, inputs, digests)):
+                if not record["sources"]:  # it only told the columns
+                    obsolete.append(path)
+                elif not (why := self._other_job(path, record) or _other_inputs(record, inputs, digests)):
                     _mark(done, path, by_row=ROW in inputs.schema.names)
                     self._parts += 1
                 elif overwrite:
@@ -99,7 +102,6 @@ class Store:
                     )
             for path in obsolete:
                 path.unlink(missing_ok=True)
-        self._began = self._saved = time.monotonic()
         return done
 
     def _other_job(self, path: Path, record: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """Parquet files as inputs, with an item in each row."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,7 +75,7 @@ class Tables:
         columns: Mapping[str, str],
         keep: Sequence[str] | None,
     ) -> None:
-        self.sources, self.count = sources, 0
+        self.sources, self.count, self._digest = sources, 0, functools.cache(digest_of)
         types: dict[str, dict[pa.DataType, None]] = {}
         errors = []
         for name, path in sources.items():
@@ -96,7 +97,9 @@ class Tables:
         has = f"The columns are: {', '.join(map(repr, types))}"
         for name, column in self._columns.items():
             if column not in types:
-                raise InputError(f"there is no column {column!r} for an input: give --column {name}=COLUMN. {has}")
+                raise InputError(
+                    f"there is no column {column!r} for an input: give --column {name}=COLUMN, or --set. {has}"
+                )
         if unknown := [column for column in keep or () if column not in types]:
             raise InputError(f"there is no column {unknown[0]!r} to keep. {has}")
         others = [column for column in types if column not in self._columns.values()]
@@ -128,7 +131,7 @@ class Tables:
         for column in (*self._columns.values(), *wanted):
             if present.count(column) != 1:
                 raise InputError(f"it has {present.count(column) or 'no'} columns named {column!r}")
-        digests, end = {name: digest_of(self.sources[name])}, 0
+        digests, end = {name: self._digest(self.sources[name])}, 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             start, end = end, end + group.num_rows

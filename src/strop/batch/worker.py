@@ -1,5 +1,6 @@
 """Turns chunks of items into results. This is all that runs on a Ray worker."""
 
+import itertools
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from strop.batch.chunks import ROW, SOURCE, Chunk, Failure, Results, taken
+from strop.batch.chunks import ROW, SOURCE, Chunk, Failure, Item, Results, taken
 from strop.batch.columns import Column
 from strop.batch.decoding import Decoder
 from strop.batch.model import Plan, rows_for
 from strop.errors import InputError, StropError
+from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, show_shape
 from strop.session import Session
+from strop.tools.streams import run_windows
 
-_WINDOW_BYTES = 32 << 20  # of decoded items, among which those of one shape find each other
+_POOL_BYTES = 32 << 20  # of decoded items, among which those of one shape find each other
 _SECONDS = 0.5  # between reports of progress
 
 Feeds = dict[str, Array]
@@ -24,19 +27,27 @@ Outcome = list[Any] | str  # a value for each output, or what went wrong
 
 
 @dataclass(frozen=True)
-class Worker:
-    session: Session
+class Method:
+    """How items become rows."""
+
     decoder: Decoder
     plan: Plan
     columns: tuple[Column, ...]
     schema: pa.Schema
     batch_size: int | None
+    carries: dict[str, Spec] | None  # None unless sounds are cut into windows
+
+
+@dataclass(frozen=True)
+class Worker:
+    session: Session
+    method: Method
 
     def process(self, chunk: Chunk) -> Iterator[Results]:
         """The results in the order of the items, a few at a time."""
         ready: list[Outcome] = []
         start, since, failures = 0, time.monotonic(), chunk.failures
-        for outcome in self._outcomes(chunk):
+        for outcome in self._batched(chunk) if self.method.carries is None else map(self._streamed, chunk.items):
             ready.append(outcome)
             if time.monotonic() - since > _SECONDS:
                 yield self._results(chunk, start, ready, failures)
@@ -52,28 +63,37 @@ class Worker:
                 row = table[ROW][at].as_py() if ROW in table.schema.names else None
                 failures.append(Failure(table[SOURCE][at].as_py(), row, outcome))
         table = taken(table, list(good))
-        outputs = [column.joined([row[at] for row in good.values()]) for at, column in enumerate(self.columns)]
+        outputs = [column.joined([row[at] for row in good.values()]) for at, column in enumerate(self.method.columns)]
         digests = {name: chunk.digests[name] for name in table[SOURCE].unique().to_pylist()}
-        return Results(pa.table([*table.columns, *outputs], schema=self.schema), digests, failures)
+        return Results(pa.table([*table.columns, *outputs], schema=self.method.schema), digests, failures)
 
-    def _outcomes(self, chunk: Chunk) -> Iterator[Outcome]:
-        window: list[Feeds | str] = []
+    def _streamed(self, item: Item) -> Outcome:
+        try:
+            self.session.reset()
+            return self._rows(run_windows(self.session, self.method.decoder.feeds(item), self.method.carries or {}), 1)[
+                0
+            ]
+        except (StropError, MemoryError) as error:
+            return _said(error)
+
+    def _batched(self, chunk: Chunk) -> Iterator[Outcome]:
+        pool: list[Feeds | str] = []
         size = 0
         for item in chunk.items:
             try:
-                window.append(feeds := self._as_row(self.decoder.feeds(item)))
+                pool.append(feeds := self._as_row(self.method.decoder.arrays(item)))
                 size += sum(array.nbytes for array in feeds.values())
             except (StropError, MemoryError) as error:
-                window.append(_said(error))
-            if size > _WINDOW_BYTES:
-                yield from self._window(window)
-                window, size = [], 0
-        yield from self._window(window)
+                pool.append(_said(error))
+            if size > _POOL_BYTES:
+                yield from self._pooled(pool)
+                pool, size = [], 0
+        yield from self._pooled(pool)
 
     def _as_row(self, feeds: Feeds) -> Feeds:
         """With every batch axis of size 1."""
         for spec in self.session.inputs:
-            if (axis := self.plan.inputs.get(spec.name)) is not None:
+            if (axis := self.method.plan.inputs.get(spec.name)) is not None:
                 array, rank = feeds[spec.name], len(spec.shape or ())
                 if array.ndim == rank - 1:
                     feeds[spec.name] = np.expand_dims(array, axis)
@@ -81,30 +101,31 @@ class Worker:
                     raise InputError(f"{show_shape(array.shape)} is not the shape of one item for the input {spec}")
         return feeds
 
-    def _window(self, window: list[Feeds | str]) -> Iterator[Outcome]:
-        alike: dict[Hashable, dict[int, Feeds]] = {}
-        groups = {
-            at: alike.setdefault(self._kind(feeds), {}) for at, feeds in enumerate(window) if not isinstance(feeds, str)
-        }
-        for at, group in groups.items():
-            group[at] = window[at]  # type: ignore[assignment]
-        outcomes: dict[int, Outcome] = {at: error for at, error in enumerate(window) if isinstance(error, str)}
-        for at in range(len(window)):
+    def _pooled(self, pool: list[Feeds | str]) -> Iterator[Outcome]:
+        """When an item's turn comes, it takes the next ones of its kind along."""
+        kinds: dict[Hashable, dict[int, Feeds]] = {}
+        alike: dict[int, dict[int, Feeds]] = {}
+        outcomes: dict[int, Outcome] = {}
+        for at, item in enumerate(pool):
+            if isinstance(item, str):
+                outcomes[at] = item
+            else:
+                alike[at] = kinds.setdefault(self._kind(item), {})
+                alike[at][at] = item
+        for at in range(len(pool)):
             if at not in outcomes:
-                group = groups[at]
-                batch = list(group)[: self._most(group[at])]
-                outcomes.update(zip(batch, self._tried([group.pop(member) for member in batch]), strict=True))
+                batch = list(itertools.islice(alike[at], self._most(alike[at][at])))
+                outcomes.update(zip(batch, self._tried(list(map(alike[at].pop, batch))), strict=True))
             yield outcomes.pop(at)
 
     def _kind(self, feeds: Feeds) -> Hashable:
         """Items can share a run if they have the same shapes, and the same values where there is no batch axis."""
         return tuple(
-            (x.dtype, x.shape, name in self.plan.inputs or (repr(x.tolist()) if x.dtype == OBJECT else x.tobytes()))
-            for name, x in feeds.items()
+            (name, x.dtype, x.shape, name in self.method.plan.inputs or _content(x)) for name, x in feeds.items()
         )
 
     def _most(self, feeds: Feeds) -> int:
-        return 1 if self.plan.why_alone else self.plan.size or self.batch_size or rows_for(feeds)
+        return 1 if self.method.plan.why_alone else self.method.plan.size or self.method.batch_size or rows_for(feeds)
 
     def _tried(self, batch: list[Feeds]) -> Sequence[Outcome]:
         """A batch that fails is halved, until the item at fault is alone."""
@@ -116,14 +137,22 @@ class Worker:
         return [*self._tried(batch[: len(batch) // 2]), *self._tried(batch[len(batch) // 2 :])]
 
     def _run(self, batch: list[Feeds]) -> list[list[Any]]:
-        filled = batch + batch[-1:] * ((self.plan.size or 0) - len(batch))
+        filled = batch + batch[-1:] * ((self.method.plan.size or 0) - len(batch))
         feeds = dict(batch[0])
         if len(filled) > 1:
-            feeds |= {name: np.concatenate([x[name] for x in filled], axis) for name, axis in self.plan.inputs.items()}
+            feeds |= {
+                name: np.concatenate([x[name] for x in filled], axis) for name, axis in self.method.plan.inputs.items()
+            }
         self.session.reset()
-        outputs = self.session.run(feeds)
-        values = [column.split(outputs[column.spec.name], len(batch)) for column in self.columns]
-        return [[column[row] for column in values] for row in range(len(batch))]
+        return self._rows(self.session.run(feeds), len(batch))
+
+    def _rows(self, outputs: dict[str, Array], count: int) -> list[list[Any]]:
+        values = [column.split(outputs[column.spec.name], count) for column in self.method.columns]
+        return [[column[row] for column in values] for row in range(count)]
+
+
+def _content(array: Array) -> Hashable:
+    return repr(array.tolist()) if array.dtype == OBJECT else array.tobytes()
 
 
 def _said(error: Exception) -> str:

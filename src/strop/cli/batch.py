@@ -43,6 +43,8 @@ def batch(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="A folder for the results.")],
     preprocessing: options.Pictures,
+    waveform: options.Sound,
+    carries: options.Carries = None,
     constants: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="An input that all items share: JSON, or a file."),
@@ -73,6 +75,8 @@ def batch(
     backend: options.Backend = "native",
 ) -> None:
     """Run a model over many inputs, into Parquet. The same command resumes a job that was interrupted."""
+    if carries and not waveform.window:
+        raise typer.BadParameter("it needs --window", param_hint="--carry")
     extra, packages = ("parquet", ["pyarrow", "filelock"]) if ray is None else ("ray", ["ray", "pyarrow", "pandas"])
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise StropError(f"this needs {missing[0]}, which comes with an extra: pip install 'strop[{extra}]'")
@@ -86,6 +90,8 @@ def batch(
         shapes=options.parse_shapes(shapes, model, signature),
         signature=signature,
         preprocessing=preprocessing,
+        waveform=waveform,
+        carries=carries or (),
         constants=constants or (),
         columns=columns or (),
         keep=keep,
