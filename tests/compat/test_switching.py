@@ -84,6 +84,7 @@ def test_exec_passes_everything_through(tmp_path):
     assert json.loads(done.stdout) == [arguments, "typed", True, str(tmp_path)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
 def test_signals_are_the_programs_own():
     assert subprocess.run([*EXEC, "sh", "-c", "kill -PIPE $$"]).returncode == -signal.SIGPIPE
@@ -112,6 +113,7 @@ def test_workers_switch_too(tmp_path):
     assert len(printed) > 1 and set(printed) == {"strop.compat.onnxruntime"}
 
 
+@pytest.mark.slow
 def test_a_python_without_the_engines_or_strop(tmp_path):
     venv.create(tmp_path, symlinks=os.name != "nt")
     script = """

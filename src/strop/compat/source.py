@@ -12,8 +12,8 @@ from typing import Any
 from strop.errors import ModelError
 from strop.runtime.cache.entries import own_code, short_hash
 from strop.runtime.cache.folder import Folder
+from strop.session.files import Files
 from strop.session.opening import failures_explained
-from strop.session.sources import Files
 
 
 class Source:

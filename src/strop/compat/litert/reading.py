@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from strop.builder import GraphBuilder
+from strop.builder.budget import FileBudget
 from strop.compat.litert.declared import Declared, Entry, Tensor
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.files import ModelFile
@@ -18,20 +20,23 @@ from strop.formats.tflite.reader import entry_of
 from strop.ir.types import F32, I32, Array
 
 
-def _parsed(source: Path | bytes) -> records.Model:
-    file = ModelFile.open(source)
+def _parsed(source: Path | bytes) -> tuple[records.Model, GraphBuilder]:
+    """The builder only holds the file to the limits."""
+    file, b = ModelFile.open(source), GraphBuilder()
+    b.budget = FileBudget(lambda: len(file.data))
     if identify(file.data) != "tflite":
         raise ModelError("it is not a TFLite model; strop.Session opens it")
-    return parse(file)
+    return parse(file, b), b
 
 
 def constant(source: Path | bytes, subgraph: int, index: int) -> Array:
-    tensors = _parsed(source).subgraphs[subgraph].tensors
-    return constants.decode(tensors[index], tensors)[0].copy()
+    model, b = _parsed(source)
+    tensors = model.subgraphs[subgraph].tensors
+    return constants.decode(b, tensors[index], tensors)[0].copy()
 
 
 def declared(source: Path | bytes) -> Declared:
-    model = _parsed(source)
+    model, _ = _parsed(source)
     indices = {x: index for graph in model.subgraphs for index, x in enumerate(graph.tensors)}
     operators = [op for graph in model.subgraphs for op in graph.operators]
     return Declared(

@@ -58,7 +58,7 @@ class Subgraph:
     def allocate(self) -> None:
         if self._session:
             return
-        session = self._choose()
+        session = self._choose(self._inner)
         try:
             results = _result_shapes(session, [self._shapes[index] for index in self.entry.inputs.values()])
         except StropError as error:
@@ -69,15 +69,15 @@ class Subgraph:
         self._session, self._last_inputs = session, {}
         self.reset()
 
-    def _choose(self) -> Session:
+    def _choose(self, inner: dict[int, str]) -> Session:
         """One compilation serves all the shapes that the file allows. Any other shape has one of its own."""
         inputs = self.entry.inputs.items()
         shapes = tuple((name, self._shapes[i]) for name, i in inputs if not self._allows(i, self._shapes[i]))
         try:
-            session = self._open(shapes, (*self.entry.outputs, *self._inner.values()) if self._inner else None)
+            session = self._open(shapes, (*self.entry.outputs, *inner.values()) if inner else None)
         except StropError as error:
             raise Failed(str(error)) from error
-        self._results = [*self.entry.outputs.values(), *self._inner]
+        self._inner, self._results = inner, [*self.entry.outputs.values(), *inner]
         return session
 
     def _zeros(self, index: int, shape: tuple[int, ...]) -> Array:
@@ -109,7 +109,7 @@ class Subgraph:
             raise BadValue(f"Cannot set tensor: {index} is not among the inputs, which are {list(self._shapes)}")
         value, tensor = np.asarray(given), self.tensors[index]
         is_text = tensor.scalar_type is np.bytes_
-        if value.dtype.kind not in "OSU" if is_text else value.dtype.name != np.dtype(tensor.scalar_type).name:
+        if not (value.dtype.kind in "OSU" if is_text else np.can_cast(value.dtype, tensor.scalar_type, "equiv")):
             wanted = "STRING" if is_text else np.dtype(tensor.scalar_type).name.upper()
             raise BadValue(
                 f"Cannot set tensor: Got value of type {value.dtype.name.upper()} but expected type {wanted}"
@@ -142,8 +142,7 @@ class Subgraph:
             raise BadValue(f"tensor {index} ({name!r}) cannot be read: it must be a result with a name of its own")
         if self._session._stream.variables():
             raise BadValue(f"this model has state, so reading {name!r} needs experimental_preserve_all_tensors=True")
-        self._inner[index] = name
-        self._session = self._choose()
+        self._session = self._choose({**self._inner, index: name})
         self._run(self._session)
 
 

@@ -25,7 +25,7 @@ Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 
 class InferenceSession:
-    """`_model_path`, `_model_bytes`, `_providers` and `_sess_options` are there because programs read them."""
+    """It has those of ONNX Runtime's private attributes that programs read."""
 
     def __init__(
         self,
@@ -54,6 +54,8 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return _copies(self._strop_model.outputs)
+
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _copies(self._strop_model.declared.initializers)

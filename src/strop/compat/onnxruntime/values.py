@@ -46,7 +46,7 @@ def at_address(element_type: Any, shape: Sequence[int], address: int) -> Array:
         return np.empty(tuple(shape), dtype)
     if not address or dtype.hasobject:
         raise Failed("a bound buffer must hold numbers, at an address that is not null")
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(tuple(shape))
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(tuple(shape))
 
 
 def unwrapped(value: Any) -> Any:
