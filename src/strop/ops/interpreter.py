@@ -1,6 +1,7 @@
 """Runs a graph with NumPy, one node at a time, and checks a graph's types."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -103,6 +104,10 @@ class Interpreter:
                 results = compute(op.substituted(known), inputs, [value.type for value in node.outputs])
             except InputError as error:
                 raise InputError(f"{node.source}: {error}") from None
+            except ValueError:  # NumPy refuses the largest shapes before it tries to allocate
+                if not op.binds and any(math.prod(self._shape(value)) >> 46 for value in node.outputs):
+                    raise MemoryError(f"{node.source} would be too large for any memory") from None
+                raise
         self._bind(op.binds, node.outputs, results)
         for value, array in zip(node.outputs, results, strict=True):
             assert array.shape == self._shape(value), f"{node.source}: {op.name} gave {array.shape} for {value}"
