@@ -29,7 +29,8 @@ class Assembly:
         self.state: list[State] = []
         self.state_bytes = 0
         for variable in graph.variables:
-            self.state.append(State(variable.name, self.state_bytes, variable.initial))
+            initial = None if variable.initial is None else variable.initial.copy()  # not a view of the model's file
+            self.state.append(State(variable.name, self.state_bytes, initial))
             self.state_bytes += _padded(dims.evaluate(variable.before.size, {}) * variable.before.dtype.itemsize)
         # How far the arena must reach, in terms of the sizes, the number of threads, and maxima of such formulas.
         self.arena_tops: list[dims.Dim] = []
