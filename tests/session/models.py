@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from tests.formats.models import model
 
@@ -36,7 +37,7 @@ def assert_dense(session, count=5, weights=WEIGHTS):
 
 def counter():
     """Counts its runs, each of which first loops `trips` times."""
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     (trips,) = b.dims(b.input("trips", [], "int64"))
     (work,) = b.loop(lambda i, x: Step([b.softmax(x @ WEIGHTS)]), [b.constant(rows(64))], limit=trips)
     b.variable("runs", b.tensor(0))

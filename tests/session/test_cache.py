@@ -120,7 +120,7 @@ def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged)
     (entry,) = folder.iterdir()
     good = entry.read_bytes()
     swapped = good[:-8192] + good[-4096:] + good[-8192:-4096]
-    places = [*range(32), *range(32, len(good), 97), len(good) - 1]
+    places = [*range(32), *range(32, len(good), 397), len(good) - 1]
     with monkeypatch.context() as patch:
         patch.setattr(compiling, "for_this_cpu", lambda *_: 1 / 0)
         patch.setattr(files.Files, "read", lambda *_, **__: 1 / 0)

@@ -9,6 +9,7 @@ import pytest
 
 import strop
 from strop import InputError, StropError
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.session.models import assert_dense, counter
@@ -24,7 +25,7 @@ def test_concurrent_calls_with_different_shapes(path, threads):
 
 
 def test_calls_run_side_by_side_without_the_gil():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     (trips,) = b.dims(b.input("trips", [], "int64"))
     b.output("y", b.loop(lambda i, x: Step([x + 1]), [b.tensor(0)], limit=trips * trips)[0])
     session = strop.Session(b.graph())
@@ -75,7 +76,7 @@ def paused(monkeypatch):
     """A session with state, in the middle of a run that ends once `resume()` is called."""
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setitem(PYTHON_FUNCTIONS, "pause", lambda x: (entered.set(), released.wait(60), x)[-1])
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.variable("total", b.constant(np.ones(1 << 16, np.int64)))
     b.assign("total", b.read("total") + b.callback("pause", [b.input("x", [], "int64")], [("int64", [])])[0])
     b.output("total", b.sum(b.read("total")))
@@ -120,7 +121,7 @@ def test_a_run_in_progress_outlives_its_session(path):
 def test_an_operator_is_called_once_though_the_arena_grows(monkeypatch, backend):
     seen = []
     monkeypatch.setitem(PYTHON_FUNCTIONS, "user:longer", lambda x: seen.append(x.size) or np.tile(x, 4))
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n"])
     for _ in range(4):
         x = b.softmax(b.callback("user:longer", [x], [("float32", [None])])[0]) * 2
@@ -133,7 +134,7 @@ def test_an_operator_is_called_once_though_the_arena_grows(monkeypatch, backend)
 
 def test_an_exception_in_a_callback_reaches_the_caller(monkeypatch, backend):
     monkeypatch.setitem(PYTHON_FUNCTIONS, "invert", lambda x: np.float32(1 / float(x)))
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.output("y", b.callback("invert", [b.input("x", []) - 1], [("float32", [])])[0] * 2)
     session = strop.Session(b.graph(), backend=backend)
     with pytest.raises(ZeroDivisionError):

@@ -76,6 +76,19 @@ def test_a_session_outlives_its_files(path, backend, source, size, change):
     assert_dense(landed(landed(session)))
 
 
+def test_a_variable_s_start_outlives_its_file(tmp_path, backend):
+    np.arange(4096).tofile(tmp_path / "start")
+    b = strop.GraphBuilder()
+    b.variable("v", b.constant(np.memmap(tmp_path / "start", np.int64, "r")))
+    b.assign("v", b.read("v") + 1)
+    b.output("v", b.read("v"))
+    session = strop.Session(b.graph(), backend=backend)
+    os.truncate(tmp_path / "start", 0)
+    assert session.clone()()[-1] == landed(session)()[-1] == 4096
+    with pytest.raises(strop.ModelError, match="cut short"):
+        strop.Session(b.graph(), backend=backend)
+
+
 def test_code_that_travels_for_a_lost_model_never_meets_an_older_cpu(path, monkeypatch):
     monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
     session = strop.Session(path)

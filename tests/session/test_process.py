@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from strop.runtime import system
 from tests.session.models import assert_dense, in_new_process, linux_only, rows
@@ -91,6 +92,7 @@ def test_a_child_forked_in_the_middle_of_runs_builds_its_own_pool(path):
     assert in_new_process(script, path) == [0] * 4
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_child_forked_while_other_threads_hold_a_turn_and_compile(path):
     script = """
@@ -152,7 +154,7 @@ def test_workers_sleep_between_calls_and_end_with_the_last_session(path):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_denormals_are_flushed_in_kernels_alone(monkeypatch, threads):
     monkeypatch.setitem(PYTHON_FUNCTIONS, "double", lambda x: np.asarray(TINY * 2 > 0))
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x, divisor = b.input("x", ["n"]), b.input("divisor", [], "int32")
     (in_python,) = b.callback("double", [divisor], [(bool, [])])
     b.output("in_python", in_python)
@@ -169,14 +171,14 @@ def test_denormals_are_flushed_in_kernels_alone(monkeypatch, threads):
 def test_denormal_weights_count_as_zero(threads):
     """It is the arithmetic on denormals that is slow, and none was done if they leave no trace."""
     weights = np.where(rows(64) > 0, TINY, 0).astype(np.float32)
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.output("y", b.input("x", ["n", 64]) @ weights)
     x = np.full((4000, 64), 1e30, np.float32)
     assert not strop.Session(b.graph(), threads=threads)(x).any() and (x @ weights).all()
 
 
 def test_memory_levels_off_over_thousands_of_shapes():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["m", "n"])
     b.output("y", b.softmax(x @ b.transpose(x, [1, 0])) @ x)
     session, x = strop.Session(b.graph(), threads=1), rows(64)

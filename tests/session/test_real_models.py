@@ -1,5 +1,7 @@
-"""One compilation serves every size."""
+"""Real models: one compilation serves every size, and a pickle every machine."""
 
+import pickle
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -42,6 +44,24 @@ def test_minilm_at_200_batch_sizes_and_lengths(models, monkeypatch):
     finally:
         tracemalloc.stop()
     assert kept < 200_000  # the arena of the largest call above serves them all
+
+
+@pytest.mark.parametrize("format_", ["caffe", "openvino", "tflite"])
+def test_a_pickle_needs_none_of_its_format_s_files(models, tmp_path, format_):
+    pattern = {"caffe": "*.prototxt", "openvino": "*.xml", "tflite": "*.tflite"}[format_]
+    path = min(
+        (models / format_).glob(pattern), key=lambda x: sum(f.stat().st_size for f in x.parent.glob(f"{x.stem}.*"))
+    )
+    (folder := tmp_path / "model").mkdir()
+    for file in path.parent.glob(f"{path.stem}.*"):
+        shutil.copy(file, folder / ("deploy.prototxt" if file.suffix == ".prototxt" else file.name))
+    session = strop.Session(next(folder.glob(pattern)), cache=False)
+    pickles = pickle.dumps(session), pickle.dumps(strop.load(next(folder.glob(pattern))))
+    shutil.rmtree(folder)
+    feeds = {x.name: np.ones([n if isinstance(n, int) else 1 for n in x.shape], x.dtype) for x in session.inputs}
+    wanted = session.run(feeds)
+    for other in (pickle.loads(pickles[0]), strop.Session(pickle.loads(pickles[1]))):
+        np.testing.assert_equal(other.run(feeds), wanted)
 
 
 def test_yunet_at_several_image_sizes(models, monkeypatch):

@@ -1,12 +1,16 @@
 """Options, arrays, and a session's life."""
 
 import pickle
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import strop
 from strop import InputError, StropError
+from strop.builder import GraphBuilder
+from strop.ir.dlpack import type_code
 from strop.ir.feeds import as_input
 from strop.ir.types import TensorType
 from strop.session import compiling
@@ -78,6 +82,16 @@ def test_a_dlpack_tensor_is_not_copied():
     assert np.shares_memory(as_input("x", TensorType(x.dtype, x.shape), Tensor(x)), x)
 
 
+def test_a_dlpack_tensor_of_a_type_that_numpy_lacks(backend):
+    def export(**_):
+        type_code(capsule := x.view(np.uint16).__dlpack__()).value = 4  # kDLBfloat
+        return capsule
+
+    b, x = GraphBuilder(), np.array([1.5, -3], ml_dtypes.bfloat16)
+    b.output("y", b.cast(b.input("x", [2], x.dtype), "float32"))
+    assert strop.Session(b.graph(), backend=backend)(SimpleNamespace(__dlpack__=export)).tolist() == [1.5, -3]
+
+
 @pytest.mark.parametrize(
     ("wanted", "got", "message"),
     [
@@ -92,7 +106,7 @@ def test_a_dlpack_tensor_is_not_copied():
     ],
 )
 def test_a_wrong_shape_is_explained(backend, wanted, got, message):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.output("y", b.input("x", wanted))
     with pytest.raises(InputError, match=message):
         strop.Session(b.graph(), backend=backend)(np.zeros(got, np.float32))
@@ -153,7 +167,7 @@ def test_outputs_names_any_tensors_in_any_order(path, backend):
 
 
 def test_results_belong_to_the_caller(backend):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", [3], "int64")
     for name, y in {"same": x, "again": x, "constant": b.constant([4, 5, 6]), "late": b.true_positions(x)}.items():
         b.output(name, y)
@@ -180,7 +194,7 @@ def test_clones_have_state_of_their_own_and_outlive_the_original(backend):
 
 
 def test_a_seed_repeats_after_a_reset_and_on_the_other_back_end():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.output("y", b.random_uniform([50]))
     native, reference = (strop.Session(b.graph(), seed=7, backend=name) for name in ("native", "reference"))
     first, second = native(), native()

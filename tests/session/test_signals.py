@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.session.models import counter
@@ -44,7 +45,7 @@ def test_ctrl_c_stops_a_loop_and_leaves_the_state(backend, threads):
 @pytest.mark.parametrize("calls_python", [False, True])
 def test_ctrl_c_stops_a_loop_with_no_kernel(monkeypatch, calls_python):
     monkeypatch.setitem(PYTHON_FUNCTIONS, "user:same", lambda x: x)
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     (trips,) = b.dims(b.input("trips", [], "int64"))
 
     def step(i, x):

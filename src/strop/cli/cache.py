@@ -66,12 +66,13 @@ def show(context: typer.Context, folder: FolderOption = None, as_json: options.J
 
 
 def _remarks(entry: dict[str, Any]) -> str:
-    remarks = entry["warmed_for"] and f"warmed for {entry['warmed_for']}", not entry["current"] and "another strop's"
-    return ", ".join(filter(None, remarks))
+    if not entry["current"]:
+        return "from another version of strop"
+    return f"warmed for {entry['warmed_for']}" if entry["warmed_for"] else ""
 
 
 def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.2f} MB"
+    return f"{size / 2**20:,.2f} MB"
 
 
 @cache.command()

@@ -10,8 +10,6 @@ from strop.ir.dims import MAX_SIZE, Symbol, as_symbol
 from strop.ir.types import OBJECT, Array, TensorType, is_float, show_shape
 
 NO_MEMORY = "there is not enough memory for these inputs"
-_DLPACK_IN_MAIN_MEMORY = (1, 3, 11, 13)  # the CPU's, and that which a GPU's driver has pinned or manages
-_DLPACK_DEVICES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI", 15: "WebGPU"}
 
 
 def in_order(feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
@@ -67,15 +65,9 @@ def _as_array(name: str, given: Any) -> Array:
     """A view, where `given` allows one."""
     try:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
-            device = int(given.__dlpack_device__()[0]) if hasattr(given, "__dlpack_device__") else 1
-            if device not in _DLPACK_IN_MAIN_MEMORY:
-                kind = _DLPACK_DEVICES.get(device, f"DLPack's type {device}")
-                raise InputError(f"input {name!r} is on another device ({kind}): copy it to the CPU first")
-            try:
-                return np.from_dlpack(given)
-            except (BufferError, RuntimeError):  # NumPy knows too few types; `__array__` may know more
-                if not hasattr(given, "__array__"):
-                    raise
+            from strop.ir.dlpack import view_of
+
+            return view_of(name, given)
         return np.asarray(given)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {name!r} is not an array that NumPy can read: {error}") from None

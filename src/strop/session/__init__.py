@@ -144,7 +144,7 @@ class Session:
         return twin
 
     def close(self) -> None:
-        """Frees the model's memory and threads, as far as clones do not use them. A run in progress ends first."""
+        """Frees the model's memory and threads, as far as clones do not use them. A run in progress goes on."""
         self._backend = self._recipe = None
         self._stream = Stream(None, {})
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from strop.errors import InputError, UnsupportedError
+from strop.errors import InputError, ModelError, UnsupportedError
 from strop.ir.types import OBJECT, U8, Array
 from strop.runtime import cpu
 from strop.runtime.cache.entries import own_code
@@ -27,9 +27,14 @@ class Built:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._sums = graph, _checksums(graph)
+        if self._sums is None:
+            raise ModelError("the file that this graph was loaded from has been cut short since: load it again")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Built, (self.graph,)  # a pickle may reorder an array's bytes
 
     def portable(self) -> Self | None:
-        return self if self._sums is not None and _checksums(self.graph) == self._sums else None
+        return self if _checksums(self.graph) == self._sums else None
 
 
 def _checksums(graph: Graph) -> list[int] | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strop.limits import Limit
-from strop.runtime.cache.entries import Key, short_hash
+from strop.runtime.cache.entries import Key, own_code, short_hash
 from strop.runtime.system import user
 
 if TYPE_CHECKING:
@@ -105,12 +105,12 @@ class Folder:
     def write(self, name: str, parts: Iterable[bytes | memoryview], *, for_all: bool = False) -> None:
         """Whole or not at all. Unlike a user's file, it need not reach the disk first, as it has a checksum."""
         self._make(for_all)
-        draft = self.path / f"{os.urandom(16).hex()}.draft"
+        draft, mode = self.path / f"{os.urandom(16).hex()}.draft", 0o600 if self.private else 0o644
         try:
-            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 file.writelines(parts)
             if for_all:
-                draft.chmod(0o644)
+                draft.chmod(mode)  # whatever the umask
             draft.replace(self.path / name)
         finally:
             draft.unlink(missing_ok=True)
@@ -132,12 +132,14 @@ class Folder:
         return files
 
     def trim(self) -> None:
-        """Removes abandoned drafts, and what was read longest ago. What was warmed on purpose stays."""
+        """Removes abandoned drafts, and what was read longest ago. What was warmed for this strop stays."""
         room, count = SIZE.value, 0
         for path, status in sorted(self.own_files().items(), key=lambda file: -max(file[1].st_atime, file[1].st_mtime)):
+            if (key := Key.of(path.name)) and key.warmed and key.code == own_code():
+                continue
             if path.suffix == ".draft":
                 stays = time.time() - status.st_mtime < _ABANDONED
-            elif not (stays := bool((key := Key.of(path.name)) and key.warmed)):
+            else:
                 room, count = room - status.st_size, count + 1
                 stays = room >= 0 and count <= _MOST_FILES
             if not stays:
