@@ -7,7 +7,7 @@ from strop.errors import InputError, ModelError, StropError, UnsupportedError
 
 if TYPE_CHECKING:
     from strop.aot import export
-    from strop.builder import GraphBuilder
+    from strop.builder.public import GraphBuilder
     from strop.formats import load
     from strop.formats.custom import register_op
     from strop.ir.graph import Graph
@@ -33,7 +33,7 @@ __all__ = [
 # Imported on first use, so that a cached model starts without a reader or the compiler.
 _HOMES = {
     "Graph": "ir.graph",
-    "GraphBuilder": "builder",
+    "GraphBuilder": "builder.public",
     "Session": "session",
     "export": "aot",
     "load": "formats",

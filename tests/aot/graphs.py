@@ -3,6 +3,7 @@
 import numpy as np
 
 import strop
+from strop.builder import GraphBuilder
 
 
 def noise(*shape):
@@ -17,7 +18,7 @@ def built(b, **outputs):
 
 def convolutional(batch=1, side=40):
     """Large enough that its threads have work."""
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("image", [batch, 3, side, side])
     x = b.relu(b.conv(x, noise(24, 3, 3, 3), noise(24), padding=1))
     x = b.relu6(b.conv(x, noise(24, 1, 3, 3), groups=24, stride=2, padding=1))
@@ -26,13 +27,13 @@ def convolutional(batch=1, side=40):
 
 
 def doubling(shape=(4,)):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     return built(b, y=b.input("x", shape) * 2)
 
 
 def selecting():
     """Its first output's size depends on data, and it counts its successful runs. A bad index fails it."""
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x, index = b.input("x", ["n"]), b.input("index", [1], "int64")
     b.variable("runs", b.constant(np.array([10], np.int32)))
     b.assign("runs", runs := b.read("runs") + 1)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, HERE, STRICT, Deployed, require, shell, symbols
 from tests.kernels.cases import assert_same
@@ -77,7 +78,7 @@ def test_an_older_cpu_gets_an_error(name, cpu, older, tmp_path):
 
 
 def test_the_example_finds_sizes_and_names_mistakes(tmp_path):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x, y = b.input("x", ["rows", "columns"]), b.input("y", ["columns"])
     with b.at("node 1 'pairs'"):
         Deployed(graphs.built(b, z=b.reshape(x + y, [-1, 2])), tmp_path, HOST)
@@ -100,7 +101,7 @@ def test_the_example_finds_sizes_and_names_mistakes(tmp_path):
 
 
 def test_names_stay_text_and_the_header_gives_quantization(tmp_path):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input(AWKWARD, [AWKWARD, 2], "int8", quantization=b.quantization(0.1, -3))
     with b.at(AWKWARD):
         y = b.quantize(b.gather(b.dequantize(x), b.input("i", [1], "int32"), 0), "uint8", b.quantization([1, 2], 7, 1))
@@ -122,7 +123,7 @@ def test_names_stay_text_and_the_header_gives_quantization(tmp_path):
 
 
 def test_the_python_loader_behaves_as_a_session(tmp_path):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n", 3])
     b.variable("total", b.constant(np.float32([1, 2, 3])))
     b.assign("total", total := b.read("total") + b.sum(x, 0))
@@ -143,7 +144,7 @@ def test_the_python_loader_behaves_as_a_session(tmp_path):
 
 
 def test_the_arena_of_branches_and_loops_is_known_ahead(tmp_path):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x, w = b.input("x", [40, 40]), graphs.noise(40, 400) / 20
 
     def step(_, y):

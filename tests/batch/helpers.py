@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import strop
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.cli import main
 from tests.formats.models import model_bytes
@@ -52,7 +53,7 @@ def failures(out="out"):
 
 def write_slow_job(count, trips):
     """Rows that each take a while, with a result that tells them apart. The first of every hundred is bad."""
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n", 64], "float32")
     (work,) = b.loop(lambda i, state: Step([b.softmax(state @ WEIGHTS + x)]), [x], limit=trips)
     b.output("y", work)
@@ -62,8 +63,10 @@ def write_slow_job(count, trips):
     return [at for at in range(count) if at % 100]
 
 
-def start(*options, out="out", **settings):
-    command = [sys.executable, "-m", "strop", "batch", "m.onnx", "in.parquet", "-o", out, *options]
+def start(*options, **settings):
+    """A job in a process of its own. It saves each result at once, however fast the machine is."""
+    script = "import strop.batch.store as s, strop.cli as c; s._PART_BYTES = 1; raise SystemExit(c.main())"
+    command = [sys.executable, "-c", script, "batch", "m.onnx", "in.parquet", "-o", "out", *options]
     return subprocess.Popen(
         command, env=os.environ | settings, stderr=subprocess.PIPE, text=True, start_new_session=True
     )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.builder.detection import Detector, detect, found_rows, padded_rows
 
 
@@ -64,7 +65,7 @@ def scene(rng, batch, count, classes, shared_boxes=True):
 )
 def test_detections(d, backend):
     offsets, scores, priors = scene(np.random.default_rng(0), 2, 30, d.classes, d.shared_boxes)
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     inputs = b.input("offsets", ["n", offsets[0].size]), b.input("scores", ["n", scores[0].size])
     rows, found = detect(b, d, *inputs, b.constant(priors.reshape(1, 2, -1)))
     b.output("found", found_rows(b, rows, found))

@@ -5,6 +5,7 @@ import pytest
 
 import strop
 from strop import InputError, ModelError, UnsupportedError
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ir.types import Quantization
 from strop.ops.spatial import Window
@@ -27,7 +28,7 @@ def leaked(b, x):
 MISTAKES = {
     "two inputs named 'x'": lambda b, x: b.input("x", [1]),
     "two outputs named 'y'": lambda b, x: [b.output("y", x) for _ in range(2)],
-    "another builder": lambda b, x: x + strop.GraphBuilder().input("z", [3]),
+    "another builder": lambda b, x: x + GraphBuilder().input("z", [3]),
     "another builder, branch or loop": leaked,
     "broadcast": lambda b, x: x + ones(b, 4),
     "float32.*int32": lambda b, x: x + b.cast(x, "int32"),
@@ -67,14 +68,14 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_names_its_place_and_cause(message):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", [2, 3])
     with pytest.raises(ModelError, match=f"^the inner layer: .*{message}"), b.at("a block"), b.at("the inner layer"):
         MISTAKES[message](b, x)
 
 
 def test_a_builder_goes_on_after_a_mistake(backend):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n", 3])
     with pytest.raises(ModelError):
         b.convolve(x[None], ones(b, 5, 4, 2), [Window(5)])  # its condition on n must not stay behind
@@ -83,7 +84,7 @@ def test_a_builder_goes_on_after_a_mistake(backend):
 
 
 def test_what_cannot_be_proved_is_checked_at_each_run(backend):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     with b.at("the product"):
         b.output("y", b.input("x", [1, "k"]) @ b.input("w", ["j", 1]))
     session = strop.Session(b.graph(), backend=backend)
@@ -93,6 +94,6 @@ def test_what_cannot_be_proved_is_checked_at_each_run(backend):
 
 
 def test_structure_cannot_depend_on_an_input():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     with pytest.raises(UnsupportedError, match=r"the axis depends on .*'x'"):
         b.array(b.input("x", [], "int64") + 1, "the axis")

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-import strop
 from strop import ModelError
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ir.graph import Node, Value
 from strop.ir.types import Quantization, TensorType
@@ -15,7 +15,7 @@ from strop.ops.sizes import Bind
 
 @pytest.fixture
 def graph():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n", 2])
     count = b.symbol("n")
     b.emit(Bind(count), [b.input("count", [], "int64")])
@@ -39,7 +39,7 @@ def test_the_printer_shows_types_guards_and_subgraphs(graph):
 
 
 def test_equal_nodes_are_shared_and_constants_and_shape_arithmetic_fold():
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["n", 6])
     halved = b.dims(b.tensor(x.shape) * b.constant([4, 2]) // (b.tensor(2) + [0, 2]))  # noqa: RUF005
     b.output("y", b.reshape(x * x + x * x, halved))

@@ -7,6 +7,7 @@ import pytest
 
 import strop
 from strop import InputError
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.kernels.cases import Case, assert_same, compare, program_of, seeds
@@ -16,7 +17,7 @@ VECTORS = [np.arange(n, dtype=np.float32) - 2 for n in (0, 1, 7, 300)]
 
 @pytest.fixture
 def b():
-    return strop.GraphBuilder()
+    return GraphBuilder()
 
 
 def finished(b, *outputs):

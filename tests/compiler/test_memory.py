@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from tests.kernels.cases import Case, kernels_of, program_of, seeds
 from tests.kernels.guarded import Guarded
 
@@ -113,7 +114,7 @@ def test_outputs_that_are_inputs_constants_or_each_other():
 
 
 def test_an_empty_part_of_a_concatenation_leaves_the_other_copies(backend):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     b.output("z", b.concat([b.input("x", ["n"])[:5], b.input("y", [3])]))
     session = strop.Session(b.graph(), backend=backend)
     assert session([], [1, 2, 3]).tolist() == [1, 2, 3]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.codegen.targets import PORTABLE, TARGETS, runs_here
 from strop.compiler import region, sharing
 from strop.ir import dims
@@ -80,7 +81,7 @@ class Case:
     """A graph under construction, with a way to fill each input. In some cases, sizes are symbols."""
 
     def __init__(self, seed, *, symbolic=None):
-        self.b, self.target = strop.GraphBuilder(), TILINGS[seed % len(TILINGS)]
+        self.b, self.target = GraphBuilder(), TILINGS[seed % len(TILINGS)]
         self._random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.symbolic = self.chance(0.45) if symbolic is None else symbolic
         self._sizes, self._inputs = [{} for _ in range(_RUNS)], []

@@ -1,6 +1,6 @@
 import pytest
 
-from strop import GraphBuilder
+from strop.builder import GraphBuilder
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from strop import GraphBuilder
+from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ir.dims import evaluate, known, product, symbols
 from strop.ir.types import Quantization, integer_range

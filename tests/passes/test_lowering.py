@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from strop import GraphBuilder
+from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
 from strop.ops.spatial import Sampling, Window
 from tests.passes.helpers import lowered, names, nodes, noise
