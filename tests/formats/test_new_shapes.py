@@ -79,3 +79,47 @@ def test_a_model_is_read_twice_only_if_a_static_size_changes(shape, readings):
 def test_a_bad_shape(shape):
     with pytest.raises(strop.InputError, match="'v0'"):
         strop.load(reshaping((1, 8), [8]), shapes={"v0": shape})
+
+
+@pytest.mark.parametrize(
+    ("node", "constants", "expected"),
+    [
+        ("Slice(x, starts, ends)", {"starts": [0, 0], "ends": [1, 2]}, lambda x: x[:, :2]),
+        ("Resize(x, , , sizes)", {"sizes": [1, 8]}, lambda x: x.repeat(2, 1)),
+    ],
+)
+def test_other_constants_that_hold_the_batch_follow_it(node, constants, expected, backend):
+    model = model_bytes(
+        f"(float[1, 4] x) => (float[] y) {{ y = {node} }}", **{k: np.array(v) for k, v in constants.items()}
+    )
+    x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    np.testing.assert_array_equal(
+        strop.Session(model, shapes={"x": (2, 4)}, backend=backend)(x), expected(x), strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "fixed"), [("Gather(x, fixed)", 0), ("Split(x, fixed)", [1]), ("Expand(x, fixed)", [3, 4])]
+)
+def test_other_constants_that_fix_the_batch_are_named(node, fixed):
+    model = model_bytes(f"(float[1, 4] x) => (float[] y) {{ y = {node} }}", fixed=np.array(fixed))
+    with pytest.raises(strop.InputError, match="the constant 'fixed' holds"):
+        strop.load(model, shapes={"x": (2, 4)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tflm_trained_lstm", "tflm_trained_lstm_int8", "tflm_keyword_scrambled"])
+def test_real_models_with_state_run_at_batch_2(models, name):
+    path = models / f"tflite/{name}.tflite"
+    (spec,) = (single := strop.Session(path)).inputs
+    x = np.random.default_rng(0).uniform(0, 100, (2, *spec.shape[1:])).astype(spec.dtype)
+    double = strop.Session(path, shapes={spec.name: x.shape})
+    np.testing.assert_allclose(double(x), np.concatenate([single.clone()(row[None]) for row in x]), atol=1e-5)
+    with pytest.raises(strop.InputError, match=r"the constant shape of the state '.*' fixes the batch at 1, got 2"):
+        strop.Session(path, shapes={spec.name: ("n", *x.shape[1:])}, backend="reference")(x)
+
+
+@pytest.mark.parametrize("name", ["dtln_1", "dtln_quant_1"])
+def test_a_real_model_that_unpacks_its_batch_names_the_constant(models, name):
+    with pytest.raises(strop.InputError, match=r"\(UNPACK\): the constant 'num', its number of outputs, fixes axis 0"):
+        strop.load(models / f"tflite/{name}.tflite", shapes={"input_2": (2, 1, 257), "input_3": (2, 2, 128, 2)})

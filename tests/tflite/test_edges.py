@@ -59,7 +59,9 @@ def test_add_n(count, backend):
     assert_array_equal(run(op("ADD_N", *terms), backend)[0], sum(term.array for term in terms))
 
 
-@pytest.mark.parametrize(("other", "message"), [([1.0], "sizes of axis 0"), ([[1.0, 2]], "shapes must agree"), ([1, 2], "one type")])
+@pytest.mark.parametrize(
+    ("other", "message"), [([1.0], "sizes of axis 0"), ([[1.0, 2]], "shapes must agree"), ([1, 2], "one type")]
+)
 def test_add_n_does_not_broadcast_or_convert(other, message):
     with pytest.raises(strop.ModelError, match=rf"\(ADD_N\): .*{message}"):
         strop.load(written(op("ADD_N", x(2), fed(other))))

@@ -4,4 +4,4 @@ from strop.builder.layers import Layers
 
 
 class GraphBuilder(Layers):
-    """Builds a network from code. Only the methods that docs/builder.md lists are public."""
+    """With every method. Users get the narrower class in `public`."""

@@ -19,6 +19,7 @@ from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Graph, Guard, Value
 from strop.ir.types import BOOL, I64, TensorType
 from strop.limits import PastLimit
+from strop.ops.base import literal
 from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback
 
@@ -69,7 +70,7 @@ class Control(Arithmetic):
         _require_alike(wanted, value.type, f"variable {name!r} cannot change its type")
         with self.rules() as rules:
             for a, b in zip(wanted.shape, value.shape, strict=True):
-                rules.equal(a, b, f"the old and new sizes of variable {name!r}".replace("{", "{{").replace("}", "}}"))
+                rules.equal(a, b, f"the old and new sizes of variable {name!r}")
         self._state[name] = self.reshape(value, wanted.shape)
 
     def callback(
@@ -117,7 +118,7 @@ class Control(Arithmetic):
             raise a.failure
         for failed, other in ((a, b), (b, a)):
             if failed.failure:  # it does not suit these shapes, which is an error only if it is taken
-                message = str(failed.failure).replace("{", "{{").replace("}", "}}")
+                message = literal(str(failed.failure))
                 failed.scope = Scope(self._scope, guards={Guard(-1, False, self.source or "a branch", message): None})
                 inner = _bound_in(other.scope)
                 shapes = [[0 if dims.symbols(d) & inner else d for d in x.shape] for x in other.results]

@@ -89,6 +89,7 @@ def by_sizes(x: Value, axes: Sequence[int], sizes: Sequence[Dim]) -> list[Change
 def resized(b: GraphBuilder, x: Value, changes: Sequence[Change], how: Method) -> Value:
     y = for_blending(b, x, how)
     changes = [c for c in changes if (c.size, c.up) != (x.shape[c.axis], c.down)]
+    changes = [c for c in changes if c.axis or not b.was_batch(c.size, x.shape[0])]  # constant sizes hold the batch too
     simple = how.mode == "nearest" or (how.mode == "linear" and not how.antialias)
     if simple and not any(isinstance(c.up, Value) for c in changes):
         y = b.resample(y, [_sampling(how, c, x.shape[c.axis]) for c in changes], linear=how.mode == "linear")

@@ -7,8 +7,9 @@ shapes, and comparing the two tells which axis of each target must follow which 
 from __future__ import annotations
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Self
@@ -16,11 +17,12 @@ from typing import Self
 import numpy.typing as npt
 
 from strop.builder.budget import FileBudget
-from strop.builder.movement import as_shape
+from strop.builder.core import Operand
+from strop.builder.movement import as_shape, axis_of
 from strop.builder.random import Random
+from strop.builder.symbolic import MOST_ELEMENTS
 from strop.errors import InputError, ModelError, StropError
-from strop.ir import dims
-from strop.ir.dims import Dim, Shape
+from strop.ir.dims import Dim, Shape, symbols
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, Array, Quantization, show_shape
 from strop.ops.base import Op
@@ -114,6 +116,8 @@ class Retrace(Random):
         self._saved_inputs: dict[str, Shape] = {}
         self._saved_reshapes: dict[tuple[str, str, int], tuple[Shape, Shape]] = {}
         self._visits: Counter[tuple[str, str]] = Counter()
+        self._saved_lengths: defaultdict[tuple[str, int, int], set[Dim]] = defaultdict(set)  # of axes that were cut
+        self._consulted: dict[str, Value] = {}  # by source, the last named constant that gave sizes or positions
         self._changes = _Changes()
         self._merged: dict[Value, _Merge] = {}
 
@@ -140,7 +144,8 @@ class Retrace(Random):
         if not first._saved_inputs:
             return first.graph()
         second._saved_inputs, second._saved_reshapes = first._saved_inputs, first._saved_reshapes
-        second._symbols = {s.name: s for x in first._inputs.values() for s in dims.symbols(*x.shape)}
+        second._saved_lengths = first._saved_lengths
+        second._symbols = {s.name: s for x in first._inputs.values() for s in symbols(*x.shape)}
         second._retracing = True
         try:
             read(second)
@@ -193,9 +198,45 @@ class Retrace(Random):
             raise ModelError(f"{fault}, which does not suit {show_shape(x.shape)}") from None
         if source and target and result.shape[0] != x.shape[0]:
             swallowed = source[0] == target[0]
-            if swallowed or (source[0], x.shape[0]) in self._changes.batches:
+            if swallowed or self.was_batch(source[0], x.shape[0]):
                 self._merged[result] = _Merge(f"{self.source}: {fault}", x.shape[0], swallowed)
         return result
+
+    def was_batch(self, size: Dim, now: Dim) -> bool:
+        """Whether an input's first axis was saved with `size`, and is `now` instead."""
+        return (size, now) in self._changes.batches
+
+    def narrow(self, x: Value, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Value:
+        """A slice that took the whole batch as saved still does."""
+        length = x.shape[axis := axis_of(axis, x.rank)]
+        key = (self.source, axis, x.rank)
+        if self._keeps_saved_sizes:
+            self._saved_lengths[key].add(length)
+        elif (start, step) == (0, 1) and self.was_batch(count, length) and self._saved_lengths.get(key) == {count}:
+            return x
+        return super().narrow(x, axis, start, count, step)
+
+    def dims(self, x: Value, *, low: int | None = None) -> Shape:
+        return super().dims(self._noted(x), low=low)
+
+    def gather(self, x: Value, indices: Operand, axis: int = 0) -> Value:
+        return super().gather(x, self._noted(self.tensor(indices)), axis)
+
+    def _noted(self, x: Value) -> Value:
+        if self._retracing and x.name and x.data is not None and x.data.size <= MOST_ELEMENTS:
+            self._consulted[self.source] = x
+        return x
+
+    @contextmanager
+    def at(self, source: str) -> Iterator[None]:
+        with super().at(source):
+            try:
+                yield
+            except ModelError as error:
+                x = self._consulted.get(self.source)
+                if x and x.data is not None and "the constant " not in str(error):
+                    error.args = (f"{error}; the constant {x.name!r} holds {x.data.tolist()}",)
+                raise
 
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         if not self._retracing:

@@ -154,6 +154,9 @@ class Value:
         """A pickle leaves the builder behind: a finished graph has no use for it."""
         return None, {name: getattr(self, name) for name in self.__slots__} | {"owner": None}
 
+    def __dir__(self) -> list[str]:
+        return ["dtype", "quantization", "rank", "shape", "size"]  # all that users are promised
+
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
 
@@ -243,6 +246,9 @@ class Graph:
             yield node
             for graph in node.op.graphs.values():
                 yield from graph.walk()
+
+    def __dir__(self) -> list[str]:
+        return ["inputs", "metadata", "outputs"]  # all that users are promised
 
     def __str__(self) -> str:
         from strop.ir.printer import show

@@ -28,6 +28,11 @@ def _absorbed(part: Dim, size: Dim) -> bool:
     return any(side == part or _absorbed(part, side) for pair in pairs for side in pair)
 
 
+def literal(text: str) -> str:
+    """As part of a guard's message, in which braces stand for details."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 class Rules:
     """The conditions of a shape rule: proved, refused, or kept as guards for run time."""
 
@@ -49,11 +54,11 @@ class Rules:
 
     def equal(self, a: Dim, b: Dim, what: str) -> Dim:
         """The simpler of two sizes that must agree."""
-        self.guard(a - b, True, what + " must agree, got {} and {}", a, b)
+        self.guard(a - b, True, literal(what) + " must agree, got {} and {}", a, b)
         return b if isinstance(b, int) else a
 
     def at_least(self, a: Dim, b: Dim, what: str) -> None:
-        self.guard(a - b, False, what + " must be at least {}, got {}", b, a)
+        self.guard(a - b, False, literal(what) + " must be at least {}, got {}", b, a)
 
     def category(self, x: TensorType, allowed: Sequence[Category], what: str = "the input") -> None:
         self.require(category(x.dtype) in allowed, f"{what} must be {' or '.join(allowed)}, got {x.dtype.name}")

@@ -14,6 +14,7 @@ from strop.formats.tflite.model import Operator, Tensor
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
 from strop.ir.types import is_integer
+from strop.ops.base import literal
 
 if TYPE_CHECKING:
     from strop.formats.tflite.translation import Translation
@@ -138,8 +139,12 @@ class Node:
     def state(self, index: int, batch: Dim) -> Value:
         """An input that holds a row of state for each item of the batch."""
         self._given(index, batch)
-        x = self[index]
-        return self.translation.b.reshape(x, [batch, x.shape[1] if x.rank == 2 else -1])
+        b, x, tensor = self.translation.b, self[index], self.operator.inputs[index]
+        if tensor and x.rank == 2 and (x.data is not None or tensor.is_variable):
+            with b.rules() as rules:
+                message = f"the constant shape of the state {literal(repr(tensor.name))} fixes the batch at {{}}"
+                rules.guard(batch - x.shape[0], True, message + ", got {}", x.shape[0], batch)
+        return b.reshape(x, [batch, x.shape[1] if x.rank == 2 else -1])
 
     def keep(self, index: int, value: Value) -> None:
         """Makes `value` the next state of an input, if that is a variable."""

@@ -29,11 +29,17 @@ _DIRECT: dict[str, Lower] = {
     "SPLIT": lambda b, n: b.split(n[1], len(n.operator.outputs), n.axis(0)),
     "TILE": lambda b, n: b.tile(n[0], n.dims(1)),
     "TRANSPOSE": lambda b, n: b.transpose(n[0], n.ints(1, "the order of the axes")),
-    "UNPACK": lambda b, n: [
-        b.squeeze(x, n.options["axis"]) for x in b.split(n[0], [1] * len(n.operator.outputs), n.options["axis"])
-    ],
 }
 lower_all(_DIRECT, moves=True)
+
+
+@lowers("UNPACK", moves=True)
+def _unpack(b: GraphBuilder, n: Node) -> list[Value]:
+    axis, count = axis_of(n.options["axis"], n[0].rank), len(n.operator.outputs)
+    with b.rules() as rules:
+        message = f"the constant 'num', its number of outputs, fixes axis {axis} at {count}, got {{}}"
+        rules.guard(n[0].shape[axis] - count, True, message, n[0].shape[axis])
+    return [b.squeeze(x, axis) for x in b.split(n[0], [1] * count, axis)]
 
 
 def _or_rest(size: Dim, rest: Dim) -> Dim:
