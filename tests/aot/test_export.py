@@ -1,8 +1,10 @@
 """`strop.export` and `strop export`: options, refusals, and the targets that can only be linked here."""
 
+import errno
 import json
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -78,6 +80,9 @@ def test_a_failure_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
         monkeypatch.setenv("CC", compiler)
         with pytest.raises(strop.StropError, match=message):
             strop.export(graphs.doubling([5]), tmp_path, shared=True)
+    with monkeypatch.context() as patch, pytest.raises(strop.InputError, match=r"cannot write to .*No space"):
+        patch.setattr("os.fsync", Mock(side_effect=[None, OSError(errno.ENOSPC, "No space left on device")]))
+        strop.export(graphs.doubling([5]), tmp_path)
     (tmp_path / "CMakeLists.txt").write_bytes(mine := b"project(mine)")
     with pytest.raises(strop.InputError, match=r"CMakeLists\.txt is in the way"):
         strop.export(graphs.doubling([5]), tmp_path)

@@ -1,6 +1,5 @@
 """Networks as users have them on disk, and damaged ones."""
 
-import contextlib
 import mmap
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import strop
 from strop.formats.caffe.weights import blobs_by_layer
 from strop.formats.files import ModelFile
-from tests.caffe.helpers import caffemodel, declared, field, layer, normal, one_layer, run, saved, varint
+from tests.caffe.helpers import blob, caffemodel, declared, field, layer, normal, one_layer, run, saved, varint
 
 X, W, BIAS = normal((1, 3, 2, 2), (4, 12), (4,))
 Y = np.maximum(X.reshape(1, -1) @ W.T + BIAS, 0)
@@ -173,22 +172,55 @@ def test_a_layer_of_ones_own():
         (NEW + layer("ReLU", "", ["y", "y"]), strop.ModelError, "cannot take 2 inputs"),
         (NEW + layer("Eltwise", "", ["y", "x0"]), strop.ModelError, "shapes must agree"),
         (NEW[:-3], strop.ModelError, "line 6 .* got the end"),
-        (NEW + "a {" * 5000, strop.ModelError, "line 7"),
+        (NEW + "a {" * 5000, strop.ModelError, "line 7 .* STROP_MAX_NESTING"),
         ('layers { layer { name: "a" type: "conv" } }', strop.UnsupportedError, "upgrade_net_proto_text"),
+        # Each of these would otherwise give an answer, and a wrong one.
+        (NEW + layer("ReLU", "relu_parm { negative_slope: 1 }", tops="z"), strop.UnsupportedError, "know: relu_parm"),
+        (NEW + layer("ReLU", tops="z").replace("layer", "lyer"), strop.ModelError, "called 'lyer'"),
+        (NEW + layer("ReLU"), strop.ModelError, "an earlier layer gives its output 'y' too"),
+        (NEW + layer("Silence", "", "y", ""), strop.ModelError, "no outputs"),
+        (NEW + layer("ReLU", "name: 'again'", tops="z"), strop.ModelError, "layer 2: name must be given only once"),
+        (NEW.replace("dim: 3", "dim: -3"), strop.ModelError, r"cannot have the shape \[1, -3, 2, 2\]"),
+        *(
+            (NEW + layer(kind, options, tops="z"), strop.ModelError, rf"layer 2 'it' \({kind}\): .*{message}")
+            for kind, options, message in [
+                ("ELU", "elu_param { alpha: nan }", "alpha must be a number"),
+                ("Clip", "clip_param { min: 1 max: 0 }", "min must not be above max"),
+                ("Pooling", "pooling_param { kernel_size: 1 pad: 1 }", "larger than its padding"),
+                ("Reshape", "reshape_param { shape { dim: -1 } num_axes: 5 }", "does not have 5 axes"),
+                ("Interp", "interp_param { height: 4 }", "both a height and a width"),
+                ("Deconvolution", "convolution_param { num_output: 4 group: 3 kernel_size: 1 }", "form 3 groups"),
+                (
+                    "Convolution",
+                    "convolution_param { num_output: 999999999 kernel_size: 1 weight_filler {} }",
+                    "FOLDING",
+                ),
+            ]
+        ),
     ],
-    ids=range(13),
+    ids=lambda x: x[-30:] if isinstance(x, str) else "",
 )
 def test_errors_name_the_cause(text, error, message, tmp_path):
     with pytest.raises(error, match=message):
         strop.load(saved(tmp_path, text, WEIGHTS))
 
 
-def test_damaged_caffemodels_end_in_strops_errors():
-    whole, rng = caffemodel({"fc": [W[:1], BIAS]}), np.random.default_rng(0)
-    with pytest.raises(strop.ModelError, match="cut short"):
-        blobs_by_layer(memoryview(whole[:-1]))
-    for _ in range(2000):
-        damaged = bytearray(whole)
-        damaged[rng.integers(len(whole))] = rng.integers(256)
-        with contextlib.suppress(strop.ModelError):
-            assert all(x.dtype == np.float32 for xs in blobs_by_layer(memoryview(damaged)).values() for x in xs)
+@pytest.mark.parametrize(
+    ("blobs", "message"),
+    [
+        ([blob(W)[:-1]], "cut short"),
+        ([field(7, field(1, 5)) + field(5, bytes(8))], r"a blob is float32\[5\], but has 8 bytes"),
+        ([field(7, field(1, 0) + field(1, 2**63))], "but has 0 bytes"),
+        ([field(7, field(1, b"\1" * 99)) + field(5, bytes(4))], "STROP_MAX_RANK"),
+        ([field(10, 9) + field(12, bytes(4))], "unknown type"),
+    ],
+)
+def test_a_damaged_blob_is_named(blobs, message, tmp_path):
+    with pytest.raises(strop.ModelError, match=r"^net\.prototxt: the caffemodel's layer 0 'fc': .*" + message):
+        strop.load(saved(tmp_path, NEW, {"fc": blobs}))
+
+
+def test_too_many_layers_are_refused_before_they_are_parsed(monkeypatch):
+    monkeypatch.setenv("STROP_MAX_NODES", "1")
+    with pytest.raises(strop.ModelError, match="the number of layers is 2, over the limit of 1"):
+        strop.load(NEW.encode() + b"}")

@@ -49,6 +49,7 @@ NOT_MODELS = [
     (written(lambda file: Image.new("RGB", (2, 2)).save(file, "BMP")), "a picture"),
     (b'{\n "model_type": "bert"}', "JSON"),
     (b"rabbit\ncat\n", "text, not a model"),
+    ('layer { name: "a" }'.encode("utf-16"), "save it as UTF-8"),
     (bytes(100), "reads ONNX, TFLite, Circle"),
 ]
 

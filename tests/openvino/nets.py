@@ -66,13 +66,13 @@ class Net:
         self.feeds.append(array)
         name, shapes = name or f"x{len(self.feeds)}", [array.shape]
         if self.version < 10:
-            return self.add("Input", shapes=shapes, name=name, precision=_precision(array))
+            return self.add("Input", shapes=shapes, name=name, precision=precision_of(array))
         shape = array.shape if shape is None else shape
         return self.add(
             "Parameter",
             shapes=shapes,
             name=name,
-            precision=_precision(array),
+            precision=precision_of(array),
             element_type=spelled(array.dtype),
             shape=shape,
         )
@@ -85,7 +85,7 @@ class Net:
             x = Const(array.astype(np.float32) if array.dtype == float else array)
         if self.version < 10:
             array = x.array.astype(np.int32) if x.array.dtype == np.int64 else x.array
-            return self.add("Const", shapes=[array.shape], blobs={"custom": array}, precision=_precision(array))
+            return self.add("Const", shapes=[array.shape], blobs={"custom": array}, precision=precision_of(array))
         shape, type_ = x.shape or x.array.shape, x.type or spelled(x.array.dtype)
         return self.add("Const", shapes=[shape], element_type=type_, shape=shape, **self.store(x.array))
 
@@ -140,7 +140,7 @@ class Net:
         return path
 
 
-def _precision(array):
+def precision_of(array):
     return spelled(array.dtype).upper().replace("F", "FP").replace("BOOLEAN", "BOOL")
 
 

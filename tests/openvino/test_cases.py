@@ -76,6 +76,11 @@ def test_equal_bounds_binarize(backend, tmp_path):
     assert strop.Session(net.save(tmp_path), backend=backend)(x).tolist() == [-1, -1, 1]
 
 
+def test_the_lowest_truth_value_is_false(tmp_path):
+    net = single("SegmentMax-16", np.array([True, True]), [0, 2], fill_mode="LOWEST")
+    assert strop.Session(net.save(tmp_path), backend="reference")(*net.feeds).tolist() == [True, False, True]
+
+
 def test_a_saved_batch_can_change(tmp_path):
     path, x = single("Reshape", floats(1, 2, 3), [1, 6], special_zero=False).save(tmp_path), floats(2, 2, 3)
     assert_alike([strop.Session(path, shapes={"x1": x.shape})(x)], [x.reshape(2, 6)])

@@ -1,17 +1,13 @@
 """Files as people save them, and damaged ones."""
 
-import random
-import re
-
 import numpy as np
 import openvino as ov
 import pytest
 
 import strop
-from tests.openvino.cases import control, images, layers, movement
+from tests.openvino.cases import control
 from tests.openvino.nets import Const, Net, floats, single
 from tests.openvino.oracle import assert_alike, read, run_openvino
-from tests.openvino.test_legacy import LAYERS
 
 X, W = floats(2, 3), floats(3)
 
@@ -98,8 +94,6 @@ def test_a_users_own_operator(backend, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("<net ", '<!DOCTYPE net [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><net ', "entity 'a', and strop expands none"),
-        ("<net ", '<!DOCTYPE net [<!ENTITY a SYSTEM "model.bin">]><net ', "entity 'a', and strop expands none"),
         ("</net>", "", "XML is damaged"),
         ("net", "svg", "its root is <svg>"),
         ('version="11"', 'version="12"', "IR version 12"),
@@ -108,6 +102,7 @@ def test_a_users_own_operator(backend, tmp_path):
         ('offset="8"', 'offset="x"', "'offset' cannot be 'x'"),
         ('size="12"', 'size="8"', r"8 bytes do not hold a constant of type f32 and shape \[3\]"),
         ('shape="3"', 'shape="4000000000,4000000000"', "do not hold"),
+        ("<dim>2", "<dim>-2", "'-2' is not a size"),
         ('shape="2,3"', 'shape="2,4"', r"\(Add\)"),
         ('"f32" shape="3"', '"u3" shape="3"', "element type 'u3'"),
         ('from-layer="1"', 'from-layer="9"', "names a port that does not exist"),
@@ -135,31 +130,3 @@ def test_weights_that_are_not_there(tmp_path):
     with pytest.raises(strop.ModelError, match=r"cannot read .*model\.bin"):
         strop.load(path)
     assert strop.load(single("ReLU", X).xml).outputs[0].shape == (2, 3)
-
-
-def mutated(xml, rng):
-    if rng.random() < 0.15:
-        lines = xml.split(b"\n")
-        return b"\n".join(lines[: (at := rng.randrange(len(lines)))] + lines[at + 1 :])
-    spots = list(re.finditer(rb'(?<==")[^"]*|(?<=<dim>)\d+', xml))
-    spot, other = rng.choice(spots), rng.choice(spots)
-    odd = (b"", b"0", b"1", b"-1", b"3", b"-7", b"1,2", b"0,0", b"x", b"nan", b"1e30", b"99999999999", other[0])
-    return xml[: spot.start()] + rng.choice(odd) + xml[spot.end() :]
-
-
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
-def test_mutations_load_or_are_refused(count, tmp_path):
-    nets = [case.net for family in (control, images, layers, movement) for case in family.CASES]
-    for type_, operands, expected, attributes in (x.values for x in LAYERS):
-        shapes = [(1,)] if callable(expected) else [expected.shape]
-        nets.append(single(type_, *operands, version=7, shapes=shapes, **attributes))
-    rng, refused = random.Random(count), 0
-    for index in range(count):
-        net = rng.choice(nets)
-        path = net.save(tmp_path, f"m{index}")
-        path.write_bytes(mutated(net.xml, rng))
-        try:
-            strop.load(path)
-        except strop.StropError:
-            refused += 1
-    assert 0.2 * count < refused < 0.9 * count

@@ -185,11 +185,16 @@ LAYERS = [
 ]
 
 
+def network_of(type_, operands, expected, attributes):
+    """And its right results."""
+    expected = expected() if callable(expected) else [expected]
+    return single(type_, *operands, version=7, shapes=[y.shape for y in expected], **attributes), expected
+
+
 @native_is_slow
 @pytest.mark.parametrize(("type_", "operands", "expected", "attributes"), LAYERS)
 def test_layer(type_, operands, expected, attributes, backend, tmp_path):
-    expected = expected() if callable(expected) else [expected]
-    net = single(type_, *operands, version=7, shapes=[y.shape for y in expected], **attributes)
+    net, expected = network_of(type_, operands, expected, attributes)
     session = strop.Session(net.save(tmp_path), backend=backend, cache=False)
     assert_alike(run_session(session, net.feeds), expected, 1e-4)
 
@@ -213,25 +218,34 @@ def test_the_oldest_spelling(backend, tmp_path):
     assert_alike([results["fc"]], [(x[..., 0, 0] - np.float32([1, 2])) @ weights.astype("f").T])
 
 
-def test_a_mean_picture(tmp_path):
-    net, mean = single("Copy", X, version=5, shapes=[X.shape]), ints(4, 6, 5, low=0, dtype=np.uint8)
+def centred(mean):
+    net = single("Copy", X, version=5, shapes=[X.shape])
     section = child(net.root, "pre-process", {"mean-precision": "U8"})
     for index, plane in enumerate(mean):
         child(child(section, "channel", {"id": index}), "mean", net.store(plane))
-    assert_alike([strop.Session(net.save(tmp_path))(X)], [X - mean])
+    return net
 
 
-def test_memory(backend, tmp_path):
+def test_a_mean_picture(tmp_path):
+    mean = ints(4, 6, 5, low=0, dtype=np.uint8)
+    assert_alike([strop.Session(centred(mean).save(tmp_path))(X)], [X - mean])
+
+
+def remembering():
     net = Net(6)
     total = net.add("Eltwise", ROWS, net.add("Memory", shapes=[(2, 3)], id="r", index=1), shapes=[(2, 3)])
     net.add("Memory", total, outputs=0, id="r", index=0)
     net.add("Copy", total, shapes=[(2, 3)])
-    session = strop.Session(net.save(tmp_path), backend=backend)
+    return net
+
+
+def test_memory(backend, tmp_path):
+    session = strop.Session(remembering().save(tmp_path), backend=backend)
     assert_alike([session(ROWS) for _ in range(3)], [ROWS, ROWS * 2, ROWS * 3])
 
 
-def test_tensor_iterator(backend, tmp_path):
-    net, x = Net(6), floats(2, 5, 3)
+def running_sum(x):
+    net = Net(6)
     net.add("TensorIterator", x, ROWS[:, None], shapes=[x.shape, (2, 1, 3)])
     body = Net(6, inside=net)
     body.add("Eltwise", ROWS[:, None], ROWS[:, None], shapes=[(2, 1, 3)])
@@ -239,6 +253,11 @@ def test_tensor_iterator(backend, tmp_path):
     ports = [{"external_port_id": i, "internal_layer_id": 2, "internal_port_id": min(i, 2)} for i in range(4)]
     inputs, outputs = ([sliced | {"axis": 1}, whole] for sliced, whole in (ports[:2], ports[2:]))
     net.attach(body, inputs, outputs, [{"from-layer": 2, "from-port": 2, "to-layer": 2, "to-port": 1}])
+    return net
+
+
+def test_tensor_iterator(backend, tmp_path):
+    net = running_sum(x := floats(2, 5, 3))
     expected = x.cumsum(1) + ROWS[:, None]
     assert_alike(strop.Session(net.save(tmp_path), backend=backend)(*net.feeds), [expected, expected[:, -1:]])
 

@@ -69,14 +69,19 @@ def _filters(net, form):
     return decompressed(net, Const(ints(*shape, low=-127, high=128, dtype=np.int8)), reach / 127)
 
 
-@pytest.mark.parametrize(
-    ("activations", "filters"),
-    [("signed", "stored"), ("signed", "grouped"), ("by channel", "rounded"), ("converted", "stored")],
-)
-@native_is_slow
-def test_quantized_convolutions_sum_integers(activations, filters, backend, tmp_path):
+CONVOLUTIONS = [("signed", "stored"), ("signed", "grouped"), ("by channel", "rounded"), ("converted", "stored")]
+
+
+def convolution(activations, filters):
     net, operator = Net(), "GroupConvolution" if filters == "grouped" else "Convolution"
     net.result(net.add(operator, _activations(net, activations), _filters(net, filters), **STEPS))
+    return net
+
+
+@pytest.mark.parametrize(("activations", "filters"), CONVOLUTIONS)
+@native_is_slow
+def test_quantized_convolutions_sum_integers(activations, filters, backend, tmp_path):
+    net = convolution(activations, filters)
     check(net, tmp_path, backend, 1e-4)
     (node,) = products(integer_forms(strop.load(rewritten(net, tmp_path))))
     assert node.outputs[0].dtype == I32
@@ -96,22 +101,27 @@ def raw(type_, *shape):
     return Const(ints(int(np.prod(shape)) * int(type_[-1]) // 8, low=0, high=256, dtype=np.uint8), type_, shape)
 
 
-@pytest.mark.parametrize(
-    ("type_", "shape", "by", "through"),
-    [
-        ("u8", (8, 64), (8, 1), "f16"),
-        ("i8", (8, 64), (1, 1), "f32"),
-        ("u4", (8, 2, 32), (8, 2, 1), "f16"),
-        ("i4", (8, 2, 32), (8, 2, 1), "f32"),
-        ("u2", (8, 2, 32), (8, 2, 1), "f32"),
-    ],
-)
-@native_is_slow
-def test_compressed_weights_stay_packed(type_, shape, by, through, backend, tmp_path):
+COMPRESSIONS = [
+    ("u8", (8, 64), (8, 1), "f16"),
+    ("i8", (8, 64), (1, 1), "f32"),
+    ("u4", (8, 2, 32), (8, 2, 1), "f16"),
+    ("i4", (8, 2, 32), (8, 2, 1), "f32"),
+    ("u2", (8, 2, 32), (8, 2, 1), "f32"),
+]
+
+
+def compressed_product(type_, shape, by, through):
     net, scale = Net(), 2.0 ** -ints(*by, low=5, high=9).astype(np.float32)
     weights = decompressed(net, raw(type_, *shape), scale, raw(type_, *by) if "u" in type_ else None, through)
     weights = net.add("Reshape", weights, [8, 64], special_zero=False) if len(shape) > 2 else weights
     net.result(net.add("MatMul", floats(3, 64), weights, transpose_b=True))
+    return net
+
+
+@pytest.mark.parametrize(("type_", "shape", "by", "through"), COMPRESSIONS)
+@native_is_slow
+def test_compressed_weights_stay_packed(type_, shape, by, through, backend, tmp_path):
+    net = compressed_product(type_, shape, by, through)
     check(net, tmp_path, backend, 1e-4)
     (node,) = products(lower(optimize(integer_forms(strop.load(rewritten(net, tmp_path))))))
     assert isinstance(node.inputs[1].op, Dequantize)

@@ -11,7 +11,7 @@ from strop.cli import app
 from strop.cli.options import read_structure
 from tests.caffe.helpers import normal
 from tests.tengine import oracle
-from tests.tengine.helpers import Tensor, constant, one_node, run, tmfile
+from tests.tengine.helpers import Tensor, Writer, constant, one_node, run, tmfile
 
 X, W = normal((1, 3, 6, 5), (2, 3, 3, 3))
 CONVOLUTION = [3, 3, 1, 1, 1, 1, 1, 2, 1, -1, 0, 0, 0, 0]
@@ -54,14 +54,29 @@ def test_one_error_lists_every_missing_operator():
             r"'w' is float32\[2, 3, 3, 4\], but has 216",
         ),
         (one_node(36, [], [Tensor("x", (1,), "int8", None, [(4e7, 40000000)])]), "zero point 40000000"),
-        (tmfile([Tensor("x", (1,))], [(36, [], [7], [0])]), "tensor 7, but has only 1"),
+        (tmfile([Tensor("x", (1,))], [(36, [], [7], [0])]), "node 0: it refers to tensor 7, but has only 1"),
+        (tmfile([Tensor("x", (1,)), Tensor("y")], [(36, [], [0], [1])] * 2), "'y' has a value already"),
+        (network((1,) * 33), "tensor 0: .* STROP_MAX_RANK"),
+        (network((1, 3, -6, 5)), "input 'x' cannot have the shape"),
+        (one_node(20, [float("nan")], [X]), r"node 1 'it' \(ReLU\): its slope is not a number"),
+        (one_node(11, [7], [X, constant(np.ones((90, 2), np.float32))]), "do not give 7 outputs"),
+        (one_node(16, [0, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1], [X]), "larger than its padding"),
         (tmfile([Tensor("a"), Tensor("b")], [(36, [], [1], [0]), (36, [], [0], [1])]), "'b' is used before"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_errors_name_the_cause(model, message):
     with pytest.raises(strop.StropError, match=message):
         strop.load(model)
+
+
+def test_records_that_share_a_long_name_are_paid_for():
+    writer = Writer(weights=True)
+    tensor = writer.record(0, 0, 0, writer.string("a" * 1_000_000), 0, 0, 1, 0)
+    subgraph = writer.record(0, 0, 0, 0, 0, 0, [tensor] * 10_000, 0, 0)
+    writer.data[8:12] = writer.record(2, 0, [subgraph], 0).to_bytes(4, "little")
+    with pytest.raises(strop.ModelError, match=r"tensor 1\d\d: with a name, .* STROP_MAX_FOLDING"):
+        strop.load(writer.data)
 
 
 def test_made_up_weights_serve_only_inspect_and_bench(tmp_path):

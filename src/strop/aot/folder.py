@@ -27,6 +27,9 @@ def staged(folder: Path) -> Iterator[Path]:
             for old in filter(Path.exists, moves.values()):
                 if not old.is_file() or (old.suffix in _TEXT and MARK.encode() not in old.read_bytes()):
                     raise InputError(f"{old} is in the way, and strop did not write it: export to another folder")
+            for new in moves:
+                with new.open("r+b") as file:
+                    os.fsync(file.fileno())  # a full disk may show only now, and a crash must not leave an empty file
             for new, old in moves.items():
                 new.replace(old)
     except OSError as error:

@@ -1,13 +1,12 @@
 """A network's inputs, its layers in order, and its outputs: the blobs that no layer consumes."""
 
 import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.builder.made_up import NOTICE
-from strop.errors import InputError, ModelError, NoWeights, UnsupportedError
+from strop.errors import ModelError, NoWeights, UnsupportedError
 from strop.formats import custom
 from strop.formats.caffe.operators.shaping import declared_inputs
 from strop.formats.caffe.pairing import NETWORK, WEIGHTS, partner
@@ -16,6 +15,7 @@ from strop.formats.caffe.text import Message, parse, typed
 from strop.formats.caffe.weights import blobs_by_layer
 from strop.formats.files import ModelFile
 from strop.formats.identify import CAFFEMODEL, matches
+from strop.formats.lowering import lowered, refuse_signature
 from strop.ir.graph import Value
 from strop.ir.types import Array
 
@@ -23,15 +23,18 @@ _NET = {"name": "", "input": [str], "input_dim": [int], "input_shape": [SHAPE], 
 _STATE = {"state": {"level": 0, "stage": [str]}}
 _RULE = {"phase": str, "min_level": -(2**31), "max_level": 2**31, "stage": [str], "not_stage": [str]}
 _LAYER = {"name": "", "type": "", "bottom": [str], "top": [str], "include": [_RULE], "exclude": [_RULE]}
+# The fields of a layer that serve training, or pick a way to compute, in Caffe and in Intel's and NVIDIA's forks.
+_IDLE = """phase loss_weight param blobs propagate_down transform_param loss_param blobs_lr weight_decay blob_share_mode
+    engine quantization_param forward_type backward_type forward_math backward_math cudnn_math_override debug"""
+_KNOWN = {*_LAYER, *_IDLE.split(), *(operator.block for operator in OPERATORS.values())}
 
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None:
-    if signature is not None:
-        raise InputError(f"there is no signature {signature!r}: Caffe models have none")
+    refuse_signature(signature, "Caffe")
     text = partner(file, NETWORK) if matches(CAFFEMODEL, file.data) else file.data
     if text is None:
         raise ModelError(f"it holds a Caffe network's weights: give its path, with the {NETWORK} file beside it")
-    net = typed(parse(text), _NET | _STATE)
+    net = _net(parse(text))
     layers = _deployed_layers(net)
     weights = _weights(file, file.data if text is not file.data else None, layers)
     b.metadata.update(({"name": net["name"]} if net["name"] else {}) | (NOTICE if weights is None else {}))
@@ -44,20 +47,39 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
         with b.at(f"layer {index} {layer['name']!r} ({layer['type']})"):
             if absent := [name for name in layer["bottom"] if name not in blobs]:
                 raise ModelError(f"no earlier layer gives its input {absent[0]!r}")
+            if again := [name for name in layer["top"] if name in blobs and name not in layer["bottom"]]:
+                raise ModelError(f"an earlier layer gives its output {again[0]!r} too")
             tops = _lowered(b, layer, [blobs[name] for name in layer["bottom"]], weights, index)
         for name in layer["bottom"]:
             unconsumed.pop(name, None)
         for name, value in zip(layer["top"], tops, strict=True):
             blobs[name], unconsumed[name] = b.name(value, name), None
+    if not unconsumed:
+        raise ModelError("it has no outputs")
     for name in unconsumed:
         b.output(name, blobs[name])
+
+
+def _net(message: Message) -> dict[str, Any]:
+    """Forks add fields that make no difference here, but a layer under a misspelt name would."""
+    for name, values in message.items():
+        if name not in _NET and any(isinstance(value, dict) and "top" in value for value in values):
+            raise ModelError(f"it has a layer that is called {name!r}, and not 'layer'")
+    return typed(message, _NET | _STATE)
+
+
+def _described(index: int, message: Message) -> dict[str, Any]:
+    try:
+        return typed(message, _LAYER) | {"message": message}
+    except ModelError as error:
+        raise ModelError(f"layer {index}: {error}") from None
 
 
 def _deployed_layers(net: dict[str, Any]) -> list[dict[str, Any]]:
     """Those of the test phase, with the old syntax's types (INNER_PRODUCT) spelled the new way."""
     if any("layer" in message for message in net["layers"]):
         raise UnsupportedError("it has Caffe's first syntax, of 2013: convert it with upgrade_net_proto_text")
-    layers = [typed(message, _LAYER) | {"message": message} for message in (*net["layers"], *net["layer"])]
+    layers = [_described(index, message) for index, message in enumerate((*net["layers"], *net["layer"]))]
     layers = [layer for layer in layers if _is_included(layer, net["state"])]
     if not layers:
         raise ModelError("the prototxt holds no layers")
@@ -104,17 +126,14 @@ def _lowered(
     if kind not in OPERATORS:
         results = custom.call(b, kind, bottoms, _attributes(message))
     else:
+        if unknown := [field for field in message if field not in _KNOWN]:
+            raise UnsupportedError(f"it has options that strop does not know: {', '.join(unknown)}")
         operator = OPERATORS[kind]
         options = typed(typed(message, {operator.block: dict})[operator.block] or {}, operator.schema, strict=True)
         layer = Layer(b, name, kind, tops, options, None if weights is None else weights.get(name, []), seed)
-        try:
-            inspect.signature(operator.lower).bind(b, layer, *bottoms)
-        except TypeError:
-            raise ModelError(f"it cannot take {len(bottoms)} inputs") from None
-        results = operator.lower(b, layer, *bottoms)
+        results = lowered(operator.lower, b, layer, bottoms)
         if layer.used < len(layer.blobs or ()):
             raise ModelError(f"it takes {layer.used} blobs, but the caffemodel has {len(layer.blobs or ())} for it")
-    results = [results] if isinstance(results, Value) else results
     if len(results) != len(tops):
         raise ModelError(f"it gives {len(results)} outputs, but names {len(tops)}")
     return results

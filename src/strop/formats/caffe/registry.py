@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.made_up import made_up_weights
 from strop.errors import ModelError
@@ -24,7 +25,6 @@ from strop.ir.types import F32, Array, show_shape
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 SHAPE = {"dim": [int]}
-_LARGEST_FILLED = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,24 @@ class Layer:
             raise ModelError(f"{option} must be given, and positive")
         return int(self[option])
 
+    def axes_from(self, start: int, x: Value) -> slice:
+        """The `num_axes` axes from `start`, or with −1 all of them."""
+        if not -1 <= (count := self["num_axes"]) <= x.rank - start:
+            raise ModelError(f"{x.type} does not have {count} axes from axis {start}")
+        return slice(start, x.rank if count < 0 else start + count)
+
     def blob(self, shape: Sequence[Dim], filler: str | None = None) -> Value:
         """The next of the layer's weights. One that the caffemodel lacks comes from the option `filler`, if it can."""
         index, fixed = self.used, dims.known(shape)
+        limits.RANK.check(len(shape), f"the rank of its blob {index}")
         self.used += 1
         if self.blobs is not None and index < len(self.blobs):
             return self.b.constant(_fitted(self.blobs[index], shape, index))
-        if fixed is not None and self.blobs is None:
-            return self.b.constant(made_up_weights(self.b, fixed, F32, self.seed * 8 + index))
-        if fixed is not None and not self.blobs and filler and (filled := _filled(self[filler], fixed)) is not None:
-            return self.b.constant(filled)
+        if fixed is not None and min(fixed, default=1) > 0 and not self.blobs:
+            if self.blobs is None:
+                return self.b.constant(made_up_weights(self.b, fixed, F32, self.seed * 8 + index))
+            if filler and self[filler] is not None and (filled := _filled(self.b, self[filler], fixed)):
+                return filled
         raise ModelError(f"the caffemodel lacks its blob {index}, of shape {show_shape(shape)}")
 
 
@@ -89,12 +97,14 @@ def _fitted(blob: Array, shape: Sequence[Dim], index: int) -> Array:
     return blob.reshape(wanted)
 
 
-def _filled(filler: Message | None, shape: tuple[int, ...]) -> Array | None:
+def _filled(b: GraphBuilder, filler: Message, shape: tuple[int, ...]) -> Value | None:
     """Deployed networks add layers with fixed weights: a constant scale, or a bilinear enlargement."""
-    if filler is None or min(shape, default=1) < 1 or math.prod(shape) > _LARGEST_FILLED:
-        return None
     options = typed(filler, {"type": "constant", "value": 0.0})
-    if options["type"] == "bilinear" and len(shape) == 4 and shape[2] == shape[3]:
-        ramp = 1 - abs(np.arange(shape[3]) - (shape[3] - 1) / 2) / -(-shape[3] // 2)
-        return np.broadcast_to(np.outer(ramp, ramp), shape).astype(F32)
-    return np.full(shape, options["value"], F32) if options["type"] == "constant" else None
+    bilinear = options["type"] == "bilinear" and len(shape) == 4 and shape[2] == shape[3]
+    if not bilinear and options["type"] != "constant":
+        return None
+    b.afford(math.prod(shape) * F32.itemsize, "its filler")
+    if not bilinear:
+        return b.constant(np.full(shape, options["value"], F32))
+    ramp = 1 - abs(np.arange(shape[3]) - (shape[3] - 1) / 2) / -(-shape[3] // 2)
+    return b.constant(np.broadcast_to(np.outer(ramp, ramp), shape).astype(F32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from strop.errors import ModelError, UnsupportedError
 T = TypeVar("T")
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_LARGEST = 2**32
 
 
 @dataclass(frozen=True)
@@ -29,32 +31,48 @@ class Attributes:
             return default
         try:
             return parse(self.attributes[name].strip())
-        except (ValueError, KeyError, OverflowError):
-            raise ModelError(f"the attribute {name!r} cannot be {self.attributes[name]!r}") from None
+        except (ValueError, KeyError):
+            raise ModelError(f"the attribute {name!r} cannot be {self.attributes[name][:200]!r}") from None
 
-    def _listed(self, name: str, default: Iterable[T], parse: Callable[[str], T]) -> list[T]:
-        return self._parsed(name, list(default), lambda text: [parse(x.strip()) for x in text.rstrip(",").split(",")])
+    def _listed(self, name: str, default: Iterable[T], parse: Callable[[str], T], count: int | None = None) -> list[T]:
+        items = self._parsed(name, list(default), lambda text: [parse(x.strip()) for x in text.rstrip(",").split(",")])
+        if count not in (None, len(items)):
+            raise ModelError(f"the attribute {name!r} must have {count} items, got {len(items)}")
+        return items
 
     def text(self, name: str, default: str | None = None) -> str:
         return self._parsed(name, default, str)
 
-    def integer(self, name: str, default: int | None = None) -> int:
-        return self._parsed(name, default, _integer)
+    def integer(self, name: str, default: int | None = None, *, least: int = -_LARGEST) -> int:
+        return self._parsed(name, default, lambda text: _integer(text, least, _LARGEST))
+
+    def positive(self, name: str, default: int | None = None) -> int:
+        return self.integer(name, default, least=1)
+
+    def wide(self, name: str, default: int | None = None) -> int:
+        """An integer of 64 bits, such as an offset."""
+        return self._parsed(name, default, lambda text: _integer(text, -(2**63), 2**64))
 
     def real(self, name: str, default: float | None = None) -> float:
-        return self._parsed(name, default, float)
+        return self._parsed(name, default, _real)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return self._parsed(name, default, lambda text: _FLAGS[text.lower()])
 
-    def integers(self, name: str, default: Iterable[int] = ()) -> list[int]:
-        return self._listed(name, default, _integer)
+    def integers(
+        self, name: str, default: Iterable[int] = (), *, count: int | None = None, least: int = -_LARGEST
+    ) -> list[int]:
+        return self._listed(name, default, lambda text: _integer(text, least, _LARGEST), count)
 
-    def reals(self, name: str, default: Iterable[float] = ()) -> list[float]:
-        return self._listed(name, default, float)
+    def reals(self, name: str, default: Iterable[float] = (), *, count: int | None = None) -> list[float]:
+        return self._listed(name, default, _real, count)
 
-    def words(self, name: str, default: Iterable[str] = ()) -> list[str]:
-        return self._listed(name, default, str.lower)
+    def measures(self, name: str, default: Iterable[float] = (), *, count: int | None = None) -> list[float]:
+        """The sizes, ratios or scales of boxes."""
+        return self._listed(name, default, _measure, count)
+
+    def words(self, name: str, default: Iterable[str] = (), *, count: int | None = None) -> list[str]:
+        return self._listed(name, default, str.lower, count)
 
     def choice(self, name: str, choices: Mapping[str, T], default: str | None = None) -> T:
         """What a word stands for. Case plays no part, nor does a prefix such as "caffe.PriorBoxParameter."."""
@@ -67,10 +85,22 @@ class Attributes:
         return self.choice(name, {word: word for word in allowed}, allowed[0])
 
 
-def _integer(text: str) -> int:
+def _integer(text: str, least: int, most: int) -> int:
     """Older converters write some integers as "2.0"."""
     whole, _, fraction = text.partition(".")
-    if fraction.strip("0") or abs(number := int(whole)) >> 64:
+    if fraction.strip("0") or not least <= (number := int(whole)) <= most:
+        raise ValueError(text)
+    return number
+
+
+def _real(text: str) -> float:
+    if math.isnan(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _measure(text: str) -> float:
+    if not 1 / _LARGEST < (number := float(text)) < _LARGEST:
         raise ValueError(text)
     return number
 

@@ -5,23 +5,26 @@ from dataclasses import replace
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from strop.errors import ModelError, UnsupportedError
+from strop import limits
+from strop.errors import ModelError
 from strop.formats.openvino.model import Attributes, Body, Layer, Link, Network, Port, Source
 from strop.formats.openvino.registry import usual_spelling
+from strop.ir.dims import MAX_SIZE
 
-_DEEPEST_BODY = 32
 _BODIES = {"body": "port_map", "then_body": "then_port_map", "else_body": "else_port_map"}
 _NOT_DATA = {"input", "output", "blobs", "weights", "biases", "rt_info", "back_edges", *_BODIES, *_BODIES.values()}
 
 
 def parse_xml(data: memoryview) -> Element:
-    def refuse(name: str, *_: object) -> None:
-        raise ModelError(f"it declares the XML entity {name!r}, and strop expands none")
+    def check_doctype(name: str, system: str | None, public: str | None, has_declarations: bool) -> None:
+        if system or has_declarations:  # attributes' defaults multiply as entities do
+            raise ModelError("its DOCTYPE may declare XML entities, and strop expands none")
 
+    limits.NODES.check(sum(1 for _ in re.finditer(rb"<layer\s", data)), "the number of layers")  # before the tree grows
     tree, parser = TreeBuilder(), expat.ParserCreate()
     parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
     parser.CharacterDataHandler, parser.buffer_text = tree.data, True
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
+    parser.StartDoctypeDeclHandler = check_doctype
     try:
         parser.Parse(data, True)
     except (expat.ExpatError, ValueError, LookupError) as error:  # the last two are for unknown encodings
@@ -30,8 +33,7 @@ def parse_xml(data: memoryview) -> Element:
 
 
 def parse_network(element: Element, *, legacy: bool, depth: int = 0) -> Network:
-    if depth > _DEEPEST_BODY:
-        raise UnsupportedError(f"its loops and branches nest more than {_DEEPEST_BODY} deep")
+    limits.NESTING.check(depth, "the nesting of loops and branches")
     layers: dict[str, Layer] = {}
     for child in element.iterfind("layers/layer"):
         try:
@@ -115,12 +117,19 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _port(element: Element, precision: str) -> Port:
-    try:
-        shape = tuple(int(dim.text or "") for dim in element.iterfind("dim"))
-    except ValueError:
-        raise ModelError(f"port {element.get('id')} has a size that is not an integer") from None
-    names = _names(element.get("names", ""))
-    return Port(Attributes(element.attrib).text("id"), shape, element.get("precision", precision), names)
+    own, sizes = Attributes(element.attrib), [(dim.text or "").strip() for dim in element.iterfind("dim")]
+    limits.RANK.check(len(sizes), f"the rank of port {own.text('id')}")
+    shape = tuple(map(parse_size, sizes))
+    return Port(own.text("id"), shape, element.get("precision", precision), _names(element.get("names", "")))
+
+
+def parse_size(word: str) -> int:
+    """−1 if it varies."""
+    if word in ("?", "-1") or ".." in word:
+        return -1
+    if not word.isdecimal() or len(word) > 10 or int(word) > MAX_SIZE:
+        raise ModelError(f"{word[:40]!r} is not a size")
+    return int(word)
 
 
 def _body(element: Element, layer: Layer, network: Network, port_map: str) -> Body:
@@ -132,17 +141,22 @@ def _body(element: Element, layer: Layer, network: Network, port_map: str) -> Bo
         return found
 
     def link(entry: Element, *, result: bool) -> Link:
-        outer, ids = Attributes(entry.attrib).integer("external_port_id"), [port.id for port in layer.inputs]
+        outer = Attributes(entry.attrib).integer("external_port_id", least=-1)
         if not result and outer >= 0:
-            if str(outer) not in ids:
+            if str(outer) not in positions:
                 raise ModelError(f"its port map names input port {outer}, which does not exist")
-            outer = ids.index(str(outer))
+            outer = positions[str(outer)]
         return Link(entry.attrib, outer, key(entry, "internal_layer_id", "internal_port_id", result=result))
 
+    positions = {port.id: position for position, port in enumerate(layer.inputs)}
     back_edges = {
         key(edge, "to-layer", "to-port", result=False): key(edge, "from-layer", "from-port", result=True)
         for edge in element.iterfind("back_edges/edge")
     }
     inputs = [link(entry, result=False) for entry in element.iterfind(f"{port_map}/input")]
     outputs = [link(entry, result=True) for entry in element.iterfind(f"{port_map}/output")]
+    if len({x.inner for x in inputs}) < len(inputs) or len(back_edges) < len(element.findall("back_edges/edge")):
+        raise ModelError("a parameter of its body is given twice")
+    if len(given := [x.outer for x in outputs if x.outer >= 0]) < len(layer.outputs) or len(set(given)) < len(given):
+        raise ModelError(f"its port map must give each of its {len(layer.outputs)} outputs once, but gives {given}")
     return Body(network, inputs, sorted(outputs, key=lambda x: x.outer), back_edges)

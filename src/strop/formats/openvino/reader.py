@@ -5,24 +5,24 @@ from xml.etree.ElementTree import Element
 
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
-from strop.errors import InputError, ModelError, UnsupportedError
+from strop.errors import ModelError, UnsupportedError
 from strop.formats.files import ModelFile
+from strop.formats.lowering import refuse_signature
 from strop.formats.openvino.compression import mark_decompression
 from strop.formats.openvino.legacy.means import without_mean
 from strop.formats.openvino.model import Attributes, Layer, Network, Source
-from strop.formats.openvino.parsing import parse_network, parse_xml
+from strop.formats.openvino.parsing import parse_network, parse_size, parse_xml
 from strop.formats.openvino.translation import Translation, missing
 from strop.formats.openvino.weights import Weights, carried, element_type
-from strop.ir.dims import MAX_SIZE
 from strop.ir.spec import Spec
 from strop.ir.types import F32, DType, is_float
 
 _VERSIONS = (*range(2, 8), 10, 11)
+_LONGEST_PATH = 200  # of metadata, where each entry repeats its parent's
 
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None:
-    if signature is not None:
-        raise InputError(f"there is no signature {signature!r}: OpenVINO models have none")
+    refuse_signature(signature, "OpenVINO")
     root = parse_xml(file.data)
     if root.tag.lower() != "net":
         raise ModelError(f"it is XML, but its root is <{root.tag}> and not the <net> of an OpenVINO model")
@@ -35,7 +35,7 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(names))}")
     mark_decompression(network)
     b.metadata.update(_metadata(root))
-    translation = Translation(b, Weights(file), version)
+    translation = Translation(b, Weights(file, b), version)
     inputs, outputs = _inputs(b, network, version), _outputs(network, version)
     try:
         _require_ranks(b, inputs.values())
@@ -75,16 +75,8 @@ def _declared_shape(layer: Layer) -> tuple[int | str, ...] | None:
     data = Attributes(layer.attributes)
     if data.text("shape", "") == "...":
         return None
-    words = data.words("shape") if "shape" in layer.attributes else map(str, layer.outputs[0].shape)
-    return tuple(map(_size, words))
-
-
-def _size(word: str) -> int | str:
-    if word in ("?", "-1") or ".." in word:
-        return "?"
-    if not word.isdecimal() or len(word) > 10 or int(word) > MAX_SIZE:
-        raise ModelError(f"{word!r} is not a size")
-    return int(word)
+    sizes = map(parse_size, data.words("shape")) if "shape" in layer.attributes else layer.outputs[0].shape
+    return tuple("?" if size < 0 else size for size in sizes)
 
 
 def _inputs(b: GraphBuilder, network: Network, version: int) -> dict[str, Spec]:
@@ -127,5 +119,5 @@ def _metadata(root: Element) -> dict[str, str]:
         prefix, element = pending.pop()
         path = prefix + element.get("name", element.tag)
         found[path] = element.get("value", "")
-        pending += [(path + "/", child) for child in reversed(element) if path.count("/") < 8]
+        pending += [(path + "/", child) for child in reversed(element) if len(path) < _LONGEST_PATH]
     return {key: value for key, value in found.items() if value}

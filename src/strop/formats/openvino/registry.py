@@ -1,23 +1,28 @@
 """The tables of operators, and what the function that lowers one is given.
 
 A lowering is called as `lower(b, node, *inputs)`, and returns a value or a sequence of them. Its parameters say which
-inputs it needs.
+inputs it needs, and `@ranks` what it may assume of their shapes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from functools import lru_cache, wraps
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
+import numpy as np
+
+from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
+from strop.formats.lowering import lowered
 from strop.formats.openvino.model import Attributes, Layer
 from strop.formats.openvino.weights import carried, element_type
-from strop.ir.dims import Shape
+from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
-from strop.ir.types import I64, DType, is_float
+from strop.ir.types import I64, DType, is_float, show_shape
 
 if TYPE_CHECKING:
     from strop.formats.openvino.translation import Translation
@@ -43,6 +48,24 @@ def operator(*names: str) -> Callable[[Lowering], Lowering]:
 
 def legacy_layer(*names: str) -> Callable[[Lowering], Lowering]:
     return _registering(LEGACY, names)
+
+
+def ranks(text: str) -> Callable[[Lowering], Lowering]:
+    """The ranks of the first inputs, such as "4 2-3 1+": exactly four axes, two or three, and at least one."""
+    wanted = [(word, int(word[0]), math.inf if word[-1] == "+" else int(word[-1])) for word in text.split()]
+
+    def decorate(lower: Lowering) -> Lowering:
+        @wraps(lower)
+        def checked(b: GraphBuilder, n: Node, *inputs: Value) -> Value | Sequence[Value]:
+            for index, (x, (word, least, most)) in enumerate(zip(inputs, wanted, strict=False)):
+                if not least <= x.rank <= most:
+                    axes = word.replace("-", " to ").replace("+", " or more")
+                    raise ModelError(f"input {index} must have rank {axes}, got {x.type}")
+            return lower(b, n, *inputs)
+
+        return cast(Lowering, checked)
+
+    return decorate
 
 
 @lru_cache(1024)
@@ -71,18 +94,37 @@ class Node(Attributes):
     def element_type(self, name: str, default: str | None = None) -> DType:
         return carried(element_type(self.text(name, default)))
 
-    def sizes(self, given: Value, *, low: int | None = None) -> Shape:
-        """Sizes or positions, which legacy files may give as floats."""
-        return self.b.dims(self.b.cast(given, I64) if is_float(given.dtype) else given, low=low)
+    def sizes(self, given: Value, *, low: int | None = None, count: int | None = None) -> Shape:
+        """Sizes or positions, which legacy files may give as floats. Without `count`, at most one for each axis."""
+        _check_length(given, count)
+        return self.b.dims(self._whole(given), low=low)
 
-    def axes(self, given: Value, what: str = "the axes") -> list[int]:
+    def size(self, given: Value, *, low: int | None = None) -> Dim:
+        return self.sizes(given, low=low, count=1)[0]
+
+    def axes(self, given: Value, what: str = "the axes", *, count: int | None = None) -> list[int]:
         """Integers that decide the graph's structure."""
-        return [] if given.size == 0 else [int(axis) for axis in self.b.array(given, what).ravel()]
+        array = self.b.array(self._whole(given), what) if given.size != 0 else ()
+        _check_length(given, count)
+        return [int(axis) for axis in np.ravel(array)]
 
     def axis(self, given: Value) -> int:
-        if len(axes := self.axes(given, "the axis")) != 1:
-            raise ModelError(f"it needs one axis, got {axes}")
-        return axes[0]
+        return self.axes(given, "the axis", count=1)[0]
+
+    def _whole(self, given: Value) -> Value:
+        if not is_float(given.dtype):
+            return given
+        if given.data is not None and not (np.abs(given.data.astype(float)) <= 2.0**63).all():
+            raise ModelError(f"sizes and axes must be whole numbers, got {given.data}")
+        return self.b.cast(given, I64)
+
+    def expect(self, x: Value, shape: Sequence[Dim], what: str) -> Value:
+        if x.rank != len(shape):
+            raise ModelError(f"{what} must have shape {show_shape(shape)}, got {x.type}")
+        with self.b.rules() as rules:
+            for axis, sizes in enumerate(zip(x.shape, shape, strict=True)):
+                rules.equal(*sizes, f"axis {axis} of {what} and the size that is needed")
+        return x
 
     def blob(self, name: str) -> Value:
         """A legacy layer's weights, as a vector."""
@@ -97,5 +139,12 @@ class Node(Attributes):
 
     def lower(self, *inputs: Value) -> Value:
         """The first result of the operator that this node stands for."""
-        results = OPERATORS[self.type](self.b, self, *inputs)
-        return results if isinstance(results, Value) else results[0]
+        return lowered((OPERATORS if self.opset else LEGACY)[self.type], self.b, self, inputs)[0]
+
+
+def _check_length(given: Value, count: int | None) -> None:
+    if isinstance(given.size, int):
+        if count is None:
+            limits.RANK.check(given.size, "the number of sizes or axes")
+        elif given.size != count:
+            raise ModelError(f"an input must hold {count} sizes or axes, got {given.type}")

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats import custom
+from strop.formats.lowering import lowered
 from strop.formats.openvino.model import Layer, Network, Source
 from strop.formats.openvino.registry import Node, lowering_of
 from strop.formats.openvino.weights import Weights
 from strop.ir.graph import Value
-
-_signature = cache(inspect.signature)
 
 
 def in_order(network: Network) -> Iterator[Layer]:
@@ -73,19 +70,9 @@ class Translation:
 
     def _lower(self, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
         if lower := lowering_of(layer):
-            node = Node(layer.attributes, layer.type, layer.opset or 0, layer, self)
-            try:
-                _signature(lower).bind(self.b, node, *inputs)
-            except TypeError:
-                raise ModelError(f"it cannot take {len(inputs)} inputs") from None
-            try:
-                given = lower(self.b, node, *inputs)
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # as from a shape of another rank
-                types = ", ".join(str(x.type) for x in inputs)
-                raise ModelError(f"its attributes and inputs ({types}) do not suit the operator: {error}") from error
+            results = lowered(lower, self.b, Node(layer.attributes, layer.type, layer.opset or 0, layer, self), inputs)
         else:
-            given = custom.call(self.b, layer.type, inputs, layer.attributes)
-        results = [given] if isinstance(given, Value) else given
+            results = list(custom.call(self.b, layer.type, inputs, layer.attributes))
         if len(results) <= max(layer.read if layer.opset else range(len(layer.outputs)), default=-1):
             raise ModelError(f"it has {len(layer.outputs)} outputs, but can give only {len(results)}")
         results = results[: len(layer.outputs)]

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from strop import limits
+from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.files import ModelFile
 from strop.formats.openvino.model import Attributes
@@ -59,6 +61,13 @@ def _unpacked(raw: Array, spelled: str, count: int) -> Array:
     return np.asarray(fields.view(element_type(spelled)))
 
 
+def _decoded(raw: Array, spelled: str, count: int) -> Array:
+    if spelled in _PACKED_BITS:
+        return _unpacked(raw, spelled, count)
+    dtype = element_type(spelled)
+    return np.asarray(raw != 0 if dtype == BOOL else np.require(raw.view(dtype), carried(dtype), "A"))
+
+
 def _bin_names(model: Path) -> list[str]:
     stem = model.stem if model.suffix.lower() == ".xml" else model.name
     return [f"{stem}.bin", f"{stem}.BIN", f"{model.stem}.bin"]
@@ -67,6 +76,8 @@ def _bin_names(model: Path) -> list[str]:
 @dataclass
 class Weights:
     file: ModelFile
+    b: GraphBuilder
+    _arrays: dict[tuple[int, int, str], Array] = field(default_factory=dict)  # equal constants share their bytes
 
     @cached_property
     def _data(self) -> memoryview:
@@ -79,18 +90,23 @@ class Weights:
 
     def array(self, place: Attributes, spelled: str, shape: Sequence[int] | None = None) -> Array:
         """The constant at `place`'s offset and size: a view of the file wherever it is used as it is stored."""
-        offset, size, spelled = place.integer("offset"), place.integer("size"), spelled.lower()
+        offset, size, spelled = place.wide("offset"), place.wide("size"), spelled.lower()
         bits = _PACKED_BITS.get(spelled) or 8 * element_type(spelled).itemsize
         shape = [size * 8 // bits] if shape is None else shape
+        limits.RANK.check(len(shape), "the rank of a constant")
         count = math.prod(shape)
         needed = -(-count * bits // 8)
-        if min(shape, default=0) < 0 or size < needed or (size > needed > 0):
+        if min(shape, default=0) < 0 or size < needed or (size > needed > 0) or math.prod(filter(None, shape)) >> 48:
             raise ModelError(f"{size} bytes do not hold a constant of type {spelled} and shape {list(shape)}")
-        if needed and not 0 <= offset <= len(self._data) - needed:
+        if (offset, count, spelled) not in self._arrays:
+            raw = self._bytes(offset, needed)
+            self.b.afford(max(2 * needed, count), "its constant")  # any number of them may overlap
+            self._arrays[offset, count, spelled] = _decoded(raw, spelled, count)
+        return self._arrays[offset, count, spelled].reshape(shape)
+
+    def _bytes(self, offset: int, size: int) -> Array:
+        if not size:
+            return np.empty(0, U8)
+        if not 0 <= offset <= len(self._data) - size:
             raise ModelError(f"its {size} bytes at offset {offset} lie outside the {len(self._data)} of the .bin file")
-        raw = np.frombuffer(self._data[offset : offset + needed] if needed else b"", U8)
-        if spelled in _PACKED_BITS:
-            return _unpacked(raw, spelled, count).reshape(shape)
-        dtype = element_type(spelled)
-        array = raw != 0 if dtype == BOOL else np.require(raw.view(dtype), carried(dtype), "A")
-        return np.asarray(array).reshape(shape)
+        return np.frombuffer(self._data[offset : offset + size], U8)

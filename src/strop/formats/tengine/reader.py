@@ -1,13 +1,11 @@
 """A model's inputs, its nodes in order, and its outputs."""
 
-import inspect
-from collections.abc import Sequence
-
 from strop.builder import GraphBuilder
 from strop.builder.made_up import NOTICE, made_up_weights
-from strop.errors import InputError, ModelError, NoWeights, UnsupportedError
+from strop.errors import ModelError, NoWeights, UnsupportedError
 from strop.formats.files import ModelFile
-from strop.formats.tengine.records import Model, Node, Tensor, parse
+from strop.formats.lowering import lowered, refuse_signature
+from strop.formats.tengine.records import Bytes, Model, Node, Tensor, parse
 from strop.formats.tengine.registry import NAMES, OPERATORS, Call
 from strop.ir.graph import Value
 from strop.ir.types import F16, F32, I8
@@ -16,9 +14,8 @@ _SOURCES = ("Const", "Input")
 
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None:
-    if signature is not None:
-        raise InputError(f"there is no signature {signature!r}: Tengine models have none")
-    model = parse(file.data)
+    refuse_signature(signature, "Tengine")
+    model = parse(Bytes(file.data, b.afford))
     if missing := {_type(node) for node in model.nodes} - {*OPERATORS, *_SOURCES}:
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(missing))}")
     if any(tensor.is_left_out for tensor in model.tensors):
@@ -27,7 +24,9 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
         b.metadata.update(NOTICE)
     b.metadata.update({"name": model.name} if model.name else {})
 
-    values = {index: _input(b, model, index) for index in model.inputs if model.tensors[index].buffer is None}
+    convolutions = {node.inputs[0]: node for node in model.nodes if _type(node) == "Convolution" and node.inputs[1:]}
+    fed = [index for index in model.inputs if model.tensors[index].buffer is None]
+    values = {index: _input(b, model, model.tensors[index], convolutions.get(index)) for index in fed}
 
     def value(index: int) -> Value:
         if index not in values:
@@ -37,9 +36,10 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     for position, node in enumerate(model.nodes):
         if _type(node) not in _SOURCES:
             with b.at(f"node {position} {node.name!r} ({_type(node)})"):
-                for index, result in zip(
-                    node.outputs, _lowered(b, model, node, [*map(value, node.inputs)]), strict=False
-                ):
+                results = _lowered(b, model, node, [*map(value, node.inputs)])
+                for index, result in zip(node.outputs, results, strict=True):
+                    if index in values or model.tensors[index].buffer:
+                        raise ModelError(f"its output {model.tensors[index].name!r} has a value already")
                     values[index] = b.name(_stored(b, result, model.tensors[index]), model.tensors[index].name)
     if not model.outputs:
         raise ModelError("it has no outputs")
@@ -51,15 +51,14 @@ def _type(node: Node) -> str:
     return NAMES.get(node.type_code, f"operator {node.type_code}")
 
 
-def _input(b: GraphBuilder, model: Model, index: int) -> Value:
+def _input(b: GraphBuilder, model: Model, tensor: Tensor, convolution: Node | None) -> Value:
     """One with no shape is an image of any size, with the channels that a convolution of it wants."""
-    tensor = model.tensors[index]
+    if min(tensor.shape, default=0) < -1:
+        raise ModelError(f"input {tensor.name!r} cannot have the shape {list(tensor.shape)}")
     shape = list(tensor.shape) or [-1] * (b.given_rank(tensor.name) or 4)
-    if not tensor.shape and len(shape) == 4:
-        for node in model.nodes:
-            if _type(node) == "Convolution" and node.inputs[:1] == [index] and node.inputs[1:]:
-                groups = _call(model, node)["group"]
-                shape[1:2] = [n * groups for n in model.tensors[node.inputs[1]].shape[1:2]] or [-1]
+    if not tensor.shape and len(shape) == 4 and convolution:
+        groups = _call(model, convolution)["group"]
+        shape[1:2] = [n * groups for n in model.tensors[convolution.inputs[1]].shape[1:2]] or [-1]
     return b.input(tensor.name, shape, tensor.dtype, quantization=tensor.quantization())
 
 
@@ -75,17 +74,12 @@ def _call(model: Model, node: Node) -> Call:
     return Call(model.file, node, OPERATORS[_type(node)].layout(node.parameters_length))
 
 
-def _lowered(b: GraphBuilder, model: Model, node: Node, inputs: list[Value]) -> Sequence[Value]:
-    lower, call = OPERATORS[_type(node)].lower, _call(model, node)
-    try:
-        inspect.signature(lower).bind(b, call, *inputs)
-    except TypeError:
-        raise ModelError(f"it cannot take {len(inputs)} inputs") from None
-    results = lower(b, call, *(b.cast(x, F32) if x.dtype == F16 else x for x in inputs))
-    results = [results] if isinstance(results, Value) else results
+def _lowered(b: GraphBuilder, model: Model, node: Node, inputs: list[Value]) -> list[Value]:
+    widened = [b.cast(x, F32) if x.dtype == F16 else x for x in inputs]
+    results = lowered(OPERATORS[_type(node)].lower, b, _call(model, node), widened)
     if len(results) != len(node.outputs):
         raise ModelError(f"it gives {len(results)} outputs, but names {len(node.outputs)}")
-    return list(results)
+    return results
 
 
 def _stored(b: GraphBuilder, x: Value, tensor: Tensor) -> Value:

@@ -7,25 +7,30 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from strop import limits
 from strop.errors import ModelError, UnsupportedError
 from strop.ir.types import F16, F32, I8, I16, I32, U8, Array, DType, Quantization, integer_range
+
+T = TypeVar("T")
 
 _DTYPES: dict[int, DType] = {0: F32, 1: F16, 2: I8, 3: U8, 4: I32, 5: I16}
 
 _CONSTANT = 2  # the kind of a tensor
-_MOST_AXES = 8
-_LONGEST_NAME = 4096
-_MOST_OPERANDS = 4096
+_BYTES_PER_ITEM = 128  # of a list, once it is Python's
 
 
 @dataclass(frozen=True)
 class Bytes:
+    """Any number of records may point at one long list or name, so each that is read is paid for."""
+
     data: memoryview
+    afford: Callable[[int, str], None]
 
     def span(self, at: int, length: int) -> memoryview:
         if not 0 < at <= len(self.data) - length:
@@ -35,16 +40,20 @@ class Bytes:
     def record(self, at: int, layout: str) -> tuple[Any, ...]:
         return struct.unpack("<" + layout, self.span(at, struct.calcsize("<" + layout)))
 
-    def vector(self, at: int, item: str = "I", most: int = 2**32) -> list[Any]:
+    def vector(self, at: int, item: str = "I", limit: limits.Limit = limits.NODES) -> list[Any]:
         (count,) = self.record(at, "I") if at else (0,)
-        if count > most:
-            raise ModelError(f"it is damaged: the list at offset {at} has {count} items, and may have {most}")
-        return list(self.record(at + 4, f"{count}{item}")) if count else []
+        if not count:
+            return []
+        items = self.span(at + 4, 4 * count)
+        limit.check(count, f"the length of the list at offset {at}")
+        self.afford(count * _BYTES_PER_ITEM, "a list")
+        return list(struct.unpack(f"<{count}{item}", items))
 
     def string(self, at: int) -> str:
         length, characters = self.record(at, "II") if at else (0, 0)
-        text = bytes(self.span(characters, length)[:_LONGEST_NAME]) if length else b""
-        return text.partition(b"\0")[0].decode(errors="replace")
+        text = self.span(characters, length) if length else b""
+        self.afford(length, "a name")
+        return bytes(text).partition(b"\0")[0].decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -111,9 +120,8 @@ class Model:
     outputs: list[int]
 
 
-def parse(data: memoryview) -> Model:
+def parse(file: Bytes) -> Model:
     """Only the first subgraph is one: a count of two merely signals a plan for devices."""
-    file = Bytes(data)
     subgraphs, name = file.record(file.record(8, "I")[0], "8xII")
     count, subgraph = file.record(subgraphs, "II")
     if not count:
@@ -122,17 +130,28 @@ def parse(data: memoryview) -> Model:
     if any(layouts):
         raise UnsupportedError("it has the NHWC layout, which strop does not read: use the model that it was made from")
     buffers = file.vector(buffer_list)
-    tensors = [_tensor(file, at, buffers, index) for index, at in enumerate(file.vector(tensor_list))]
-    nodes = [_node(file, at, len(tensors)) for at in file.vector(node_list)]
+    tensor_places, node_places = file.vector(tensor_list), file.vector(node_list)
+    tensors = _each("tensor", tensor_places, lambda index, at: _tensor(file, at, buffers, index))
+    nodes = _each("node", node_places, lambda _, at: _node(file, at, len(tensors)))
     ends = [
-        [tensor for node in _indices(file, at, len(nodes), "node") for tensor in nodes[node].outputs]
+        [tensor for node in dict.fromkeys(_indices(file, at, len(nodes), "node")) for tensor in nodes[node].outputs]
         for at in (inputs, outputs)
     ]
     return Model(file, file.string(name), nodes, tensors, *(list(dict.fromkeys(end)) for end in ends))
 
 
+def _each(kind: str, places: list[int], read: Callable[[int, int], T]) -> list[T]:
+    records = []
+    for index, at in enumerate(places):
+        try:
+            records.append(read(index, at))
+        except ModelError as error:
+            raise ModelError(f"{kind} {index}: {error}") from None
+    return records
+
+
 def _indices(file: Bytes, at: int, count: int, what: str) -> list[int]:
-    indices = file.vector(at, most=_MOST_OPERANDS)
+    indices = file.vector(at)
     if max(indices, default=-1) >= count:
         raise ModelError(f"it refers to {what} {max(indices)}, but has only {count}")
     return indices
@@ -142,9 +161,9 @@ def _tensor(file: Bytes, at: int, buffers: list[int], index: int) -> Tensor:
     buffer, shape, name_at, quantization, kind, type_code = file.record(at, "4xIIII4xii")
     name = file.string(name_at) or f"tensor{index}"
     if kind == _CONSTANT and buffer >= len(buffers):
-        raise ModelError(f"tensor {name!r} refers to buffer {buffer}, but there are only {len(buffers)}")
+        raise ModelError(f"it refers to buffer {buffer}, but there are only {len(buffers)}")
     place = file.record(buffers[buffer], "II") if kind == _CONSTANT else None
-    return Tensor(file, name, tuple(file.vector(shape, "i", _MOST_AXES)), type_code, quantization, place)
+    return Tensor(file, name, tuple(file.vector(shape, "i", limits.RANK)), type_code, quantization, place)
 
 
 def _node(file: Bytes, at: int, tensors: int) -> Node:

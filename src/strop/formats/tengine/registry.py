@@ -5,6 +5,7 @@ A lowering is called as `lower(b, node, *inputs)`, and returns its result or a l
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,7 +34,6 @@ NAMES = {code: name for code, name in enumerate(_IN_ORDER.split()) if name != "-
 
 _STORED_AS = {"": "i", "float": "f", "bool": "B", "ints": "I", "floats": "I"}
 _VECTOR_ITEMS = {"ints": "i", "floats": "f"}
-_LONGEST_VECTOR = 4096
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,9 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         offset, kind = self.layout.fields[name]
         (value,) = self.file.record(self.node.parameters_at + offset, _STORED_AS[kind])
-        return self.file.vector(value, _VECTOR_ITEMS[kind], _LONGEST_VECTOR) if kind in _VECTOR_ITEMS else value
+        if math.isnan(value):
+            raise ModelError(f"its {name} is not a number")
+        return self.file.vector(value, _VECTOR_ITEMS[kind]) if kind in _VECTOR_ITEMS else value
 
     def get(self, name: str, default: Any = 0) -> Any:
         """For a field that older records lack."""

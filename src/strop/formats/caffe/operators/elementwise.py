@@ -49,6 +49,8 @@ def _swish(b: GraphBuilder, layer: Layer, x: Value) -> Value:
 
 @lowers("Clip", "clip_param", min=float, max=float)
 def _clip(b: GraphBuilder, layer: Layer, x: Value) -> Value:
+    if None not in (layer["min"], layer["max"]) and layer["min"] > layer["max"]:
+        raise ModelError(f"min must not be above max, got {layer['min']} and {layer['max']}")
     return b.clip(x, layer["min"], layer["max"])
 
 
@@ -101,7 +103,7 @@ def _covered(layer: Layer, x: Value) -> Shape:
     """The sizes of the axes that a learned scale or bias has."""
     if layer["num_axes"] == 0:
         return ()
-    return x.shape[axis_of(layer["axis"], x.rank) :][: None if layer["num_axes"] < 0 else layer["num_axes"]]
+    return x.shape[layer.axes_from(axis_of(layer["axis"], x.rank), x)]
 
 
 def _lined_up(b: GraphBuilder, layer: Layer, x: Value, operand: Value) -> Value:

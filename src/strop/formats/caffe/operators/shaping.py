@@ -15,6 +15,8 @@ def declared_inputs(b: GraphBuilder, names: Sequence[str], shapes: Sequence[Sequ
     """One shape may serve them all. Without any, each is an image of any size."""
     if len(shapes) not in (0, 1, len(names)):
         raise ModelError(f"{len(names)} inputs cannot have {len(shapes)} shapes")
+    if wrong := [shape for shape in shapes if min(shape, default=0) < -1]:
+        raise ModelError(f"an input cannot have the shape {wrong[0]}")
     return [
         b.input(name, shapes[i % len(shapes)] if shapes else [-1] * (b.given_rank(name) or 4))
         for i, name in enumerate(names)
@@ -68,7 +70,7 @@ def _flatten(b: GraphBuilder, layer: Layer, x: Value) -> Value:
 def _reshape(b: GraphBuilder, layer: Layer, x: Value) -> Value:
     """The shape replaces `num_axes` axes from `axis`. A 0 copies a size."""
     start = axis_of(layer["axis"], x.rank + 1)
-    stop = x.rank if layer["num_axes"] < 0 else start + layer["num_axes"]
+    stop = layer.axes_from(start, x).stop
     sizes = [size or x.shape[axis_of(axis, x.rank)] for axis, size in enumerate(layer["shape"]["dim"], start)]
     return b.reshape_as_saved(x, [*x.shape[:start], *sizes, *x.shape[stop:]], "shape")
 

@@ -49,6 +49,8 @@ def _convolution(b: GraphBuilder, layer: Layer, x: Value, *others: Value) -> lis
     inputs, outputs, groups = x.shape[1], layer.positive("num_output"), layer.positive("group")
     if layer.type == "ConvolutionDepthwise":  # it needs no `group`
         groups = whole(inputs, "the channels", 1) if isinstance(inputs, int) else outputs
+    if outputs % groups:
+        raise ModelError(f"{outputs} output channels cannot form {groups} groups")
     transposed = layer.type == "Deconvolution"
     channels = [inputs, outputs // groups] if transposed else [outputs, inputs // groups]
     weights = layer.blob([*channels, *(whole(n, "kernel_size", 1) for n in size)], "weight_filler")
@@ -124,8 +126,10 @@ def _upsample(b: GraphBuilder, layer: Layer, x: Value) -> Value:
 @lowers("Interp", "interp_param", height=0, width=0, zoom_factor=1, shrink_factor=1, pad_beg=0, pad_end=0)
 def _interp(b: GraphBuilder, layer: Layer, x: Value, like: Value | None = None) -> Value:
     """From DeepLab and PSPNet. Its padding can only crop, and its factors apply to the gaps between pixels."""
-    x = b.pad(x, *([0, 0, min(layer[side], 0), min(layer[side], 0)] for side in ("pad_beg", "pad_end")))
+    if max(layer["pad_beg"], layer["pad_end"]) > 0 or bool(layer["height"]) != bool(layer["width"]):
+        raise ModelError("its padding must not be positive, and it needs both a height and a width or neither")
+    x = b.pad(x, *([0, 0, layer[side], layer[side]] for side in ("pad_beg", "pad_end")))
     size = [(n - 1) // layer.positive("shrink_factor") * layer.positive("zoom_factor") + 1 for n in x.shape[2:]]
-    if like or (layer["height"] and layer["width"]):
+    if like or layer["height"]:
         size = list(like.shape[2:]) if like else [layer["height"], layer["width"]]
     return b.resize(x, size, mode="linear", align_corners=True)

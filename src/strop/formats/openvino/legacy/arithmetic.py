@@ -67,10 +67,7 @@ def renamed(b: GraphBuilder, n: Node, *inputs: Value) -> Value:
 
 @legacy_layer("Activation")
 def activation(b: GraphBuilder, n: Node, x: Value) -> Value:
-    name = n.choice("type", _ACTIVATIONS)
-    result = LEGACY[name](b, n.recast(name, 0), x)
-    assert isinstance(result, Value)
-    return result
+    return n.recast(n.choice("type", _ACTIVATIONS), 0).lower(x)
 
 
 @legacy_layer("Eltwise")
@@ -80,7 +77,7 @@ def eltwise(b: GraphBuilder, n: Node, first: Value, *others: Value) -> Value:
     if n.has("coeff"):
         if operation != "sum":
             raise UnsupportedError(f"{operation!r} cannot have coefficients")
-        terms = [x * factor for x, factor in zip(terms, n.reals("coeff"), strict=True)]
+        terms = [x * factor for x, factor in zip(terms, n.reals("coeff", count=len(terms)), strict=True)]
     terms = [b.cast(x, BOOL if operation.startswith("logical") else first.dtype) for x in terms]
     total = b.cast(functools.reduce(n.recast(_ELTWISE[operation], 1, {"m_pythondiv": 0}).lower, terms), first.dtype)
     return total / len(terms) if operation == "mean" else total
@@ -105,7 +102,7 @@ def reduce(b: GraphBuilder, n: Node, x: Value, axes: Value) -> Value:
 @legacy_layer("Norm", "LRN")
 def response_norm(b: GraphBuilder, n: Node, x: Value) -> Value:
     size = n.integer("local_size", 0) + n.integer("local-size", 0)
-    axes = [1] if n.text("region", "across").lower() == "across" else list(range(2, x.rank))
+    axes = [1] if n.keyword("region", "across", "same") == "across" else list(range(2, x.rank))
     return n.recast("LRN", 1, {"size": size, "bias": n.real("k", 1.0)}).lower(x, b.constant(axes))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from strop.builder import GraphBuilder
 from strop.errors import UnsupportedError
 from strop.formats.openvino.operators import control, recurrent
-from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer
+from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer, ranks
 from strop.ir.dims import product
 from strop.ir.graph import Value
 from strop.ir.types import F32
@@ -39,13 +39,14 @@ def _spatial(n: Node, type_: str, changes: dict[str, object]) -> Node:
 
 
 @legacy_layer("Convolution", "Deconvolution")
+@ranks("3+")
 def convolution(b: GraphBuilder, n: Node, x: Value, weights: Value | None = None, bias: Value | None = None) -> Value:
-    groups, forward = n.integer("group", 1), n.type == "Convolution"
+    groups, forward = n.positive("group", 1), n.type == "Convolution"
     node = _spatial(n, "GroupConvolution" if forward else "GroupConvolutionBackpropData", {})
-    channels = [n.integer("output") // groups, x.shape[1] // groups][:: 1 if forward else -1]
-    inputs = [x, b.reshape(weights or n.blob("weights"), [groups, *channels, *node.integers("kernel")])]
+    channels = [n.positive("output") // groups, x.shape[1] // groups][:: 1 if forward else -1]
+    inputs = [x, b.reshape(weights or n.blob("weights"), [groups, *channels, *node.integers("kernel", least=1)])]
     if not forward and n.text("auto_pad", "").startswith("same"):
-        steps = node.integers("strides", [1] * (x.rank - 2))
+        steps = node.integers("strides", [1] * (x.rank - 2), count=x.rank - 2)
         inputs.append(b.tensor([size * step for size, step in zip(x.shape[2:], steps, strict=True)]))
     return b.scale(node.lower(*inputs), bias=_bias(n, bias))
 
@@ -53,7 +54,8 @@ def convolution(b: GraphBuilder, n: Node, x: Value, weights: Value | None = None
 @legacy_layer("Pooling")
 def pooling(b: GraphBuilder, n: Node, x: Value) -> Value:
     """As in Caffe, sizes round up by default, and no window starts in the padding."""
-    floor = n.text("rounding_type", n.text("rounding-type", "ceil")) == "floor" or n.text("auto_pad", "") == "valid"
+    rounding = n.keyword("rounding_type" if n.has("rounding_type") else "rounding-type", "ceil", "floor")
+    floor = rounding == "floor" or n.text("auto_pad", "") == "valid"
     kind = n.choice("pool-method", {"max": "MaxPool", "avg": "AvgPool"}, "max")
     return _spatial(n, kind, {"rounding_type": "floor" if floor else "ceil_torch"}).lower(x)
 
@@ -62,7 +64,7 @@ def pooling(b: GraphBuilder, n: Node, x: Value) -> Value:
 def dense(b: GraphBuilder, n: Node, x: Value, weights: Value | None = None, bias: Value | None = None) -> Value:
     """A sequence keeps its leading axes, which only the declared result tells from an image."""
     x = x if x.rank == len(n.layer.outputs[0].shape) == 3 else b.flatten(x)
-    return b.dense(x, b.reshape(weights or n.blob("weights"), [n.integer("out-size"), x.shape[-1]]), _bias(n, bias))
+    return b.dense(x, b.reshape(weights or n.blob("weights"), [n.positive("out-size"), x.shape[-1]]), _bias(n, bias))
 
 
 @legacy_layer("ScaleShift")
@@ -89,18 +91,20 @@ def normalize(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 def _cell_weights(b: GraphBuilder, n: Node, x: Value, directions: Sequence[int]) -> list[Value]:
     """One blob has a row for each gate and unit: first for the input, and then for the state."""
-    size, hidden = x.shape[-1], n.integer("hidden_size")
+    size, hidden = x.shape[-1], n.positive("hidden_size")
     both = b.reshape(n.blob("weights"), [*directions, -1, size + hidden])
     bias = b.reshape(_bias(n) or b.full([product(both.shape[:-1])], 0.0), [*directions, -1])
     return [*b.split(both, [size, hidden], -1), bias]
 
 
 @legacy_layer("RNNCell", "GRUCell", "LSTMCell")
+@ranks("2")
 def cell(b: GraphBuilder, n: Node, x: Value, *states: Value) -> list[Value]:
     return recurrent.one_step(b, n, x, *states, *_cell_weights(b, n, x, []))
 
 
 @legacy_layer("RNNSequence", "GRUSequence", "LSTMSequence")
+@ranks("3")
 def sequence(b: GraphBuilder, n: Node, x: Value, *states: Value) -> list[Value]:
     count = 2 if n.type == "LSTMSequence" else 1
     if n.text("direction", "forward").lower() == "bidirectional" or len(states) > count:

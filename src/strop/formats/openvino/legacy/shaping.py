@@ -3,8 +3,9 @@
 from strop.builder import GraphBuilder, resizing
 from strop.builder.movement import axis_of
 from strop.builder.resizing import Method
-from strop.errors import UnsupportedError
-from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer
+from strop.errors import ModelError, UnsupportedError
+from strop.formats.openvino.model import Port
+from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer, ranks
 from strop.ir.dims import Shape
 from strop.ir.graph import Value
 from strop.ir.types import I32, I64
@@ -26,6 +27,13 @@ _UNCHANGED = (
 LEGACY.update({name: OPERATORS[name] for name in (*_UNCHANGED, "Proposal", "PSROIPooling")})
 
 
+def _declared(port: Port, x: Value) -> tuple[int, ...]:
+    """The shape of a port that must have the rank of x."""
+    if len(port.shape) != x.rank:
+        raise ModelError(f"the shape {list(port.shape)} of port {port.id} does not suit {x.type}")
+    return port.shape
+
+
 @legacy_layer("Permute")
 def permute(b: GraphBuilder, n: Node, x: Value) -> Value:
     order = n.integers("order")
@@ -41,8 +49,8 @@ def reshape(b: GraphBuilder, n: Node, x: Value, shape: Value | None = None) -> V
         return b.flatten(x, n.integer("axis"), n.integer("end_axis", -1))
     if not n.has("dim"):
         return b.reshape_as_saved(x, n.layer.outputs[0].shape, n.layer.name)
-    start, count = n.integer("axis", 0) % (x.rank + 1), n.integer("num_axes", -1)
-    sizes = [x.shape[start + i] if size == 0 else size for i, size in enumerate(n.integers("dim"))]
+    start, count = axis_of(n.integer("axis", 0), x.rank + 1), n.integer("num_axes", -1, least=-1)
+    sizes = [size or x.shape[axis_of(axis, x.rank)] for axis, size in enumerate(n.integers("dim"), start)]
     if len(sizes) != len(n.layer.outputs[0].shape):  # converters mostly write all the sizes, and leave `axis` as it was
         sizes = [*x.shape[:start], *sizes, *(x.shape[start + count :] if count >= 0 else ())]
     return b.reshape_as_saved(x, sizes, n.layer.name)
@@ -51,20 +59,23 @@ def reshape(b: GraphBuilder, n: Node, x: Value, shape: Value | None = None) -> V
 @legacy_layer("Split", "Slice")
 def split(b: GraphBuilder, n: Node, x: Value) -> list[Value]:
     axis = axis_of(n.integer("axis", 1), x.rank)
-    return b.split(x, [port.shape[axis] for port in n.layer.outputs], axis)
+    return b.split(x, [_declared(port, x)[axis] for port in n.layer.outputs], axis)
 
 
 @legacy_layer("Crop")
 def crop(b: GraphBuilder, n: Node, x: Value, like: Value | None = None) -> Value:
     """The sizes come from a second input, from `dim`, or from what is cut off both ends."""
-    starts = n.integers("crop_begin", n.integers("offset"))
-    for i, (axis, start) in enumerate(zip(n.integers("axis"), starts, strict=True)):
+    axes = [axis_of(axis, x.rank) for axis in n.integers("axis")]
+    starts = n.integers("crop_begin", n.integers("offset"), count=len(axes))
+    if like and like.rank != x.rank:
+        raise ModelError(f"{x.type} cannot be cropped to {like.type}")
+    for i, (axis, start) in enumerate(zip(axes, starts, strict=True)):
         if like:
             size = like.shape[axis]
         elif n.has("crop_end"):
-            size = x.shape[axis] - start - n.integers("crop_end")[i]
+            size = x.shape[axis] - start - n.integers("crop_end", count=len(axes))[i]
         else:
-            size = n.integers("dim")[i] if n.has("dim") else n.layer.outputs[0].shape[axis]
+            size = n.integers("dim", count=len(axes))[i] if n.has("dim") else _declared(n.layer.outputs[0], x)[axis]
         x = b.narrow(x, axis, start, size)
     return x
 
@@ -78,7 +89,7 @@ def strided_slice(b: GraphBuilder, n: Node, x: Value, begin: Value, end: Value, 
 
 @legacy_layer("Tile")
 def tile(b: GraphBuilder, n: Node, x: Value) -> Value:
-    return b.tile(x, replaced((1,) * x.rank, axis_of(n.integer("axis"), x.rank), n.integer("tiles")))
+    return b.tile(x, replaced((1,) * x.rank, axis_of(n.integer("axis"), x.rank), n.positive("tiles")))
 
 
 @legacy_layer("Pad")
@@ -110,11 +121,15 @@ def one_hot(b: GraphBuilder, n: Node, indices: Value) -> Value:
 
 def _new_sizes(n: Node, x: Value) -> Shape:
     """Converters spell the factor in many ways, but the declared shapes always show it."""
-    sides = zip(x.shape[2:], n.layer.inputs[0].shape[2:], n.layer.outputs[0].shape[2:], strict=True)
+    before, after = (_declared(ports[0], x)[2:] for ports in (n.layer.inputs, n.layer.outputs))
+    if min(*before, *after) < 1:
+        raise ModelError(f"it cannot resize {list(before)} to {list(after)}")
+    sides = zip(x.shape[2:], before, after, strict=True)
     return tuple(new if n.integer("height", 0) else size * new // old for size, old, new in sides)
 
 
 @legacy_layer("Resample")
+@ranks("3+")
 def resample(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> Value:
     mode, smooth = n.keyword("type", "nearest", "linear"), n.flag("antialias")
     how = Method(mode, "half_pixel", "round_prefer_ceil", antialias=smooth, exclude_outside=smooth)
@@ -122,6 +137,7 @@ def resample(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> Valu
 
 
 @legacy_layer("Interp")
+@ranks("3+")
 def interpolate(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> Value:
     if n.integer("pad_beg", 0) or n.integer("pad_end", 0):
         raise UnsupportedError("it cannot have padding")
@@ -130,6 +146,7 @@ def interpolate(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> V
 
 
 @legacy_layer("PriorBox", "PriorBoxClustered")
+@ranks("4 4")
 def prior_box(b: GraphBuilder, n: Node, features: Value, image: Value) -> Value:
     stated = [n.integer(f"img_{side}", 0) or n.integer("img_size", 0) for side in "hw"]
     pixels = [size or own for size, own in zip(stated, image.shape[2:], strict=True)]

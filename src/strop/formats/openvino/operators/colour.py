@@ -1,18 +1,23 @@
 """Camera frames to pictures, as OpenVINO's preprocessing builds them into a model."""
 
 from strop.builder import GraphBuilder
-from strop.formats.openvino.registry import Node, operator
+from strop.errors import ModelError
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.graph import Value
 from strop.ir.types import F32, is_float
 
 
 @operator("NV12toRGB", "NV12toBGR", "I420toRGB", "I420toBGR")
+@ranks("4 4 4")
 def from_yuv(b: GraphBuilder, n: Node, luma: Value, *chroma: Value) -> Value:
     """ITU-R BT.601, with U and V at half the resolution. A single input has them in the rows below Y."""
     batch, rows, width, _ = luma.shape
     height = rows if chroma else rows * 2 // 3
+    n.expect(luma, [batch, rows, width, 1], "the first plane")
+    if len(chroma) not in (0, 1 if n.type.startswith("NV12") else 2):
+        raise ModelError(f"it cannot take {1 + len(chroma)} inputs")
     if chroma:
-        pairs = b.concat(chroma, -1)
+        pairs = n.expect(b.concat(chroma, -1), [batch, height // 2, width // 2, 2], "U and V")
     elif n.type.startswith("NV12"):
         pairs = b.reshape(luma[:, height:], [batch, height // 2, width // 2, 2])
     else:

@@ -1,5 +1,6 @@
 """Branches, loops and state."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,13 +25,19 @@ def _body(n: Node, name: str) -> Body:
     return n.layer.bodies[name]
 
 
+def _given(body: Body, inputs: Sequence[Value]) -> dict[str, Value]:
+    return {link.inner: inputs[link.outer] for link in body.inputs if link.outer >= 0}
+
+
 @operator("If")
 def branch(b: GraphBuilder, n: Node, condition: Value, *others: Value) -> list[Value]:
-    def run(body: Body) -> list[Value]:
-        results = n.translation.run(body.network, {x.inner: (condition, *others)[x.outer] for x in body.inputs})
-        return [results[link.inner] for link in body.outputs]
+    then, otherwise = _body(n, "then_body"), _body(n, "else_body")
 
-    return b.branch(condition, lambda: run(_body(n, "then_body")), lambda: run(_body(n, "else_body")))
+    def run(body: Body) -> list[Value]:
+        results = n.translation.run(body.network, _given(body, (condition, *others)))
+        return [results[link.inner] for link in body.outputs if link.outer >= 0]
+
+    return b.branch(condition, lambda: run(then), lambda: run(otherwise))
 
 
 def zeros_like(b: GraphBuilder, port: Port) -> Value:
@@ -45,7 +52,9 @@ def _is_sliced(link: Link) -> bool:
 def _span(link: Link, x: Value) -> tuple[int, Dim, Dim, int]:
     """The axis, where the first slice starts, how many there are, and the step. −1 stands for the axis's size."""
     axis, stride = axis_of(link.integer("axis"), x.rank), link.integer("stride", 1)
-    ends = link.integer("start", 0), link.integer("end", -1)
+    if not stride or link.integer("part_size", abs(stride)) != abs(stride):
+        raise UnsupportedError(f"slices must lie side by side, but their stride is {stride} and their size differs")
+    ends = (max(-MAX_SIZE, min(at, MAX_SIZE)) for at in (link.wide("start", 0), link.wide("end", -1)))
     start, end = (dims.minimum(at, x.shape[axis]) if at >= 0 else x.shape[axis] + 1 + at for at in ends)
     if stride > 0:
         return axis, start, (end - start) // stride, stride
@@ -62,8 +71,10 @@ def _joined(b: GraphBuilder, link: Link, stack: Value) -> Value:
 
 def _iterated(b: GraphBuilder, n: Node, inputs: Sequence[Value], limit: Dim | None, go: Value | bool) -> list[Value]:
     body = _body(n, "body")
-    given = {link.inner: inputs[link.outer] for link in body.inputs if link.outer >= 0}
-    spans = {link.inner: _span(link, given[link.inner]) for link in body.inputs if _is_sliced(link)}
+    given, sliced = _given(body, inputs), [link for link in body.inputs if _is_sliced(link)]
+    if unfed := [key for key in (*body.back_edges, *(link.inner for link in sliced)) if key not in given]:
+        raise ModelError(f"nothing is given for {body.network.parameters[unfed[0]].title}")
+    spans = {link.inner: _span(link, given[link.inner]) for link in sliced}
     for _, _, count, _ in spans.values():
         limit = count if limit is None else dims.minimum(limit, count)
     outputs = [link for link in body.outputs if link.outer >= 0]
@@ -98,7 +109,7 @@ def tensor_iterator(b: GraphBuilder, n: Node, *inputs: Value) -> list[Value]:
 @operator("Loop")
 def loop(b: GraphBuilder, n: Node, trips: Value, go: Value, *others: Value) -> list[Value]:
     """A negative number of trips sets no limit."""
-    (count,) = n.sizes(trips)
+    count = n.size(trips)
     endless = isinstance(count, int) and not 0 <= count < MAX_SIZE
     limit = None if endless else dims.maximum(count, 0) + dims.positive(-count) * MAX_SIZE
     return _iterated(b, n, (trips, go, *others), limit, go)
@@ -109,6 +120,8 @@ def read_value(b: GraphBuilder, n: Node, initial: Value | None = None) -> Value:
     name, variables = n.text("variable_id"), n.translation.variables
     if name in variables:
         return variables[name]
+    if not n.layer.outputs:
+        raise ModelError("it has no output")
     shape = initial.shape if initial else n.layer.outputs[0].shape
     if (sizes := dims.known(shape)) is None or -1 in sizes or 0 in sizes:
         raise UnsupportedError(
@@ -116,6 +129,7 @@ def read_value(b: GraphBuilder, n: Node, initial: Value | None = None) -> Value:
             " give `shapes`, or if it grows, as a cache of keys does, export the model without state"
         )
     initial = initial or zeros_like(b, n.layer.outputs[0])
+    b.afford(math.prod(sizes) * initial.dtype.itemsize, f"variable {name!r}")
     b.variable(name, initial if initial.data is not None else b.constant(np.zeros(sizes, initial.dtype)))
     variables[name] = b.read(name)
     if initial.data is None:  # it is computed, so a flag says whether it still holds

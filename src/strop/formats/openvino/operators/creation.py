@@ -10,7 +10,7 @@ from strop.ir.types import F32, F64, I64, is_integer
 @operator("Const")
 def constant(b: GraphBuilder, n: Node) -> Value:
     """The first files of version 10 leave the type and the shape to the port."""
-    (port,) = n.layer.outputs
+    port = n.layer.outputs[0]
     shape = n.integers("shape") if "shape" in n.attributes else port.shape
     return b.constant(n.translation.weights.array(n, n.text("element_type", port.precision), shape))
 
@@ -30,7 +30,7 @@ def arange(b: GraphBuilder, n: Node, start: Value, stop: Value, step: Value) -> 
 
 @operator("OneHot")
 def one_hot(b: GraphBuilder, n: Node, indices: Value, depth: Value, on: Value, off: Value) -> Value:
-    (count,), axis = n.sizes(depth, low=0), n.integer("axis", -1)
+    count, axis = n.size(depth, low=0), n.integer("axis", -1)
     indices = b.unsqueeze(b.cast(indices, I64), axis)
     if n.keyword("negative_indices_mode", "ignore_negative", "normalize") == "normalize":
         indices = b.where(indices < 0, indices + count, indices)
@@ -40,7 +40,7 @@ def one_hot(b: GraphBuilder, n: Node, indices: Value, depth: Value, on: Value, o
 
 @operator("Eye")
 def eye(b: GraphBuilder, n: Node, rows: Value, columns: Value, diagonal: Value, batch: Value | None = None) -> Value:
-    (height,), (width,), (shift,) = n.sizes(rows, low=0), n.sizes(columns, low=0), n.sizes(diagonal)
+    height, width, shift = n.size(rows, low=0), n.size(columns, low=0), n.size(diagonal)
     matrix = b.cast(b.map("equal", b.iota(height)[:, None] + shift, b.iota(width)), n.element_type("output_type"))
     return b.expand(matrix, [*(n.sizes(batch, low=0) if batch else ()), height, width])
 

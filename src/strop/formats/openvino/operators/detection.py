@@ -5,8 +5,8 @@ from typing import Literal
 
 from strop.builder import GraphBuilder, detection
 from strop.builder.detection import Detector, Prior
-from strop.errors import UnsupportedError
-from strop.formats.openvino.registry import Node, operator
+from strop.errors import ModelError, UnsupportedError
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -21,26 +21,27 @@ _CODINGS: dict[str, Literal["corner", "center_size", "corner_size"]] = {
 
 def _dense_priors(n: Node, ratios: Sequence[float]) -> list[Prior]:
     """FaceBoxes spreads density × density copies of each fixed size over its own square."""
+    sizes, ratios = n.measures("fixed_size"), n.measures("fixed_ratio", [1, *ratios])
+    densities = n.integers("density", count=len(sizes), least=1)
+    detection.check_prior_count(sum(density**2 for density in densities) * len(ratios))
     priors = []
-    for size, density in zip(n.reals("fixed_size"), map(int, n.reals("density")), strict=True):
-        if density > 64:
-            raise UnsupportedError(f"a density of {density} is too high")
+    for size, density in zip(sizes, densities, strict=True):
         shift = int(size / density)
         moves = [shift * (i + 0.5) - int(size) // 2 for i in range(density)]
-        for box in detection.stretched(size, n.reals("fixed_ratio", [1, *ratios])):
+        for box in detection.stretched(size, ratios):
             priors += [Prior(box.width, box.height, right, down, clip=True) for down in moves for right in moves]
     return priors
 
 
 @operator("PriorBox")
 def prior_box(b: GraphBuilder, n: Node, grid: Value, image: Value) -> Value:
-    cells, pixels, step = n.sizes(grid, low=0), n.sizes(image, low=0), n.real("step", 0.0)
-    ratios = detection.aspect_ratios(n.reals("aspect_ratio"), flip=n.flag("flip"))
-    sizes, priors = n.reals("min_size"), _dense_priors(n, ratios)
+    cells, pixels, step = n.sizes(grid, low=1, count=2), n.sizes(image, low=1, count=2), n.real("step", 0.0)
+    ratios = detection.aspect_ratios(n.measures("aspect_ratio"), flip=n.flag("flip"))
+    sizes, priors = n.measures("min_size"), _dense_priors(n, ratios)
     if n.flag("scale_all_sizes", True):
         max_last = not n.flag("min_max_aspect_ratios_order", True)
-        priors += detection.ssd_priors(sizes, n.reals("max_size"), ratios, max_last=max_last)
-    else:  # MXNet's sizes and step are fractions of the height, and only the first size has other ratios
+        priors += detection.ssd_priors(sizes, n.measures("max_size"), ratios, max_last=max_last)
+    elif sizes:  # MXNet's sizes and step are fractions of the height, and only the first size has other ratios
         height, rows = n.axes(image, "the image's size")[0], n.axes(grid, "the grid's size")[0]
         sizes, step = [size * height for size in sizes], height / rows if step == -1 else step * height
         priors += [Prior(size, size) for size in sizes] + detection.stretched(sizes[0], ratios)
@@ -53,11 +54,12 @@ def prior_box(b: GraphBuilder, n: Node, grid: Value, image: Value) -> Value:
 
 @operator("PriorBoxClustered")
 def clustered_prior_box(b: GraphBuilder, n: Node, grid: Value, image: Value) -> Value:
+    widths = n.measures("width")
     return detection.prior_boxes(
         b,
-        [Prior(*sides) for sides in zip(n.reals("width"), n.reals("height"), strict=True)],
-        n.sizes(grid, low=0),
-        n.sizes(image, low=0),
+        list(map(Prior, widths, n.measures("height", count=len(widths)))),
+        n.sizes(grid, low=1, count=2),
+        n.sizes(image, low=1, count=2),
         steps=[n.real(f"step_{side}", 0.0) or n.real("step", 0.0) for side in "hw"],
         offset=n.real("offset", 0.0),
         variances=n.reals("variance"),
@@ -74,12 +76,13 @@ def _as_fractions(b: GraphBuilder, n: Node, priors: Value) -> Value:
 
 
 def _class_count(b: GraphBuilder, n: Node, scores: Value, priors: Dim) -> int:
-    if not isinstance(count := n.integer("num_classes", 0) or dims.product(scores.shape[1:]) // priors, int):
+    if not isinstance(count := n.integer("num_classes", 0) or dims.product(scores.shape[1:]) // (priors or 1), int):
         raise b.needs(b.tensor(count), "the number of classes")
     return count
 
 
 @operator("DetectionOutput")
+@ranks("1+ 1+ 3")
 def detection_output(
     b: GraphBuilder,
     n: Node,
@@ -89,6 +92,8 @@ def detection_output(
     first_scores: Value | None = None,
     first_offsets: Value | None = None,
 ) -> Value:
+    if first_scores and not first_offsets:
+        raise ModelError("it cannot take 4 inputs")
     priors = priors if n.flag("normalized", not n.layer.opset) else _as_fractions(b, n, priors)
     detector = Detector(
         classes=_class_count(b, n, scores, count := priors.shape[2] // 4),
@@ -113,6 +118,7 @@ def detection_output(
 
 
 @operator("NonMaxSuppression")
+@ranks("3 3")
 def non_max_suppression(
     b: GraphBuilder,
     n: Node,
@@ -138,10 +144,11 @@ def non_max_suppression(
 
 
 @operator("RegionYolo")
+@ranks("2+")
 def region_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Each anchor has channels for its coordinates, its objectness and the classes."""
-    coordinates, classes, soft = n.integer("coords"), n.integer("classes"), n.flag("do_softmax", True)
-    anchors = n.integer("num") if soft else len(n.integers("mask"))
+    coordinates, classes, soft = n.integer("coords", least=2), n.integer("classes", least=0), n.flag("do_softmax", True)
+    anchors = n.positive("num") if soft else len(n.integers("mask"))
     grouped = b.reshape(x, [x.shape[0], anchors, coordinates + 1 + classes, *x.shape[2:]])
     centre, size, objectness, scores = b.split(grouped, [2, coordinates - 2, 1, classes], 2)
     parts = [b.sigmoid(centre), size, b.sigmoid(objectness), b.softmax(scores, 2) if soft else b.sigmoid(scores)]
@@ -150,9 +157,12 @@ def region_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 
 @operator("ReorgYolo")
+@ranks("4")
 def reorg_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Darknet's order, which reads the input as if it were `stride` times as high and as wide."""
-    (batch, channels, height, width), stride = x.shape, n.integers("stride")[0]
+    (batch, channels, height, width), stride = x.shape, max(strides := n.integers("stride", least=1), default=0)
+    if len(set(strides)) != 1:
+        raise ModelError(f"it needs one stride, got {strides}")
     blocks = b.reshape(x, [batch, channels // stride**2, height, stride, width, stride])
     shape = [batch, channels * stride**2, height // stride, width // stride]
     return b.reshape(b.transpose(blocks, [0, 3, 5, 1, 2, 4]), shape)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from strop.builder import GraphBuilder
+from strop.errors import ModelError
 from strop.formats.openvino.operators.quantized import stored_as
 from strop.formats.openvino.registry import Node, operator
 from strop.formats.openvino.weights import carried, element_type
@@ -79,9 +80,11 @@ def real_function(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 def _aligned(b: GraphBuilder, n: Node, x: Value, y: Value) -> Value:
     """In PaddlePaddle's broadcasting, the second operand may start at any axis of the first."""
-    if n.keyword("auto_broadcast", "numpy", "none", "explicit", "pdpd") != "pdpd":
-        return y
+    if (mode := n.keyword("auto_broadcast", "numpy", "none", "explicit", "pdpd")) != "pdpd":
+        return y if mode == "numpy" else n.expect(y, x.shape, "the second input")
     axis = n.integer("auto_broadcast.auto_broadcast_axis", n.integer("auto_broadcast_axis", -1))
+    if axis + y.rank > x.rank:
+        raise ModelError(f"{y.type} does not fit into {x.type} at axis {axis}")
     return y if axis < 0 else b.reshape(y, y.shape + (1,) * (x.rank - axis - y.rank))
 
 
@@ -99,9 +102,12 @@ def select(b: GraphBuilder, n: Node, condition: Value, x: Value, y: Value) -> Va
 @operator("Clamp")
 def clamp(b: GraphBuilder, n: Node, x: Value) -> Value:
     low, high = n.real("min"), n.real("max")
+    if low > high:
+        raise ModelError(f"min must not be above max, got {low} and {high}")
     if is_integer(x.dtype):
         least, most = integer_range(x.dtype)
-        return b.clip(x, math.ceil(max(low, least)), math.floor(min(high, most)))
+        low, high = (min(max(bound, least), most) for bound in (low, high))
+        return b.clip(x, math.ceil(low), math.floor(high))
     return b.clip(x, *(None if abs(bound) > 3.4e38 else bound for bound in (low, high)))
 
 

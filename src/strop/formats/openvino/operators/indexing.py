@@ -2,10 +2,11 @@
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
-from strop.formats.openvino.registry import Node, operator
+from strop.errors import ModelError
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.dims import Dim, minimum, product
 from strop.ir.graph import Value
-from strop.ir.types import I64, float_info, integer_range, is_float
+from strop.ir.types import I64, float_info, is_float
 from strop.ops.indexing import Combine
 from strop.ops.reduction import identity
 
@@ -18,7 +19,9 @@ _REDUCTIONS: dict[str, Combine | None] = {
 @operator("Gather")
 def gather(b: GraphBuilder, n: Node, x: Value, indices: Value, axis: Value) -> Value:
     chosen, batch = axis_of(n.axis(axis), x.rank), n.integer("batch_dims", 0)
-    if not (batch := batch + indices.rank * (batch < 0)):
+    if not 0 <= (batch := batch + indices.rank * (batch < 0)) <= min(chosen, indices.rank):
+        raise ModelError(f"batch_dims cannot be {batch} for axis {chosen} and the indices {indices.type}")
+    if not batch:
         return b.gather(x, indices, chosen)
     picked = b.gather_nd(b.move_axis(x, chosen, batch), indices[..., None], batch_axes=batch)
     between = range(indices.rank, indices.rank + chosen - batch)  # the axes of x from the batch to the chosen one
@@ -34,7 +37,8 @@ def gather_elements(b: GraphBuilder, n: Node, x: Value, indices: Value) -> Value
 
 @operator("GatherND")
 def gather_nd(b: GraphBuilder, n: Node, x: Value, indices: Value) -> Value:
-    batch = n.integer("batch_dims", 0)
+    if (batch := n.integer("batch_dims", 0, least=0)) >= min(x.rank, indices.rank):
+        raise ModelError(f"batch_dims cannot be {batch} for {x.type} and the indices {indices.type}")
     y = b.gather_nd(x, indices, batch_axes=batch)
     return b.reshape(y, [product(y.shape[:batch]), *y.shape[batch:]]) if batch and n.opset < 8 else y
 
@@ -77,7 +81,7 @@ def nonzero(b: GraphBuilder, n: Node, x: Value) -> Value:
 @operator("TopK")
 def top_k(b: GraphBuilder, n: Node, x: Value, k: Value) -> list[Value]:
     axis = axis_of(n.integer("axis", -1), x.rank)
-    count, largest = minimum(n.sizes(k, low=0)[0], x.shape[axis]), n.keyword("mode", "max", "min") == "max"
+    count, largest = minimum(n.size(k, low=0), x.shape[axis]), n.keyword("mode", "max", "min") == "max"
     if count == 1:
         indices = b.arg_reduce("max" if largest else "min", x, axis, keep=True)
     else:
@@ -101,6 +105,7 @@ def _places(b: GraphBuilder, bounds: Value, values: Value, *, after_equals: bool
 
 
 @operator("Bucketize")
+@ranks("0+ 1")
 def bucketize(b: GraphBuilder, n: Node, x: Value, bounds: Value) -> Value:
     if x.dtype != bounds.dtype:
         x, bounds = b.cast(x, "float64"), b.cast(bounds, "float64")
@@ -109,6 +114,7 @@ def bucketize(b: GraphBuilder, n: Node, x: Value, bounds: Value) -> Value:
 
 
 @operator("SearchSorted")
+@ranks("1+")
 def search_sorted(b: GraphBuilder, n: Node, bounds: Value, x: Value) -> Value:
     places = _places(b, bounds[..., None, :] if bounds.rank > 1 else bounds, x, after_equals=n.flag("right_mode"))
     return b.cast(places, n.element_type("output_type", "i64"))
@@ -125,9 +131,10 @@ def _by_segment(b: GraphBuilder, rows: Value, segments: Value, count: Dim, combi
 
 
 @operator("SegmentMax")
+@ranks("1+ 1")
 def segment_max(b: GraphBuilder, n: Node, x: Value, segments: Value, count: Value | None = None) -> Value:
-    (total,) = n.sizes(count or b.relu(b.reduce("max", segments) + 1), low=0)
-    lowest = float(float_info(x.dtype).min) if is_float(x.dtype) else integer_range(x.dtype)[0]
+    total = n.size(count or b.relu(b.reduce("max", segments) + 1), low=0)
+    lowest = float(float_info(x.dtype).min) if is_float(x.dtype) else identity("max", x.dtype)
     largest, sizes = _by_segment(b, x, segments, total, "max")
     return b.where(sizes > 0, largest, n.choice("fill_mode", {"zero": 0, "lowest": lowest}))
 
@@ -149,12 +156,14 @@ def _bags(b: GraphBuilder, n: Node, table: Value, rows: Value, bags: Value, coun
 
 
 @operator("EmbeddingBagPacked", "EmbeddingBagPackedSum")
+@ranks("1+ 2")
 def packed_bags(b: GraphBuilder, n: Node, table: Value, indices: Value, weights: Value | None = None) -> Value:
     rows = _embeddings(b, table, indices, weights)
     return b.mean(rows, 1) if n.keyword("reduction", "sum", "mean") == "mean" else b.sum(rows, 1)
 
 
 @operator("EmbeddingBagOffsets", "EmbeddingBagOffsetsSum")
+@ranks("1+ 1 1")
 def offset_bags(
     b: GraphBuilder,
     n: Node,
@@ -170,6 +179,7 @@ def offset_bags(
 
 
 @operator("EmbeddingSegmentsSum")
+@ranks("1+ 1 1")
 def segment_bags(
     b: GraphBuilder,
     n: Node,
@@ -180,4 +190,4 @@ def segment_bags(
     default: Value | None = None,
     weights: Value | None = None,
 ) -> Value:
-    return _bags(b, n, table, _embeddings(b, table, indices, weights), segments, n.sizes(count, low=0)[0], default)
+    return _bags(b, n, table, _embeddings(b, table, indices, weights), segments, n.size(count, low=0), default)

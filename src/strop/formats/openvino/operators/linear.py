@@ -4,7 +4,7 @@ import math
 
 from strop.builder import GraphBuilder
 from strop.builder.einsum import einsum
-from strop.formats.openvino.registry import Node, operator
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F64
 
@@ -24,6 +24,7 @@ def einstein_sum(b: GraphBuilder, n: Node, first: Value, *others: Value) -> Valu
 
 
 @operator("ScaledDotProductAttention")
+@ranks("2+ 2+ 2+")
 def attention(
     b: GraphBuilder,
     n: Node,

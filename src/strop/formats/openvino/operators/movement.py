@@ -3,7 +3,7 @@
 from strop.builder import GraphBuilder, rearranging
 from strop.builder.movement import axes_of, axis_of
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ops.base import replaced
@@ -54,7 +54,9 @@ def broadcast(b: GraphBuilder, n: Node, x: Value, target: Value, mapping: Value 
     elif mode != "numpy":
         if mapping is None:
             raise ModelError("an explicit broadcast needs its axes")
-        sizes = dict(zip(n.axes(mapping), x.shape, strict=True))
+        if (axes := n.axes(mapping, count=x.rank)) != list(axes_of(axes, len(shape))):
+            raise ModelError(f"the axes of an explicit broadcast must rise from 0, got {axes}")
+        sizes = dict(zip(axes, x.shape, strict=True))
         x = b.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     return b.expand(x, shape)
 
@@ -73,20 +75,25 @@ def concat(b: GraphBuilder, n: Node, first: Value, *others: Value) -> Value:
 
 @operator("Split")
 def split(b: GraphBuilder, n: Node, x: Value, axis: Value) -> list[Value]:
-    return b.split(x, len(n.layer.outputs), n.axis(axis))
+    if (count := n.integer("num_splits", len(n.layer.outputs))) != len(n.layer.outputs):
+        raise ModelError(f"num_splits is {count}, but it has {len(n.layer.outputs)} outputs")
+    return b.split(x, count, n.axis(axis))
 
 
 @operator("VariadicSplit")
 def variadic_split(b: GraphBuilder, n: Node, x: Value, axis: Value, lengths: Value) -> list[Value]:
     """One length may be −1, for what is left."""
-    chosen, sizes = axis_of(n.axis(axis), x.rank), n.sizes(lengths, low=-1)
+    chosen, sizes = axis_of(n.axis(axis), x.rank), n.sizes(lengths, low=-1, count=len(n.layer.outputs))
     rest = x.shape[chosen] - dims.total(dims.maximum(size, 0) for size in sizes)
     return b.split(x, [size + dims.positive(-size) * (rest + 1) for size in sizes], chosen)
 
 
 def _sliced(b: GraphBuilder, n: Node, x: Value, bounds: tuple[Value, Value, Value], axes: Value | None) -> Value:
-    starts, stops, steps = map(n.sizes, bounds)
-    for axis, *span in zip(n.axes(axes) if axes else range(len(starts)), starts, stops, steps, strict=True):
+    count = len(n.sizes(bounds[0]))
+    if len(axes_of(chosen := n.axes(axes, count=count) if axes else range(count), x.rank)) < count:
+        raise ModelError(f"the axes {chosen} repeat")
+    starts, stops, steps = (n.sizes(bound, count=count) for bound in bounds)
+    for axis, *span in zip(chosen, starts, stops, steps, strict=True):
         x = b.slice(x, axis, *span)
     return x
 
@@ -115,9 +122,10 @@ def slice_scatter(
 
 @operator("StridedSlice")
 def strided_slice(b: GraphBuilder, n: Node, x: Value, begin: Value, end: Value, strides: Value | None = None) -> Value:
-    starts, stops = n.sizes(begin), n.sizes(end)
+    starts = n.sizes(begin)
+    stops = n.sizes(end, count=len(starts))
     masks = {name: n.integers(f"{name}_mask") for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
-    steps = n.sizes(strides) if strides else (1,) * len(starts)
+    steps = n.sizes(strides, count=len(starts)) if strides else (1,) * len(starts)
     key: list[object] = []
     for i, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         masked = {name for name, bits in masks.items() if any(bits[i : i + 1])}
@@ -132,7 +140,8 @@ def strided_slice(b: GraphBuilder, n: Node, x: Value, begin: Value, end: Value, 
 @operator("Pad")
 def pad(b: GraphBuilder, n: Node, x: Value, before: Value, after: Value, fill: Value | None = None) -> Value:
     """Cropping comes last, so a reflection may show what is cropped from the other side."""
-    first, last, mode = n.sizes(before), n.sizes(after), n.choice("pad_mode", _PAD_MODES, "constant")
+    first, last = n.sizes(before, count=x.rank), n.sizes(after, count=x.rank)
+    mode = n.choice("pad_mode", _PAD_MODES, "constant")
     grown = [[dims.maximum(size, 0) for size in side] for side in (first, last)]
     y = b.pad(x, grown[0], grown[1], mode=mode, fill=b.cast(fill or 0, x.dtype))
     for axis, (start, end) in enumerate(zip(first, last, strict=True)):
@@ -157,8 +166,9 @@ def reverse_sequence(b: GraphBuilder, n: Node, x: Value, lengths: Value) -> Valu
 
 @operator("Roll")
 def roll(b: GraphBuilder, n: Node, x: Value, shift: Value, axes: Value) -> Value:
-    chosen, shifts = n.axes(axes), n.sizes(shift)
-    for axis, amount in zip(chosen, shifts * len(chosen) if len(shifts) == 1 else shifts, strict=True):
+    chosen = [axis_of(axis, x.rank) for axis in n.axes(axes)]
+    shifts = n.sizes(shift) * len(chosen) if shift.size == 1 else n.sizes(shift, count=len(chosen))
+    for axis, amount in zip(chosen, shifts, strict=True):
         size = x.shape[axis]
         x = b.concat(b.split(x, [size - amount % size, amount % size], axis)[::-1], axis) if size != 0 else x
     return x
@@ -166,25 +176,35 @@ def roll(b: GraphBuilder, n: Node, x: Value, shift: Value, axes: Value) -> Value
 
 @operator("ShuffleChannels")
 def shuffle_channels(b: GraphBuilder, n: Node, x: Value) -> Value:
-    axis, groups = axis_of(n.integer("axis", 1), x.rank), n.integer("group", 1)
+    axis, groups = axis_of(n.integer("axis", 1), x.rank), n.positive("group", 1)
     grouped = b.reshape(x, replaced(x.shape, axis, groups, x.shape[axis] // groups))
     return b.reshape(b.move_axis(grouped, axis, axis + 1), x.shape)
 
 
 @operator("DepthToSpace", "SpaceToDepth")
+@ranks("3+")
 def trade_depth(b: GraphBuilder, n: Node, x: Value) -> Value:
     trade = rearranging.depth_to_space if n.type == "DepthToSpace" else rearranging.space_to_depth
     blocks_first = n.keyword("mode", "blocks_first", "depth_first") == "blocks_first"
-    return trade(b, x, n.integer("block_size", 1), blocks_first=blocks_first)
+    return trade(b, x, n.positive("block_size", 1), blocks_first=blocks_first)
+
+
+def _blocks(n: Node, x: Value, blocks: Value) -> list[int]:
+    first, *others = n.axes(blocks, "the block's shape", count=x.rank)
+    if first != 1 or min(others) < 1:
+        raise ModelError(f"a block's shape must start with 1 and be positive, got {[first, *others]}")
+    return others
 
 
 @operator("SpaceToBatch")
+@ranks("2+")
 def space_to_batch(b: GraphBuilder, n: Node, x: Value, blocks: Value, before: Value, after: Value) -> Value:
     padded = b.pad(x, n.sizes(before, low=0), n.sizes(after, low=0))
-    return rearranging.space_to_batch(b, padded, n.axes(blocks, "the block's shape")[1:])
+    return rearranging.space_to_batch(b, padded, _blocks(n, x, blocks))
 
 
 @operator("BatchToSpace")
+@ranks("2+")
 def batch_to_space(b: GraphBuilder, n: Node, x: Value, blocks: Value, before: Value, after: Value) -> Value:
-    y = rearranging.batch_to_space(b, x, n.axes(blocks, "the block's shape")[1:])
+    y = rearranging.batch_to_space(b, x, _blocks(n, x, blocks))
     return b.pad(y, [-size for size in n.sizes(before, low=0)], [-size for size in n.sizes(after, low=0)])

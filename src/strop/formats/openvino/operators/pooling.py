@@ -7,7 +7,7 @@ from strop.builder.images import channels_first, channels_last
 from strop.builder.movement import axis_of
 from strop.builder.windows import rounded_up
 from strop.formats.openvino.operators.convolution import windows_over
-from strop.formats.openvino.registry import Node, operator
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.dims import Dim, maximum, product
 from strop.ir.graph import Value
 from strop.ops.spatial import Window
@@ -26,6 +26,7 @@ def _windows(n: Node, x: Value) -> tuple[list[Window], bool]:
 
 
 @operator("AvgPool")
+@ranks("3+")
 def average_pool(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Where there is padding and it counts, OpenVINO counts a last window's overhang with it."""
     windows, padded = _windows(n, x)
@@ -35,6 +36,7 @@ def average_pool(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 
 @operator("MaxPool")
+@ranks("3+")
 def max_pool(b: GraphBuilder, n: Node, x: Value) -> list[Value]:
     windows, _ = _windows(n, x)
     y = channels_first(b, b.pool("max", channels_last(b, x), windows))
@@ -62,8 +64,9 @@ def _even_windows(x: Value, counts: tuple[Dim, ...]) -> list[Window] | None:
 
 
 @operator("AdaptiveAvgPool")
+@ranks("3+")
 def adaptive_average_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> Value:
-    counts = n.sizes(size, low=1)
+    counts = n.sizes(size, low=1, count=x.rank - 2)
     if counts == (1,) * (x.rank - 2):
         return channels_first(b, b.mean(channels_last(b, x), range(1, x.rank - 1), keep=True))
     if windows := _even_windows(x, counts):
@@ -75,10 +78,11 @@ def adaptive_average_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> Va
 
 
 @operator("AdaptiveMaxPool")
+@ranks("3+")
 def adaptive_max_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> list[Value]:
     area = product(x.shape[2:])
     places = b.expand(b.reshape(b.iota(area), x.shape[2:]), x.shape)
-    for length, count in zip(x.shape[2:], n.sizes(size, low=1), strict=True):
+    for length, count in zip(x.shape[2:], n.sizes(size, low=1, count=x.rank - 2), strict=True):
         members = _cells(b, length, count)
         under, places = (b.move_axis(v, 2, -1)[..., None] for v in (x, places))
         x = b.reduce("max", b.where(members, under, -math.inf), -2)

@@ -8,8 +8,9 @@ from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats.openvino.compression import DECOMPRESS
 from strop.formats.openvino.registry import Node, operator
+from strop.ir.dims import product
 from strop.ir.graph import Value
-from strop.ir.types import F16, F32, F64, I8, U8, Array, DType, Quantization, integer_range
+from strop.ir.types import F16, F32, F64, I8, U8, Array, DType, Quantization, integer_range, is_float, is_integer
 from strop.ops.elementwise import Cast
 from strop.ops.quantized import Dequantize, Reinterpret
 
@@ -18,7 +19,7 @@ def _packed(b: GraphBuilder, stored: Array, scale: Array, zero: Array) -> Value 
     """(stored − zero) × scale as a quantized constant, if the parameters go by tensor, by axis or by block."""
     shape, rank = stored.shape, stored.ndim
     whole = (zero == np.rint(zero)).all() and (np.abs(zero) < 1 << 16).all()
-    if not whole or not stored.size or np.broadcast_shapes(shape, scale.shape, zero.shape) != shape:
+    if not whole or not stored.size or b.broadcast_shape(shape, scale.shape, zero.shape) != shape:
         return None
     scale, zero, _ = np.broadcast_arrays(scale, zero, np.empty((1,) * rank))
     varying = [axis for axis, size in enumerate(scale.shape) if size != 1]
@@ -35,10 +36,16 @@ def _packed(b: GraphBuilder, stored: Array, scale: Array, zero: Array) -> Value 
     return b.reshape(b.dequantize(b.constant(stored.reshape(merged), quantization=q)), shape)
 
 
+def _finite(*arrays: Array) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
+
+
 @operator(DECOMPRESS)
 def decompress(b: GraphBuilder, n: Node, stored: Value, scale: Value, zero: Value | None = None) -> Value:
     zero = zero or b.constant(0.0)
-    if scale.data is not None and zero.data is not None:
+    if not is_float(scale.dtype) or not is_float(zero.dtype):
+        raise ModelError(f"its scale and zero point must be floats, got {scale.type} and {zero.type}")
+    if scale.data is not None and zero.data is not None and is_integer(stored.dtype) and _finite(scale.data, zero.data):
         if stored.data is not None:
             if found := _packed(b, stored.data, scale.data, zero.data):
                 return found
@@ -115,12 +122,13 @@ def _plainest(b: GraphBuilder, bound: Value, x: Value) -> Value:
 def fake_quantize(
     b: GraphBuilder, n: Node, x: Value, low: Value, high: Value, out_low: Value, out_high: Value
 ) -> Value:
-    if not 1 < (levels := n.integer("levels")) <= 1 << 32:
-        raise ModelError(f"it cannot have {levels} levels")
-    x = _expanded_constant(b, x)
+    levels, x = n.integer("levels", least=2), _expanded_constant(b, x)
     low, high, out_low, out_high = bounds = [_plainest(b, v, x) for v in (low, high, out_low, out_high)]
     arrays = [bound.data for bound in bounds if bound.data is not None]
-    if len(arrays) == 4 and x.dtype == F32 and levels <= 256 and (grid := _grid(arrays[2], arrays[3], levels)):
+    plain = len(arrays) == 4 and all(v.dtype == F32 for v in (x, *bounds)) and _finite(*arrays)
+    # Bounds that vary along different axes would be expanded to compare them.
+    plain &= product(b.broadcast_shape(*(bound.shape for bound in bounds))) in (bound.size for bound in bounds)
+    if plain and levels <= 256 and (grid := _grid(arrays[2], arrays[3], levels)):
         if x.data is not None:
             if found := _as_weights(b, x, bounds, levels, grid):
                 return found

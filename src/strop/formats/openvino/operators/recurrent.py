@@ -6,12 +6,17 @@ from strop.builder import GraphBuilder, recurrent
 from strop.builder.recurrent import Cell, Function
 from strop.builder.symbolic import content
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.openvino.registry import Node, operator
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.graph import Value
 from strop.ops.movement import Expand
 
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _BACKWARDS = {"forward": [False], "reverse": [True], "backward": [True], "bidirectional": [False, True]}
+
+
+def _kind(n: Node) -> str:
+    return n.type.removesuffix("Cell").removesuffix("Sequence")
 
 
 def _activation(b: GraphBuilder, name: str, limit: float) -> Function:
@@ -23,9 +28,16 @@ def _activation(b: GraphBuilder, name: str, limit: float) -> Function:
 
 def _direction(b: GraphBuilder, n: Node, x: Value, w: Value, r: Value, bias: Value | None) -> tuple[Value, Cell]:
     """What the input adds to the gates, and the cell that takes it."""
-    kind, hidden = n.type.removesuffix("Cell").removesuffix("Sequence"), r.shape[-1]
-    names = n.words("activations", _DEFAULTS[kind])
-    f, *others = (_activation(b, name, n.real("clip", 0.0)) for name in names)
+    kind, hidden = _kind(n), r.shape[-1]
+    n.expect(r, [_GATES[kind] * hidden, n.integer("hidden_size", 0) or hidden], "the recurrent weights")
+    n.expect(w, [_GATES[kind] * hidden, x.shape[-1]], "the weights")
+    if bias:
+        n.expect(bias, [(_GATES[kind] + (kind == "GRU" and n.flag("linear_before_reset"))) * hidden], "the bias")
+    if len(names := n.words("activations", _DEFAULTS[kind])) < len(_DEFAULTS[kind]):
+        raise ModelError(f"it needs {len(_DEFAULTS[kind])} activations, got {names}")
+    if (limit := n.real("clip", 0.0)) < 0:
+        raise ModelError(f"clip must not be negative, got {limit}")
+    f, *others = (_activation(b, name, limit) for name in names)
     gates, weights = x @ b.transpose(w, [1, 0]), b.transpose(r, [1, 0])
     gates = gates + b.narrow(bias, 0, 0, w.shape[0]) if bias else gates
     if kind == "RNN":
@@ -43,28 +55,40 @@ def _direction(b: GraphBuilder, n: Node, x: Value, w: Value, r: Value, bias: Val
     return gates, cell
 
 
-def _without_peepholes(parameters: tuple[Value, ...]) -> tuple[Value, Value, Value | None]:
-    """The first revision of the LSTM has peepholes after the bias, which converters leave zero."""
-    w, r, *rest = parameters
-    if any(peepholes.data is None or peepholes.data.any() for peepholes in rest[1:]):
+def _operands(
+    n: Node, rest: tuple[Value, ...], rank: int, between: int = 0
+) -> tuple[tuple[Value, ...], Value, Value, Value | None]:
+    """The states, which have `rank` axes as the weights have; then, after some other inputs, the weights and the bias.
+
+    The first revision of the LSTM has peepholes after those, which converters leave zero.
+    """
+    count = 2 if _kind(n) == "LSTM" else 1
+    if not 2 <= len(parameters := rest[count + between :]) <= 2 + count:
+        raise ModelError(f"it cannot take {1 + len(rest)} inputs")
+    w, r, *more = parameters
+    if wrong := next((x for x in (*rest[:count], w, r) if x.rank != rank), None):
+        raise ModelError(f"its states and weights must have rank {rank}, got {wrong.type}")
+    if any(peepholes.data is None or peepholes.data.any() for peepholes in more[1:]):
         raise UnsupportedError("peepholes are not supported")
-    return w, r, rest[0] if rest else None
+    return rest[:count], w, r, more[0] if more else None
 
 
 @operator("RNNCell", "GRUCell", "LSTMCell")
+@ranks("2")
 def one_step(b: GraphBuilder, n: Node, x: Value, *rest: Value) -> list[Value]:
-    states = 2 if n.type == "LSTMCell" else 1
-    gates, cell = _direction(b, n, x, *_without_peepholes(rest[states:]))
-    return cell(gates, *rest[:states])
+    states, w, r, bias = _operands(n, rest, 2)
+    gates, cell = _direction(b, n, x, w, r, bias)
+    return cell(gates, *(b.expand(state, [x.shape[0], r.shape[-1]]) for state in states))
 
 
 @operator("RNNSequence", "GRUSequence", "LSTMSequence")
+@ranks("3")
 def sequence(b: GraphBuilder, n: Node, x: Value, *rest: Value) -> list[Value]:
     """x is [batch, time, size], states are [batch, direction, hidden], and the output has time before hidden."""
-    count = 2 if n.type == "LSTMSequence" else 1
-    states, lengths, (w, r, bias) = rest[:count], rest[count], _without_peepholes(rest[count + 1 :])
+    states, w, r, bias = _operands(n, rest, 3, between=1)
     if len(directions := n.choice("direction", _BACKWARDS)) != w.shape[0]:
         raise ModelError(f"weights {w.type} do not suit {len(directions)} directions")
+    lengths = rest[len(states)]
     ways = []
     for d, backwards in enumerate(directions):
         gates, cell = _direction(b, n, b.move_axis(x, 1, 0), w[d], r[d], bias and bias[d])

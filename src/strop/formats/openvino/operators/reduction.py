@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from strop.builder import GraphBuilder
 from strop.builder.images import neighbourhood_sums
 from strop.builder.movement import axes_of
-from strop.formats.openvino.registry import Node, operator
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F64, is_float
 
@@ -70,8 +70,9 @@ def global_response_norm(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 
 @operator("GroupNormalization")
+@ranks("2+")
 def group_norm(b: GraphBuilder, n: Node, x: Value, scale: Value, bias: Value) -> Value:
-    (batch, channels, *space), groups = x.shape, n.integer("num_groups")
+    (batch, channels, *space), groups = x.shape, n.positive("num_groups")
     grouped = b.reshape(x, [batch, groups, channels // groups, *space])
     y = b.reshape(b.normalize(grouped, range(2, grouped.rank), epsilon=n.real("epsilon")), x.shape)
     return b.scale(y, scale, bias)
@@ -88,7 +89,7 @@ def batch_norm(
 
 @operator("LRN")
 def local_response_norm(b: GraphBuilder, n: Node, x: Value, axes: Value) -> Value:
-    chosen, size, total = axes_of(n.axes(axes), x.rank), n.integer("size"), x * x
+    chosen, size, total = axes_of(n.axes(axes), x.rank), n.positive("size"), x * x
     for axis in chosen:
         total = neighbourhood_sums(b, total, axis, size)
     share: float = n.real("alpha") / size ** len(chosen)

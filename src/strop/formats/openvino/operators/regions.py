@@ -6,8 +6,10 @@ import numpy as np
 
 from strop.builder import GraphBuilder, sampling
 from strop.builder.control import Step
+from strop.builder.detection import check_prior_count
 from strop.builder.rearranging import step_of
-from strop.formats.openvino.registry import Node, operator
+from strop.errors import ModelError
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.dims import Dim, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, Array
@@ -15,11 +17,15 @@ from strop.ir.types import F32, I64, Array
 
 def _anchors(n: Node, tensorflow: bool) -> Array:
     """Corners around the first cell. Caffe's have whole sides, and include their last pixel."""
-    base, sides = n.integer("base_size"), list[tuple[float, float]]()
-    for ratio in n.reals("ratio"):
+    base, ratios, scales = n.positive("base_size"), n.measures("ratio"), n.measures("scale")
+    check_prior_count(len(ratios) * len(scales))
+    if not ratios or not scales:
+        raise ModelError("it needs a ratio and a scale")
+    sides: list[tuple[float, float]] = []
+    for ratio in ratios:
         width = base / math.sqrt(ratio) if tensorflow else math.floor(base / math.sqrt(ratio) + 0.5)
         height = width * ratio if tensorflow else math.floor(width * ratio + 0.5)
-        sides += [(width * scale, height * scale) for scale in n.reals("scale")]
+        sides += [(width * scale, height * scale) for scale in scales]
     halves = (np.array(sides) - (not tensorflow)) / 2
     return np.asarray(np.hstack([-halves, halves]) + (0 if tensorflow else (base - 1) / 2), F32)
 
@@ -28,7 +34,7 @@ def _proposed(b: GraphBuilder, n: Node, offsets: Value, extent: Value, tensorflo
     """The low and high corners [batch, cells × anchors, 2]."""
     (batch, _, *grid), pixel = offsets.shape, int(not tensorflow)
     cell = b.stack([b.expand(b.positions(grid, axis), grid) for axis in ((0, 1) if tensorflow else (1, 0)) * 2], -1)
-    anchors = b.reshape(b.cast(cell * n.integer("feat_stride"), F32)[:, :, None] + _anchors(n, tensorflow), [-1, 4])
+    anchors = b.reshape(b.cast(cell * n.positive("feat_stride"), F32)[:, :, None] + _anchors(n, tensorflow), [-1, 4])
     low, high = (b.clip(x, 0, extent) if tensorflow else x for x in b.split(anchors, 2, 1))
     move, growth = b.split(b.reshape(b.move_axis(offsets, 1, -1), [batch, -1, 4]), 2, 2)
     size = high - low + pixel
@@ -40,16 +46,17 @@ def _proposed(b: GraphBuilder, n: Node, offsets: Value, extent: Value, tensorflo
 
 
 @operator("Proposal")
+@ranks("4 4")
 def proposal(b: GraphBuilder, n: Node, scores: Value, offsets: Value, image: Value) -> list[Value]:
     """`image` is the height, the width, and one scale or two. TensorFlow's boxes have y before x."""
     tensorflow, info = n.text("framework", "") == "tensorflow", b.reshape(b.cast(image, F32), [-1])
-    pixel, batch, most = int(not tensorflow), scores.shape[0], n.integer("post_nms_topn")
+    pixel, batch, most = int(not tensorflow), scores.shape[0], n.positive("post_nms_topn")
     extent = b.gather(info, [0, 1] if tensorflow else [1, 0])
     least = b.gather(info, [3 if info.size == 4 else 2, 2]) * n.integer("min_size")
     low, high = _proposed(b, n, offsets, extent, tensorflow)
     scores = b.reshape(b.move_axis(b.split(scores, 2, 1)[1], 1, -1), [batch, -1])
     scores = b.where(b.reduce("min", high - low + pixel >= least, -1), scores, 0)
-    scores, order = b.top_k(scores, count := minimum(n.integer("pre_nms_topn"), scores.shape[1]))
+    scores, order = b.top_k(scores, count := minimum(n.positive("pre_nms_topn"), scores.shape[1]))
     low, high = (b.gather_nd(x, order[..., None], batch_axes=1) for x in (low, high))
     kept = b.suppress(b.concat([low, high + pixel], -1), b.tensor(True), n.real("nms_thresh"), most)
 
@@ -69,18 +76,22 @@ def _until_the_end(b: GraphBuilder, regions: Value, pooled: Value) -> Value:
 
 
 @operator("ROIPooling")
+@ranks("4 2")
 def roi_pooling(b: GraphBuilder, n: Node, x: Value, regions: Value) -> Value:
-    cells = n.integer("pooled_h"), n.integer("pooled_w")
+    cells = n.positive("pooled_h"), n.positive("pooled_w")
+    n.expect(regions, [regions.shape[0], 5], "the regions")
     if n.keyword("method", "max", "bilinear") == "max":
         return _until_the_end(b, regions, sampling.regions_pooled(b, x, regions, cells, n.real("spatial_scale")))
     return _until_the_end(b, regions, sampling.regions_cropped(b, x, regions, cells))
 
 
 @operator("PSROIPooling")
+@ranks("4 2")
 def position_sensitive_pooling(b: GraphBuilder, n: Node, x: Value, regions: Value) -> Value:
     """Each cell of a region is the mean of channels of its own."""
     n.keyword("mode", "average")
-    cells, depth = n.integer("group_size", 1), n.integer("output_dim")
+    n.expect(regions, [regions.shape[0], 5], "the regions")
+    cells, depth = n.positive("group_size", 1), n.positive("output_dim")
     corners = b.map("sign", regions[:, 1:]) * b.map("floor", abs(regions[:, 1:]) + 0.5) + [0, 0, 1, 1]
     corners, maps = corners * n.real("spatial_scale"), b.reshape(x, [x.shape[0], depth, cells, cells, *x.shape[2:]])
 

@@ -2,7 +2,8 @@
 
 from strop.builder import GraphBuilder, fourier
 from strop.builder.movement import axis_of
-from strop.formats.openvino.registry import Node, operator
+from strop.errors import ModelError
+from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir.dims import Dim, maximum, positive
 from strop.ir.graph import Value
 from strop.ir.types import F64
@@ -13,7 +14,11 @@ def transform(b: GraphBuilder, n: Node, x: Value, axes: Value, sizes: Value | No
     """The real forms hold half the spectrum of their last axis, which comes first forwards and last backwards."""
     y, inverse = b.cast(x[..., None] if n.type == "RDFT" else x, F64), n.type.startswith("I")
     chosen = [axis_of(axis, y.rank - 1) for axis in n.axes(axes)]
-    steps = list(zip(chosen, n.sizes(sizes, low=-1) if sizes else [-1] * len(chosen), strict=True))
+    if not 0 < len(chosen) == len(set(chosen)):
+        raise ModelError(f"it needs some axes, each once, got {chosen}")
+    if n.type != "RDFT":
+        n.expect(x, [*x.shape[:-1], 2], "a complex input")
+    steps = list(zip(chosen, n.sizes(sizes, low=-1, count=len(chosen)) if sizes else [-1] * len(chosen), strict=True))
     for axis, size in steps if inverse else steps[::-1]:
         half = "R" in n.type and axis == chosen[-1]
         natural = 2 * (y.shape[axis] - 1) if half and inverse else y.shape[axis]
@@ -22,8 +27,9 @@ def transform(b: GraphBuilder, n: Node, x: Value, axes: Value, sizes: Value | No
 
 
 @operator("STFT")
+@ranks("1+ 1")
 def short_time(b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, step: Value) -> Value:
-    (size,), (hop,) = n.sizes(frame, low=1), n.sizes(step, low=1)
+    size, hop = n.size(frame, low=1), n.size(step, low=1)
     starts = b.iota((x.shape[-1] - size) // hop + 1)[:, None] * hop
     frames = b.cast(b.gather(x, starts + b.iota(size), -1), F64) * _centred(b, window, size)
     y = b.cast(fourier.along_axis(b, frames[..., None], x.rank, size, inverse=False, onesided=True), x.dtype)
@@ -31,11 +37,13 @@ def short_time(b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, 
 
 
 @operator("ISTFT")
+@ranks("3-4 1")
 def inverse_short_time(
     b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, step: Value, length: Value | None = None
 ) -> Value:
     """x is [..., bins, frames, 2]. Windowed frames are added where they overlap, and divided by the windows' power."""
-    (size,), (hop,), count = n.sizes(frame, low=1), n.sizes(step, low=1), x.shape[-2]
+    size, hop, count = n.size(frame, low=1), n.size(step, low=1), x.shape[-2]
+    n.expect(x, [*x.shape[:-3], size // 2 + 1, count, 2], "the spectrum")
     weights, total = _centred(b, window, size), (count - 1) * hop + size
     frames = fourier.along_axis(b, b.move_axis(x, -2, -3), x.rank - 2, size, inverse=True, onesided=True)[..., 0]
     frames = b.cast(frames, F64) * weights * (b.tensor(size, F64) ** 0.5 if n.flag("normalized") else 1)
@@ -45,7 +53,7 @@ def inverse_short_time(
     frames = b.move_axis(frames, 0, -1) if batch else frames
     y = b.move_axis(b.scatter_nd(b.full([total, *batch], 0, F64), places, frames, combine="add"), 0, -1)
     margin = size // 2 if n.flag("center") else 0
-    (wanted,) = n.sizes(length, low=0) if length else (total - 2 * margin,)
+    wanted = n.size(length, low=0) if length else total - 2 * margin
     y = b.pad(
         b.where(power > 0, y / power, 0), [0] * len(batch) + [-margin], [0] * len(batch) + [wanted + margin - total]
     )
@@ -54,5 +62,6 @@ def inverse_short_time(
 
 def _centred(b: GraphBuilder, window: Value, size: Dim) -> Value:
     """A window that is shorter than the frame lies in its middle."""
-    spare = size - window.size
+    with b.rules() as rules:
+        rules.at_least(spare := size - window.size, 0, "what the frame has beyond the window")
     return b.reshape(b.pad(b.cast(window, F64), [spare // 2], [spare - spare // 2]), [size])

@@ -18,6 +18,8 @@ def real_bias(b: GraphBuilder, x: Value, weights: Value, bias: Value | None) -> 
         return bias
     if not (x.quantization and weights.quantization):
         raise ModelError("its bias is int32, so its input and its weights must be quantized")
+    if x.quantization.axis is not None:
+        raise ModelError("its bias is int32, so its input must have only one scale")
     q = Quantization.of(x.quantization.scale * weights.quantization.scale, 0, 0)
     return b.constant(b.array(bias, "the bias").ravel(), quantization=q)
 
@@ -26,6 +28,8 @@ def real_bias(b: GraphBuilder, x: Value, weights: Value, bias: Value | None) -> 
 def _fully_connected(b: GraphBuilder, n: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
     """The result keeps the input's rank."""
     matrix = b.flatten(weights) if weights.shape[:1] == (n["outputs"],) else b.transpose(b.flatten(weights), [1, 0])
+    if matrix.shape[0] != n["outputs"]:
+        raise ModelError(f"the weights {weights.type} do not give {n['outputs']} outputs")
     return b.unsqueeze(b.dense(b.flatten(x), matrix, real_bias(b, x, weights, bias)), range(2, x.rank))
 
 
