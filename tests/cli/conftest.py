@@ -14,13 +14,13 @@ class Shell:
     def _run(self, arguments):
         return main([str(argument) for argument in arguments]), *self.capsys.readouterr()
 
-    def text(self, *arguments):
-        status, out, err = self._run(arguments)
-        assert (status, err) == (0, "")
+    def text(self, *arguments, status=0):
+        got, out, err = self._run(arguments)
+        assert (got, err) == (status, "")
         return out
 
-    def json(self, *arguments):
-        return json.loads(self.text(*arguments, "--json"), parse_constant=pytest.fail)
+    def json(self, *arguments, status=0):
+        return json.loads(self.text(*arguments, "--json", status=status), parse_constant=pytest.fail)
 
     def error(self, *arguments):
         status, _, err = self._run(arguments)

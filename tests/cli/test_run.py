@@ -60,6 +60,17 @@ def test_ways_to_give_several_inputs(shell, inputs):
     assert shell.json("run", "minus.onnx", *inputs)["outputs"][0]["values"] == [4, 5]
 
 
+@pytest.mark.parametrize("names", [("MODÈLE.ONNX", "a b=c.PNG", "标签.TXT"), ("模型", "picture", "labels")])
+def test_paths_as_people_name_them(shell, names):
+    (folder := Path("mes données 数据")).mkdir()
+    net, picture, labels = (folder / name for name in names)
+    Path("colour.onnx").rename(net)
+    Path("green.png").rename(picture)
+    labels.write_bytes("\ufeffrouge\r\n绿\r\nbleu\r\n".encode())
+    result = shell.json("run", net, picture, "--labels", labels, "--backend", "reference")
+    assert [x["label"] for x in result["outputs"][0]["top"][0]] == ["绿", "bleu", "rouge"]
+
+
 def test_outputs_are_saved(shell):
     shell.text("run", "minus.onnx", "named.npz", "-o", "out.NPZ")
     with np.load("out.NPZ") as saved:

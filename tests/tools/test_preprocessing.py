@@ -24,12 +24,6 @@ def prepare(tmp_path):
     return prepare
 
 
-def rotated():
-    exif = Image.Exif()
-    exif[0x0112] = 6  # "turn it clockwise to view it"
-    return np.rot90(RGB), "p.png", {"exif": exif}, RGB
-
-
 def with_palette():
     image = Image.fromarray(np.arange(30, dtype=np.uint8).reshape(5, 6))
     image.putpalette(RGB.tobytes())
@@ -44,7 +38,6 @@ def half_transparent():
 @pytest.mark.parametrize(
     ("image", "name", "save", "expected"),
     [
-        rotated(),
         with_palette(),
         half_transparent(),
         (GREY, "grey.BMP", {}, np.dstack([GREY] * 3)),
@@ -60,6 +53,26 @@ def half_transparent():
 )
 def test_pictures_as_people_save_them(prepare, image, name, save, expected):
     np.testing.assert_array_equal(prepare(image, spec(1, 5, 6, 3, dtype="uint8"), name, save)[0], expected)
+
+
+STORED = {  # what a camera stores of an upright picture, for each EXIF orientation
+    2: np.fliplr,
+    3: lambda x: np.rot90(x, 2),
+    4: np.flipud,
+    5: lambda x: x.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda x: np.rot90(x, 2).swapaxes(0, 1),
+    8: lambda x: np.rot90(x, -1),
+}
+
+
+@pytest.mark.parametrize("name", ["p.JPG", "p.png", "p.tiff", "p.webp"])
+def test_every_orientation(prepare, name):
+    upright, exif = RGB[:2, :3].repeat(16, 0).repeat(16, 1), Image.Exif()
+    for orientation, stored in STORED.items():
+        exif[0x0112] = orientation
+        pixels = prepare(stored(upright), spec("h", "w", 3), name, {"exif": exif}, scale=(1,))
+        np.testing.assert_allclose(pixels[8::16, 8::16], RGB[:2, :3], atol=8)
 
 
 def test_a_cmyk_jpeg_is_not_inverted(prepare):
@@ -131,6 +144,11 @@ def test_inputs_that_a_picture_does_not_suit(prepare, shape, options, message):
 def test_damaged_and_ambiguous_pictures(prepare, tmp_path):
     with pytest.raises(InputError, match="no fixed range"):
         prepare(GREY.astype(np.float32), spec(5, 6), "float.tiff")
+    with pytest.raises(InputError, match="no fixed range"):
+        prepare(GREY.astype(np.int32), spec(5, 6), "whole.tiff")
+    (tmp_path / "phone.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    with pytest.raises(InputError, match="HEIC"):
+        Preprocessing().apply(tmp_path / "phone.jpg", spec(5, 6))
     prepare(RGB, spec(5, 6))
     path = tmp_path / "picture.png"
     for length, message in ((80, "cannot read the picture"), (0, "not a picture")):

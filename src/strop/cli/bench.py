@@ -10,7 +10,7 @@ from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json
 from strop.errors import NoWeights
 from strop.session import Session
-from strop.tools.feeds import completed, read_feeds
+from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 _FEWEST_RUNS = 3
 
@@ -44,7 +44,8 @@ def bench(
 
     arrays = {name: feed.array for name, feed in feeds.items()}
     start = time.perf_counter()
-    session.run(arrays)
+    with explaining_made_up(feeds):
+        session.run(arrays)
     marks = [time.perf_counter()]
     while len(marks) <= (runs or _FEWEST_RUNS) or (runs is None and marks[-1] - marks[0] < seconds):
         session.run(arrays)

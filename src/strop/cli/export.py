@@ -9,16 +9,19 @@ import typer
 from strop.cli import options
 from strop.cli.output import say, say_json, say_table
 
-_TARGETS = (
-    "x86_64-linux, aarch64-linux, armv7-linux, riscv64-linux, aarch64-android, aarch64-macos, x86_64-windows, wasm32"
-    " or cortex-m4."
+# Not taken from `strop.aot`, which is too slow to import for help and completion.
+TARGETS = (
+    *("x86_64-linux", "aarch64-linux", "armv7-linux", "riscv64-linux"),
+    *("aarch64-android", "aarch64-macos", "x86_64-windows", "wasm32", "cortex-m4"),
 )
 
 
 def export(
     model: options.Model,
     folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")],
-    target: Annotated[str, typer.Option(help=_TARGETS)] = "aarch64-linux",
+    target: Annotated[
+        str, typer.Option(help=f"One of {', '.join(TARGETS)}.", autocompletion=lambda: TARGETS)
+    ] = "aarch64-linux",
     cpu: Annotated[
         str | None, typer.Option(help="A level above the target's baseline, such as cortex-a76, x86-64-v3 or native.")
     ] = None,

@@ -1,6 +1,7 @@
 """`strop inspect`."""
 
 import os
+import sys
 import textwrap
 from typing import Annotated, Any, Literal
 
@@ -74,7 +75,7 @@ def _say_dot(graph: Graph, as_json: bool) -> None:
     if as_json:
         say_json({"dot": as_dot(graph)})
     else:
-        print(as_dot(graph))
+        sys.stdout.buffer.write(f"{as_dot(graph)}\n".encode())  # Graphviz reads UTF-8, whatever the locale
 
 
 def _say_assembly(graph: Graph, kernel: str, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from strop.errors import UnsupportedError
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
-from strop.tools.feeds import completed, read_feeds
+from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 if TYPE_CHECKING:
     from strop.tools.profiling import Timing
@@ -44,7 +44,8 @@ def profile(
     if not isinstance(runner, Runner):
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
-    timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
+    with explaining_made_up(feeds):
+        timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
     gflops, bandwidth = limits.peak_gflops(threads), limits.peak_bandwidth(threads)
     callbacks = [call.source for call in runner.program.callbacks]
     if trace:

@@ -9,9 +9,10 @@ from strop.ops.movement import View
 from strop.tools.description import operator_name
 from strop.tools.text import printable, shortened
 
-_WIDTH = 48
-_FILLS = {"Conv": "#cfe2ff", "MatMul": "#cfe2ff", "Quantize": "#e5d9f7", "Dequantize": "#e5d9f7"}
-_VIEW, _CONTROL, _OTHER, _END = "#f1f3f5", "#ffd8cc", "#fff3cd", "#d1f0da"
+_WIDTH, _MOST_CONSTANTS = 48, 4
+_FILLS = {"Conv": "#cfe2ff", "MatMul": "#cfe2ff", "If": "#ffd8cc", "Loop": "#ffd8cc"}
+_VIEW, _OTHER, _END = "#f1f3f5", "#fff3cd", "#d1f0da"
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})  # Graphviz reads entities in plain labels too
 _STYLE = (
     'graph [fontname="Helvetica", fontsize=11, ranksep=0.3, style=rounded, color="#adb5bd", labeljust=l]',
     'node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#868e96", height=0.3]',
@@ -20,7 +21,7 @@ _STYLE = (
 
 
 def as_dot(graph: Graph) -> str:
-    """Constants are listed inside the nodes that read them, and each subgraph is a cluster."""
+    """A box for each of the file's nodes, with its operators and constants; and a cluster for each subgraph."""
     inputs = [value.name for value in graph.parameters] + [f"state {x.name}" for x in graph.variables]
     outputs = [*graph.result_names, *(f"next state {x.name}" for x in graph.variables)]
     lines = _Drawing().graph(graph, inputs, outputs)
@@ -32,10 +33,8 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _label(*lines: str) -> str:
-    """Graphviz reads backslashes and entities in a label. With entities for all that is odd, the file is ASCII."""
-    texts = (shortened(printable(line), _WIDTH).replace("\\", "\\\\") for line in lines if line)
-    escaped = ("".join(f"&#{ord(c)};" if c in '&"' or not c.isascii() else c for c in text) for text in texts)
-    return 'label="' + "\\n".join(escaped) + '"'
+    text = "\\n".join(shortened(printable(line), _WIDTH).translate(_ESCAPES) for line in lines if line)
+    return f'label="{text}"'
 
 
 def _type(value: Value) -> str:
@@ -60,8 +59,8 @@ class _Drawing:
         for title, value in zip(inputs, graph.sources, strict=True):
             self._makers[value] = box = self._box()
             yield f'{box} [{_label(title)}, shape=ellipse, fillcolor="{_END}"]'
-        for node in graph.nodes:
-            yield from self._node(node)
+        for _, nodes in itertools.groupby(graph.nodes, key=lambda node: node.source or node):
+            yield from self._layer(list(nodes))
         self._ends[graph] = [self._box() for _ in graph.sinks]
         for title, value, box in zip(outputs, graph.sinks, self._ends[graph], strict=True):
             yield f'{box} [{_label(title, _constant(value))}, shape=ellipse, fillcolor="{_END}"]'
@@ -70,21 +69,32 @@ class _Drawing:
     def _box(self) -> str:
         return f"n{next(self._numbers)}"
 
-    def _node(self, node: Node) -> Iterator[str]:
-        box, op = self._box(), node.op
-        fill = _CONTROL if op.graphs else _VIEW if isinstance(op, View) else _FILLS.get(op.name, _OTHER)
-        yield f'{box} [{_label(operator_name(op), node.source, *map(_constant, node.inputs))}, fillcolor="{fill}"]'
-        yield from self._edges(node.inputs, box)
-        for role, inner in op.graphs.items():
-            inputs = [value.name or f"in {number}" for number, value in enumerate(inner.sources)]
-            outputs = [f"out {number}" for number in range(len(inner.sinks))]
-            yield f"subgraph cluster_{box}_{role} {{"
-            yield from _indented([_label(role), *self.graph(inner, inputs, outputs)])
-            yield "}"
-            yield from (f"{end} -> {box} [style=dashed]" for end in self._ends[inner])
-        self._makers |= dict.fromkeys(node.outputs, box)
+    def _layer(self, nodes: Sequence[Node]) -> Iterator[str]:
+        box, ops = self._box(), [node.op for node in nodes]
+        ops = [op for op in ops if not isinstance(op, View)] or ops
+        fill = next((_FILLS[op.name] for op in ops if op.name in _FILLS), _VIEW if isinstance(ops[0], View) else _OTHER)
+        inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs))
+        constants = list(filter(None, map(_constant, inputs)))[:_MOST_CONSTANTS]
+        label = _label(", ".join(dict.fromkeys(map(operator_name, ops))), nodes[0].source, *constants)
+        yield f'{box} [{label}, fillcolor="{fill}"]'
+        self._makers |= {value: box for node in nodes for value in node.outputs}
+        yield from self._edges(inputs, box)
+        for node in nodes:
+            for role, inner in node.op.graphs.items():
+                yield from self._cluster(role, inner, node.inputs[1:], box)
+
+    def _cluster(self, role: str, graph: Graph, arguments: Sequence[Value], owner: str) -> Iterator[str]:
+        inputs = [value.name or f"in {number}" for number, value in enumerate(graph.sources)]
+        outputs = [f"out {number}" for number in range(len(graph.sinks))]
+        yield f"subgraph cluster_{self._box()} {{"
+        yield from _indented([_label(role), *self.graph(graph, inputs, outputs)])
+        yield "}"
+        for argument, parameter in zip(arguments, graph.parameters, strict=False):
+            if self._makers.get(argument, owner) != owner:
+                yield f"{self._makers[argument]} -> {self._makers[parameter]} [style=dashed]"
+        yield from (f"{end} -> {owner} [style=dashed]" for end in self._ends[graph])
 
     def _edges(self, values: Iterable[Value], box: str) -> Iterator[str]:
-        for value in dict.fromkeys(values):
-            if value.data is None:
+        for value in values:
+            if self._makers.get(value, box) != box:
                 yield f"{self._makers[value]} -> {box} [{_label(' ' + _type(value))}]"

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from strop.errors import InputError
-from strop.tools.sources import Source
+from strop.tools.sources import Source, starts_with
 
 Fit = Literal["stretch", "crop", "letterbox"]
 
@@ -18,33 +18,32 @@ def is_picture(path: Source) -> bool:
     try:
         with path.open("rb") as file, Image.open(file):
             return True
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError):
-        return False
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
 
 
 def open_image(path: Source, channels: int) -> Image.Image:
     """The picture as a viewer shows it: upright, and on white where it is transparent and the model has no alpha."""
     try:
         with path.open("rb") as file, Image.open(file) as stored:
-            image = _eight_bits(ImageOps.exif_transpose(stored)).convert("RGBA")
+            image = _eight_bits(ImageOps.exif_transpose(stored), stored.format)
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except UnidentifiedImageError:
+        if starts_with(path, rb".{4}ftyp(hei|hev|mif1)"):
+            raise InputError(f"{path}: it is a HEIC picture, which Pillow does not read: save it as JPEG") from None
         raise InputError(f"{path}: it is not a picture that Pillow reads, a .npy file or a .npz file") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InputError(f"{path}: cannot read the picture: {error}") from None
-    if channels < 4:
+    if channels < 4 and image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert(_MODES[channels])
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255
-        pixels = np.asarray(image)
-        if pixels.min() >= 0 and pixels.max() <= 65535:
-            return Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
+def _eight_bits(image: Image.Image, file_format: str | None) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode, file_format) == ("I", "PPM"):  # Pillow would clip them at 255
+        return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     if image.mode.startswith(("I", "F")):
-        raise ValueError("its 32-bit pixels have no fixed range; save them as .npy")
+        raise ValueError("its signed or 32-bit pixels have no fixed range; save them as .npy")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 

@@ -26,7 +26,7 @@ class Labels:
 
     @staticmethod
     def read(path: Path) -> "Labels":
-        """One label on each line, with or without its index; a table with a header; or JSON."""
+        """One label on each line, with or without its index; a table with a header; a list; or JSON."""
         try:
             text = path.read_text(encoding="utf-8-sig")
         except OSError as error:
@@ -74,7 +74,18 @@ class Labels:
         uncommented = [line for line in filled if not line.startswith("#")]
         if not _by_number(uncommented) and _by_number(uncommented[1:]):
             yield uncommented[1:]
+        if items := _listed(uncommented):
+            yield items
         yield from (filled, uncommented, list(self.lines))
+
+
+def _listed(lines: list[str]) -> list[str]:
+    """The items of a list in YAML's or Python's syntax, or of one line with commas."""
+    if dashed := [line[2:].strip() for line in lines if line.startswith("- ")]:
+        return dashed
+    bracketed = re.fullmatch(r"(?:\w+\s*[:=]\s*)?\[(.*)\]", " ".join(lines))
+    text = bracketed[1] if bracketed else lines[0] if len(lines) == 1 else ""
+    return [item.strip() for item in re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", text) if item.strip()]
 
 
 def _by_number(lines: list[str]) -> dict[int, str]:
