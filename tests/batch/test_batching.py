@@ -22,6 +22,7 @@ CONSTANTS = {
     "one_row": np.array([1, 8]),
     "zero": np.array([0]),
     "back": np.array([-1]),
+    "corner": np.zeros([1, 1, 1], np.int64),
     "far": np.array([-(2**62)]),
 }
 
@@ -53,6 +54,7 @@ CASES = {
     "sizes from data": ("n", "p = Relu(x) y = NonZero(p)", None, 5),
     "centred": ("n", "m = ReduceMean(x, zero) y = Sub(x, m)", 0, 5),
     "centred, fixed": (3, "m = ReduceMax(x, zero) y = Add(x, m)", 0, 5),
+    "the first row's, fixed": (3, "f = GatherElements<axis=2>(x, corner) y = Add(x, f)", 0, 5),
     "no batch axis, fixed": (2, "y = ReduceMax<keepdims=0>(x, zero)", None, 5),
     "mixed, fixed at one": (1, "y = Softmax<axis=0>(x)", 0, 5),
     "running sum": ("n", "a = Squeeze(zero) y = CumSum(x, a)", 0, 5),
@@ -157,7 +159,8 @@ STEPS = {
 }
 
 
-@settings(max_examples=100)
+@pytest.mark.slow
+@settings(max_examples=800)
 @given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 3)), min_size=1, max_size=4))
 def test_what_is_proved_holds(steps):
     """Every size is that of the batch, so that shapes give nothing away."""

@@ -73,14 +73,16 @@ def test_bad_files_are_reported_and_tried_again(capsys):
     Path("in/005.npy").write_bytes(Path("in/005.npy").read_bytes()[:-4])
     Path("in/cut.png").write_bytes((EXAMPLES / "seven.png").read_bytes()[:50])
     Path("in/empty.npz").touch()
+    Path("in/film.mp4").write_bytes(bytes(5 << 20))
 
     assert batch() == {"source": ["000.npy", "001.npy", "004.npy"], "y": [[2, 4, 6], [8, 10, 12], [14, 16, 18]]}
 
     errors = {failure["source"]: failure["error"] for failure in failures()}
-    assert list(errors) == ["002.npy", "003.npy", "005.npy", "cut.png", "empty.npz"]
+    assert sorted(errors) == ["002.npy", "003.npy", "005.npy", "cut.png", "empty.npz", "film.mp4"]
     assert "must have shape [n, 3], got [1, 2]" in errors["002.npy"]
     assert "[2, 3] is not the shape of one item" in errors["003.npy"]
-    assert capsys.readouterr().err.count("strop: skipped ") == 5
+    assert errors["film.mp4"].startswith("it is not a picture, a sound")
+    assert capsys.readouterr().err.count("strop: skipped ") == 6
 
     for name in errors:
         shutil.copy("in/000.npy", Path("in", name))
@@ -114,7 +116,7 @@ def test_several_inputs_and_one_that_all_share():
 
 def test_a_job_with_nothing_to_show_fails(shell):
     write_model()
-    assert "no such file" in shell.error("batch", "m.onnx", "in", "-o", "out")
+    assert "cannot read in" in shell.error("batch", "m.onnx", "in", "-o", "out")
     write_arrays([])
     assert "no inputs" in shell.error("batch", "m.onnx", "in", "-o", "out")
     write_arrays([[1, 2]])

@@ -113,6 +113,7 @@ def test_two_nodes_and_a_worker_that_is_killed(ray_folder):
         wait_for(both_nodes_work, job)
         assert_private(cluster)
         Path("m.onnx").unlink()  # the worker that takes over has only what the driver sends
+        assert not has_died_in_a_task()
         while not has_died_in_a_task():  # twice, if the first was just handing in its result
             victim = wait_for(lambda: stopped_in_a_task(cluster), job)
             assert 0 < saved_rows() < len(good)

@@ -10,8 +10,9 @@ import logging
 import os
 import pickle
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -55,23 +56,13 @@ def _is_loopback(address: str) -> bool:
 
 @contextmanager
 def connected(address: str, threads: int) -> Iterator["Cluster"]:
-    with mock.patch.dict(os.environ, settings(address == LOCAL or (address != "auto" and _is_loopback(address)))):
+    on_loopback = address == LOCAL or (address != "auto" and _is_loopback(address))
+    # Ray tells of dead workers on standard output, which may be JSON.
+    with mock.patch.dict(os.environ, settings(on_loopback)), redirect_stdout(sys.stderr):
         import ray.data
 
-        # Looking for a TPU can lead to a metadata service, too.
-        own: dict[str, Any] = {"num_cpus": max(allowed_cores(), threads), "num_gpus": 0, "resources": {"TPU": 0}}
         try:
-            try:
-                with without_api_server():
-                    ray.init(
-                        address,  # "local" is never a cluster that happens to run, nor the one in RAY_ADDRESS
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        **(own if address == LOCAL else {}),
-                    )
-            except Exception as error:  # from sockets, child processes, and checks of versions and tokens
-                raise StropError(f"cannot {'start Ray' if address == LOCAL else 'join Ray'}: {error}") from None
+            _join(address, threads)
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
             context = ray.data.DataContext.get_current()
             context.enable_progress_bars = context.print_on_execution_start = False
@@ -79,6 +70,20 @@ def connected(address: str, threads: int) -> Iterator["Cluster"]:
             yield Cluster(threads)
         finally:
             ray.shutdown()
+
+
+def _join(address: str, threads: int) -> None:
+    """To Ray, "local" is a new cluster: never one that happens to run, nor the one in RAY_ADDRESS."""
+    import ray
+
+    options: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
+    if address == LOCAL:  # a TPU, if Ray looked and found one, would send it to a metadata service too
+        options |= {"num_cpus": max(allowed_cores(), threads), "num_gpus": 0, "resources": {"TPU": 0}}
+    try:
+        with without_api_server():
+            ray.init(address, **options)
+    except Exception as error:  # from sockets, child processes, and checks of versions and tokens
+        raise StropError(f"cannot {'start' if address == LOCAL else 'join'} Ray: {error}") from None
 
 
 class Cluster:

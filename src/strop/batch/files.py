@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from strop.batch.chunks import CHUNK_BYTES, SOURCE, Chunk, Done, Failure, Item
 from strop.errors import InputError
+from strop.tools.feeds import is_input
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "lost+found"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
@@ -17,9 +19,11 @@ _SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
 
 def find(root: Path, is_output: Callable[[Path], bool]) -> dict[str, Path]:
     """The files in order, by the names that the results know them by."""
-    if not root.exists():
-        raise InputError(f"{root}: there is no such file or folder")
-    if not root.is_dir():
+    try:
+        status = root.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {root}: {error.strerror}") from None
+    if not stat.S_ISDIR(status.st_mode):
         return {_text(root.name): root}
     paths = (path for path in _walk(root, frozenset()) if not is_output(path))
     return {_text(path.relative_to(root).as_posix()): path for path in paths}
@@ -54,6 +58,8 @@ def content_of(path: Path) -> bytes:
     try:
         if path.exists() and not path.is_file() and not path.is_dir():  # a pipe would never end
             raise InputError("it is not a regular file")
+        if path.stat().st_size > CHUNK_BYTES and not is_input(str(path)):  # a film, say, need not fit in memory
+            raise InputError("it is not a picture, a sound, a .npy file or a .npz file")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -63,7 +63,9 @@ class Tracer:
         return symbols(*dims).isdisjoint(symbols(self._batch))
 
     def _only_counts_rows(self, value: Value, rows: Rows | None) -> bool:
-        """Whether a row's part of the tensor has the same shape in a batch of any size."""
+        """Whether every row has its part of the tensor, of the same shape in a batch of any size."""
+        if rows and not _divides(rows.run * self._batch, value.shape[rows.axis]):
+            return False
         return self._free(*(x // self._batch if rows and at == rows.axis else x for at, x in enumerate(value.shape)))
 
     def _operator(self, node: Node, rows: list[Rows | None]) -> Rows:
@@ -124,10 +126,9 @@ class Tracer:
     def _reshaped(self, stride: Dim, shape: Shape) -> Rows:
         """The axis that holds the rows, which lie `stride` elements apart."""
         for axis, size in enumerate(shape):
-            if stride != 0 and (inner := product(shape[axis + 1 :])) != 0:
-                run = stride // inner
-                if run * inner == stride and size // (run * self._batch) * run * self._batch == size:
-                    return Rows(axis, run)
+            inner = product(shape[axis + 1 :])
+            if _divides(inner, stride) and _divides(stride // inner * self._batch, size):
+                return Rows(axis, stride // inner)
         raise _Mixes
 
     def _control(self, node: Node, rows: list[Rows | None]) -> list[Rows | None]:
@@ -143,6 +144,10 @@ class Tracer:
         carried, stacked = results[: op.carried], results[op.carried :]
         _require(not condition and carried == arguments[: op.carried])
         return [*carried, *(x and replace(x, axis=x.axis + 1) for x in stacked)]
+
+
+def _divides(part: Dim, size: Dim) -> bool:
+    return part != 0 and size // part * part == size
 
 
 def _spared(rows: Rows, *axes: int | None) -> Rows:

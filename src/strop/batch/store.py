@@ -63,9 +63,9 @@ class Store:
             raise InputError(f"cannot write to {self._folder}: {error.strerror or error}") from None
 
     def __enter__(self) -> Self:
-        if self._folder.exists() and not self._folder.is_dir():
-            raise InputError(f"{self._folder} is a file, and the results need a folder")
         with self._writing():
+            if self._folder.is_file():
+                raise InputError(f"{self._folder} is a file, and the results need a folder")
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
                 self._cleanup.enter_context(filelock.FileLock(self._folder / ".strop.lock", timeout=0))
