@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 
 import strop
+from strop.builder import GraphBuilder
 from strop.formats.files import ModelFile
 from strop.formats.tflite.parsing import parse
 from tests.tflite.oracle import OPTIMIZED, run_litert, run_session
@@ -40,7 +41,7 @@ def operators(path):
     """The names of the main graph's operators, in order."""
     if path.suffix == ".onnx":
         return [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]
-    return [operator.name for operator in parse(ModelFile.open(path)).subgraphs[0].operators]
+    return [operator.name for operator in parse(ModelFile.open(path), GraphBuilder()).subgraphs[0].operators]
 
 
 def check(graph, arrays, path, tolerance=2e-5, steps=1):

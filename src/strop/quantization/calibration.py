@@ -1,12 +1,15 @@
 """Streams samples through the float graph, and judges from them which tensors can be rounded, and how."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from strop.formats.tflite.writer.integers import spanning
+from strop.formats.writing.composites import Activation
 from strop.ir.graph import Graph, Value
-from strop.ir.types import I16, Array, DType, Quantization, integer_range
+from strop.ir.types import Array, DType, Quantization
 from strop.ops.movement import Concat
 from strop.passes.matching import PRODUCTS, under_views
-from strop.quantization.layers import Layer
+from strop.quantization.layers import Layer, readers_of
 from strop.quantization.placement import given_quantization, lower_bound
 from strop.quantization.ranges import calibrated
 from strop.quantization.replay import Replay
@@ -32,36 +35,28 @@ class Calibrated:
     ) -> None:
         self._options, watched = options, [*(layer.input for layer in layers), *others]
         self._seen = {x: Statistics(x) for whole in watched for x in (whole, *_parts(whole))}
-        self._types: dict[Value, tuple[DType, Quantization]] = {}
-        replay = Replay(graph).replayed()
-        session = Session(replay.closed(outputs={str(i): replay[x] for i, x in enumerate(self._seen)}), seed=0)
-        with session:
-            for sample in samples:
-                for seen, array in zip(self._seen.values(), sample.run(session).values(), strict=False):
-                    seen.add(array)
-        self._objections = {x: self._objection(x) for x in watched}
-        joining = [x for x in _after_the_last_products(graph) if x in self._seen and self._narrow(x).any()]
-        joining += [layer.input for layer in layers if self._depends_on_narrow_channels(layer)]
-        self._objections.update({x: JOINING for x in joining if self._objections.get(x) == "" and _is_free(x)})
+        answers = [x for x in _after_the_last_products(graph) if x in self._seen]
+        channels_first = {x: Statistics(x, 1) for x in graph.results if x in answers and x.rank > 2}
+        _observe(graph, [*self._seen.items(), *channels_first.items()], samples)
 
-    def _objection(self, x: Value) -> str:
+        # In an answer, each channel counts. But inside a network, training has all but shut many of them off.
+        joining = {x for x in answers if self._seen[x].narrow.any()}
+        joining |= {x for x, seen in channels_first.items() if seen.narrow.any()}
+        joining |= {layer.input for layer in layers if _depends_on_narrow_channels(layer, self._seen[layer.input])}
+        self._objections = {x: self._objection(x, joining) for x in watched}
+        self._before_hard_swish = {
+            x for x, nodes in readers_of(graph).items() if all(n and n.op == Activation("hard_swish") for n in nodes)
+        }
+        self._types: dict[Value, tuple[DType, Quantization]] = {}
+
+    def _objection(self, x: Value, joining: set[Value]) -> str:
         seen = self._seen[x]
         if given_quantization(x):
             return ""
-        unlike = any(0 < self._seen[part].reach < seen.reach / FAR_APART for part in _parts(x))
-        return seen.why_no_range() or JOINING * unlike
-
-    def _narrow(self, x: Value) -> Array:
-        """The channels that one range for all would leave with too few steps."""
-        seen = self._seen[x]
-        return (seen.reaches > 0) & (seen.reaches < seen.reach / FAR_APART)
-
-    def _depends_on_narrow_channels(self, layer: Layer) -> bool:
-        """In an output, each channel counts. But a network has many inside it that training has all but shut off."""
-        if self._objections[layer.input] or not (narrow := self._narrow(layer.input)).any():
-            return False
-        effects = self._seen[layer.input].reaches ** 2 * layer.gains()
-        return bool(effects[narrow].sum() > _MOST_NARROW * effects.sum())
+        if (reason := seen.why_no_range()) or lower_bound(x) is not None:
+            return reason
+        unlike_parts = any(0 < self._seen[part].reach < seen.reach / FAR_APART for part in _parts(x))
+        return JOINING if unlike_parts or x in joining or under_views(x)[0] in joining else ""
 
     def why_not_rounded(self, x: Value) -> str:
         return self._objections.get(x, "is inside a branch or a loop")
@@ -80,16 +75,25 @@ class Calibrated:
             return given[0].dtype, given[1]
         dtype = self._options.activations
         assert dtype
-        if (low := lower_bound(x)) is None or not self._options.integer_io:
-            return dtype, calibrated(self._seen[x], self._options, dtype)
-        # LiteRT's integer kernels for these functions take no other.
-        in_bytes = Quantization.of((1 - low) / 256, integer_range(dtype)[0] - 128 * low)
-        return dtype, Quantization.of(2**-15) if dtype == I16 else in_bytes
+        if self._options.integer_io and (low := lower_bound(x)) is not None:
+            return dtype, spanning(low, dtype)
+        floor = -3 if x in self._before_hard_swish else -math.inf  # which makes zero of all below
+        return dtype, calibrated(self._seen[x], self._options, dtype, floor)
 
 
-def _is_free(x: Value) -> bool:
-    """Whether its range is the quantizer's to choose."""
-    return not given_quantization(x) and lower_bound(x) is None
+def _observe(graph: Graph, watched: Sequence[tuple[Value, Statistics]], samples: Iterable[Sample]) -> None:
+    replay = Replay(graph).replayed()
+    with Session(replay.closed(outputs={str(i): replay[x] for i, (x, _) in enumerate(watched)}), seed=0) as session:
+        for sample in samples:
+            for (_, seen), array in zip(watched, sample.run(session).values(), strict=False):
+                seen.add(array)
+
+
+def _depends_on_narrow_channels(layer: Layer, seen: Statistics) -> bool:
+    if seen.why_no_range() or not seen.narrow.any():
+        return False
+    effects = seen.reaches**2 * layer.gains()
+    return bool(effects[seen.narrow].sum() > _MOST_NARROW * effects.sum())
 
 
 def _parts(x: Value) -> Iterator[Value]:

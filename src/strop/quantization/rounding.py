@@ -48,8 +48,7 @@ class Rounding(Replay):
         if layer.node in self.placement.integer:
             stored = self.stored(layer.input, x)
             assert stored.quantization
-            # With int16 the sum's steps are too fine for an int32 bias.
-            x, step = b.dequantize(stored), float(stored.quantization.scale) * (stored.dtype.itemsize == 1)
+            x, step = b.dequantize(stored), float(stored.quantization.scale)
         rounded = self.planner.weights(layer, precision, step)
         q = rounded.quantization
         weights = b.constant(rounded.stored, quantization=q)
@@ -57,13 +56,11 @@ class Rounding(Replay):
             if layer.is_table:
                 moved = transposed_quantization(q, (1, 0))
                 return b.add(op, b.dequantize(b.constant(rounded.stored.T, quantization=moved)), x)
-            if precision != "dynamic":
+            if precision == "dynamic":  # in LiteRT's steps, where a convolution with one scale has no zero point
+                axes, asymmetric = ([-1], True) if isinstance(op, MatMul) else (range(1, x.rank), bool(np.ptp(q.scale)))
+                total = hybrid(b, functools.partial(b.add, op), x, weights, axes, asymmetric=asymmetric)
+            else:
                 total = b.add(op, x, weights)
-            elif isinstance(op, MatMul):
-                total = hybrid(b, b.matmul, x, weights, [-1], asymmetric=False)
-            else:  # LiteRT's kernel for a scale per channel gives the image a zero point
-                asymmetric = bool(np.ptp(q.scale))
-                total = hybrid(b, functools.partial(b.add, op), x, weights, range(1, x.rank), asymmetric=asymmetric)
         if not step:
             return total + rounded.bias.astype(F32) if rounded.bias.any() else total
         steps = Quantization.of(q.scale * F32.type(step), 0, 0)

@@ -93,7 +93,7 @@ class Samples:
         elif isinstance(given, str | os.PathLike):
             samples = self._file(Path(given), alone=True)
         elif isinstance(given, Mapping | np.ndarray):
-            stacks = {name: _Stack(np.asarray(x)) for name, x in self._by_name(given).items()}
+            stacks = {name: _Stack(_as_array(name, x)) for name, x in self._by_name(given).items()}
             samples = self._unstacked(stacks, "sample", alone=True)
         else:
             samples = self._items(given)
@@ -168,12 +168,16 @@ class Samples:
             yield self._sample(f"{name} {number}", feeds)
 
 
+def _as_array(name: str, given: Any) -> Array:
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
 def _checked(given: Any, spec: Spec) -> Array:
     """Minus infinity may be a mask."""
-    try:
-        array = conformed(np.asarray(given), spec, "").array
-    except ValueError as error:
-        raise InputError(f"input {spec.name!r} is not an array: {error}") from None
+    array = conformed(_as_array(spec.name, given), spec, "").array
     if is_float(array.dtype) and not (array < math.inf).all():
         raise InputError(f"input {spec.name!r} holds NaN or infinity")
     return array

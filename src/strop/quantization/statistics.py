@@ -11,15 +11,16 @@ from strop.ir.types import F32, F64, I64, U32, Array
 _BINS = 1 << 16
 _MOST_CHANNELS = 1 << 16
 FAR_APART = 32  # between two ranges: beside the wider one, the other would have under 8 of an int8's steps
+_FEWEST_ROWS = 4  # in fewer, a channel may be narrow by chance
 _MASK = -9000  # exporters write −10000, −1e9 or the lowest float for minus infinity
 
 
 class Statistics:
-    """Channels lie along the last axis. Where its size varies, they count as one."""
+    """Channels lie along `axis`. Where its size varies, they count as one."""
 
-    def __init__(self, x: Value) -> None:
-        last = x.shape[-1] if x.shape else 1
-        channels = last if isinstance(last, int) and 0 < last <= _MOST_CHANNELS else 1
+    def __init__(self, x: Value, axis: int = -1) -> None:
+        self._axis, size = axis, x.shape[axis] if x.shape else 1
+        channels = size if isinstance(size, int) and 0 < size <= _MOST_CHANNELS else 1
         self._lows, self._highs = np.full(channels, math.inf, F32), np.full(channels, -math.inf, F32)
         self._sums, self._rows = np.zeros(channels, F64), 0
         self._counts = np.zeros(_BINS, I64)
@@ -27,7 +28,7 @@ class Statistics:
     def add(self, array: Array) -> None:
         if not array.size:
             return
-        rows = array.reshape(-1, len(self._sums))
+        rows = np.moveaxis(np.atleast_1d(array), self._axis, -1).reshape(-1, len(self._sums))
         np.minimum(self._lows, rows.min(0), out=self._lows)
         np.maximum(self._highs, rows.max(0), out=self._highs)
         with np.errstate(all="ignore"):
@@ -52,6 +53,11 @@ class Statistics:
     @property
     def reach(self) -> float:
         return float(self.reaches.max())
+
+    @property
+    def narrow(self) -> Array:
+        """The channels that one range for all would leave with too few steps."""
+        return (self._rows >= _FEWEST_ROWS) & (self.reaches > 0) & (self.reaches < self.reach / FAR_APART)
 
     @property
     def means(self) -> Array:

@@ -16,9 +16,10 @@ from strop.ops.ordering import TopK
 from strop.ops.quantized import Dequantize, Quantize, Reinterpret
 from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize
-from strop.passes import hoisting, layout, lowering, products, stored, views
+from strop.passes import hoisting, layout, lowering, products, stored, unpacking, views
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.passes.matching import operands_of, under_views
+from strop.passes.packed import packed
 from strop.saving import spelling
 from strop.saving.functions import SPELLINGS
 from strop.saving.recognising import FUSING, TIDYING, first_operand_made_by, simplified
@@ -154,6 +155,16 @@ def matrix_product(b: Rewriter, op: MatMul, x: Value, weights: Value) -> Value |
     return b.add(layer, x, weights) if x.dtype in (F16, F32) and x.rank == weights.rank == 2 else None
 
 
+@_SPELLING.on(MatMul)
+def zero_point_for_each_row(b: Rewriter, op: MatMul, x: Value, weights: Value) -> Value | None:
+    """ONNX Runtime takes only one for all rows. But Σ (stored − zero) × w is Σ stored × w − zero × Σ w."""
+    match operands_of(x, "sub"):
+        case (wide, zero) if zero.shape[-1:] == (1,) and wide.shape == x.shape and _narrow(b, wide):
+            if weights.data is not None:
+                return b.add(op, wide, weights) - zero * weights.data.sum(-2, I32, keepdims=True)
+    return None
+
+
 @_SPELLING.on("mul")
 def scale_for_each_row(b: Rewriter, op: Map, total: Value, factor: Value) -> Value | None:
     """ONNX Runtime would fuse integer sums × (a × b) into a kernel that takes only one scale for all rows."""
@@ -163,6 +174,13 @@ def scale_for_each_row(b: Rewriter, op: Map, total: Value, factor: Value) -> Val
         case (first, second):
             return total * first * second
     return None
+
+
+@_SPELLING.on(Gather)
+def rows_of_packed_table(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | None:
+    """ONNX Runtime would dequantize the whole table in every run. It gathers nothing narrower than a byte."""
+    found = packed(table)
+    return unpacking.gather_before_dequantize(b, op, table, indices) if found and found[0].dtype in (I8, U8) else None
 
 
 @_SPELLING.on(Normalize)

@@ -118,6 +118,8 @@ def hybrid_layer(b: Rewriter, op: Map, total: Value, factor: Value) -> Value | N
     sums = total.operands[0] if total.op == Cast(F32) else total
     if not isinstance(inner := sums.op, MatMul | Conv) or sums.dtype != I32 or function_of(factor) != "mul":
         return None
+    if isinstance(inner, Conv) and len(inner.windows) != 2:
+        return None
     (steps, weights), (scale, weight_scale) = sums.operands, factor.operands
     if weights.data is None or weight_scale.data is None or weight_scale.rank > 1 or abs(weights.data).max() > 128:
         return None

@@ -37,7 +37,7 @@ from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Cumulate, Normalize, identity
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize, Sampling, Window
 from strop.passes.engine import Rewriter, RuleSet
-from strop.passes.matching import function_of
+from strop.passes.matching import function_of, under_views
 from strop.saving.recognising import mean
 
 COMMON = RuleSet()  # what no format has
@@ -87,6 +87,7 @@ def _reach(x: Value) -> float:
     """A bound on the size of an integer operand."""
     if x.data is not None:
         return max(int(x.data.max(initial=0)), -int(x.data.min(initial=0)))
+    x = under_views(x)[0]
     if function_of(x) == "sub":
         return sum(map(_reach, x.operands))
     source = x.operands[0] if isinstance(x.op, Cast) and is_integer(x.operands[0].dtype) else x

@@ -142,14 +142,15 @@ def _computed(e: LiteEmitter, x: Value, out: TensorType, code: str) -> Value | N
         operands[1] = constant(q.quantize(factor, out.dtype), None, q)
     if not (first := operands[0]) or (code in _KEEPING_SCALE and first.quantization != out.quantization):
         return None
-    if code in _FIXED_RANGE and _q(out) != _spanning(_FIXED_RANGE[code], out.dtype):
+    if code in _FIXED_RANGE and _q(out) != spanning(_FIXED_RANGE[code], out.dtype):
         return None
     if code in ("ADD", "SUB") and any(y and _q(y).scale >= _q(out).scale * 2**14 for y in operands):
         return None  # LiteRT's multiplier would not fit
     return _again(e, x, out, operands)
 
 
-def _spanning(low: int, dtype: DType) -> Quantization:
+def spanning(low: int, dtype: DType) -> Quantization:
+    """The only quantization that LiteRT takes for the result of a function that goes from `low` to 1."""
     if dtype == I16:
         return Quantization.of(2**-15)
     return Quantization.of((1 - low) / 256, integer_range(dtype)[0] - 128 * low)
