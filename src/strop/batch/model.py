@@ -19,7 +19,7 @@ from strop.locations import locate
 
 Shapes = Mapping[str, Sequence[int | str]]
 
-_RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a larger batch would only push the activations out of the CPU's caches
+_RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a large item fills the kernels' tiles, and the CPU's caches, by itself
 
 
 def rows_for(feeds: Mapping[str, Array]) -> int:
@@ -70,7 +70,7 @@ class Model:
 
     def _widened(self, plan: Plan) -> Plan | None:
         """The same model with a batch of any size, where the reader can trace a batch of one through it."""
-        shapes = {x.name: ["strop_batch", *x.shape[1:]] for x in self.inputs if x.name in plan.inputs and x.shape}
+        shapes = {x.name: ["batch", *x.shape[1:]] for x in self.inputs if x.name in plan.inputs and x.shape}
         try:
             graph = self._read(shapes)
         except StropError:
@@ -122,9 +122,8 @@ def _proved(graph: Graph, plan: Plan) -> Plan:
     except InputError as error:
         return replace(plan, why_alone=str(error))
     tracer = Tracer(batch)
-    found = tracer.trace(
-        graph, [Rows(plan.inputs[x.name]) if x.name in plan.inputs else None for x in graph.parameters]
-    )
+    given = {name: Rows(axis) for name, axis in plan.inputs.items()}
+    found = tracer.trace(graph, [given.get(x.name) for x in graph.parameters])
     why = tracer.mixer and f"{tracer.mixer} may mix the items of a batch"
     if graph.variables:
         why = "the model keeps state, or draws random numbers"

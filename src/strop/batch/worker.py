@@ -70,9 +70,8 @@ class Worker:
     def _streamed(self, item: Item) -> Outcome:
         try:
             self.session.reset()
-            return self._rows(run_windows(self.session, self.method.decoder.feeds(item), self.method.carries or {}), 1)[
-                0
-            ]
+            outputs = run_windows(self.session, self.method.decoder.feeds(item), self.method.carries or {})
+            return self._rows(outputs, 1)[0]
         except (StropError, MemoryError) as error:
             return _said(error)
 
@@ -137,12 +136,10 @@ class Worker:
         return [*self._tried(batch[: len(batch) // 2]), *self._tried(batch[len(batch) // 2 :])]
 
     def _run(self, batch: list[Feeds]) -> list[list[Any]]:
-        filled = batch + batch[-1:] * ((self.method.plan.size or 0) - len(batch))
-        feeds = dict(batch[0])
+        plan, feeds = self.method.plan, dict(batch[0])
+        filled = batch + batch[-1:] * ((plan.size or 0) - len(batch))
         if len(filled) > 1:
-            feeds |= {
-                name: np.concatenate([x[name] for x in filled], axis) for name, axis in self.method.plan.inputs.items()
-            }
+            feeds |= {name: np.concatenate([x[name] for x in filled], axis) for name, axis in plan.inputs.items()}
         self.session.reset()
         return self._rows(self.session.run(feeds), len(batch))
 
