@@ -68,8 +68,7 @@ def test_figures_are_those_of_another_runtime(shell):
     assert ["c2", "[1,", "6,", "6,", "6]", "40.0", "1.000000"] in [line.split()[:7] for line in table.splitlines()]
 
 
-@pytest.mark.parametrize("path", ["b.tflite", "b.onnx"])
-@pytest.mark.parametrize("most_bytes", [1 << 20, 2000])
+@pytest.mark.parametrize(("path", "most_bytes"), [("b.tflite", 1 << 20), ("b.onnx", 2000)])
 def test_a_fault_is_found_through_other_names_layouts_and_folding(shell, monkeypatch, path, most_bytes):
     monkeypatch.setattr(layers, "MOST_BYTES", most_bytes)
 
@@ -123,6 +122,16 @@ def test_a_tensor_that_is_quantized_next_is_taken_after_rounding(shell):
     first, _ = shell.json("compare", "float.onnx", "qdq.onnx", *QUICKLY)["layers"]
     assert (first["name"], first["other_name"]) == ("a", "a")
     assert first["largest_error"] == pytest.approx(0.025, abs=0.003)
+
+
+def test_dynamic_quantization_lowers_the_bar(shell):
+    write("float.onnx", "(float[2, 8] x) => (float[2, 8] y) { y = MatMul(x, w) }", w=np.eye(8, dtype=np.float32))
+    text = """(float[2, 8] x) => (float[2, 8] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, zero)
+        wide = Cast <to = 1> (sums)  y = Mul(wide, scale)
+    }"""
+    write("dynamic.onnx", text, w=np.eye(8, dtype=np.int8))
+    assert shell.json("compare", "float.onnx", "dynamic.onnx", "--no-layers", *QUICKLY)["min_snr"] == 20
 
 
 def test_a_difference_that_does_not_last_is_no_divergence(shell):

@@ -64,7 +64,7 @@ def typed(shell, keys):
 def test_tab_completes(home, shell):
     install(shell)
     lines = "".join(f"{start}\t\x01echo >> typed.txt \n" for start in COMPLETED)  # Ctrl-A goes to the line's start
-    first = "bindkey -e\nstrop x\t\x15" * (shell == "zsh")  # its first Tab only loads typer's script
+    first = "bindkey -e\nstrop x\t\n" * (shell == "zsh")  # its first Tab only loads typer's script
     typed(shell, f"{first}{lines}echo the' 'end; exit\n")
     assert [line.split()[-1] for line in Path("typed.txt").read_text().splitlines()] == list(COMPLETED.values())
 

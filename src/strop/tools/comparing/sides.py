@@ -56,10 +56,10 @@ class Side:
 
     @property
     def quantized(self) -> bool:
-        """Dynamic quantization shows only in its plain 8-bit weights."""
+        """Dynamic quantization shows only in its products of plain integers."""
         nodes = self.known.walk() if isinstance(self.known, Graph) else ()
         return any(
-            x.quantization or (x.data is not None and x.rank > 1 and is_integer(x.dtype) and x.dtype.itemsize == 1)
+            x.quantization or (node.op.name in ("MatMul", "Conv") and is_integer(x.dtype))
             for node in nodes
             for x in node.inputs
         )
