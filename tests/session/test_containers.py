@@ -50,6 +50,11 @@ def test_the_best_level_that_fits_is_used(path, tmp_path, monkeypatch, logged):
         session = strop.Session(path, cache=folder)  # it is not run: this CPU may be older
         assert (session.from_cache, session._backend.program.target) == (True, level)
     assert_dense(session)
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "features", lambda: frozenset(TARGETS["avx512"].machine.features))
+        os.truncate(next(folder.glob("*+avx512+*")), 100)
+        assert strop.Session(path, cache=folder)._backend.program.target == "avx2"
+        assert "the entry for avx512 is damaged" in logged()
     next(folder.glob("*+sse2+*")).unlink()
     assert hits(path, cache=folder) == [False, True]
     assert "too old for the entry for avx2: it lacks avx2, bmi" in logged()

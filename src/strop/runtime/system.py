@@ -7,7 +7,6 @@ import math
 import mmap
 import os
 import sys
-import sysconfig
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -94,7 +93,12 @@ def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
 @functools.cache
 def architecture() -> str:
     """This process's, which under emulation is not the machine's."""
-    name = sysconfig.get_platform().rpartition("-")[2] if sys.platform == "win32" else os.uname().machine
+    if sys.platform == "win32":
+        import sysconfig
+
+        name = sysconfig.get_platform().rpartition("-")[2]
+    else:
+        name = os.uname().machine
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 

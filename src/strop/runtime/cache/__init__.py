@@ -13,6 +13,7 @@ from strop.runtime.cache.folder import SIZE, Folder, log
 from strop.runtime.program import Program
 
 _QUICK_TO_SUM = 4 << 20  # bytes of weights. More are summed only at the first start after the file was touched
+_DAMAGED = "is damaged"
 _DIFFERENCES = {  # by the field of a key, from the farthest miss to the nearest
     "content": "was compiled from other model content",
     "code": "was compiled by another version of strop",
@@ -47,23 +48,25 @@ class Cache:
         except OSError as error:
             self._log_miss([f"the folder cannot be read: {error.strerror}"], [])
             return None
-        reasons, opened = [], []
-        for key in sorted((key for key in keys if not self._difference(key)), key=lambda key: key.cpu != self._key.cpu):
+        reasons: list[str] = []
+        alike = [key for key in keys if not self._difference(key)]
+        tuned, others = ([key for key in alike if (key.cpu == self._key.cpu) is own] for own in (True, False))
+        entry = self._best(tuned, reasons) or self._best(others, reasons)
+        if not entry:
+            self._log_miss(reasons or [self._nearest_miss(keys)], keys)
+        elif damage := [reason for reason in reasons if _DAMAGED in reason]:
+            log().warning("strop starts %r from other code, maybe slower: %s", self._model.name, "; ".join(damage))
+        return entry
+
+    def _best(self, keys: Sequence[Key], reasons: list[str]) -> Entry | None:
+        """The sound one that uses the most of this CPU."""
+        opened = []
+        for key in keys:
             try:
                 opened.append((key, *self._open(key)))
             except _Miss as miss:
                 reasons.append(str(miss))
-            if key.cpu == self._key.cpu and (entry := self._best(opened, reasons)):
-                return entry
-        if not (entry := self._best(opened, reasons)):
-            self._log_miss(reasons or [self._nearest_miss(keys)], keys)
-        return entry
-
-    def _best(self, opened: list[tuple[Key, Entry, os.stat_result]], reasons: list[str]) -> Entry | None:
-        """Takes entries out of `opened` until one has sound weights."""
-        opened.sort(key=lambda candidate: len(candidate[1].program.features))
-        while opened:
-            key, entry, status = opened.pop()
+        for key, entry, status in sorted(opened, key=lambda candidate: -len(candidate[1].program.features)):
             large = entry.program.weights.size > _QUICK_TO_SUM
             if large and self._folder.recall(status):
                 return entry
@@ -71,7 +74,7 @@ class Cache:
                 if large:
                     self._folder.remember(status, "intact")
                 return entry
-            reasons.append(f"{_title(key)} is damaged: its weights fail their checksum")
+            reasons.append(f"{_title(key)} {_DAMAGED}: its weights fail their checksum")
         return None
 
     def _open(self, key: Key) -> tuple[Entry, os.stat_result]:
@@ -84,7 +87,7 @@ class Cache:
         except (OSError, ImportError) as error:  # the last: another NumPy's pickle
             raise _Miss(f"{_title(key)} cannot be used: {getattr(error, 'strerror', None) or error}") from None
         except ValueError as error:
-            raise _Miss(f"{_title(key)} is damaged: {error}") from None
+            raise _Miss(f"{_title(key)} {_DAMAGED}: {error}") from None
         if key.warmed and (lacking := sorted(set(entry.program.features) - cpu.features())):
             raise _Miss(f"this CPU is too old for {_title(key)}: it lacks {', '.join(lacking)}")
         try:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import io
 import os
 import pickle
-import re
 import struct
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -32,11 +33,20 @@ def short_hash(*parts: object, length: int = 16) -> str:
 
 @functools.cache
 def own_code() -> str:
+    """Every start pays for this, so it does without pathlib and buffers, which would take most of the time."""
     digest = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(Path(__file__).parents[2])):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            digest.update(Path(folder, name).read_bytes())
+    for path in _python_files(str(Path(__file__).parents[2])):
+        with io.FileIO(path) as file:
+            digest.update(file.readall())
     return digest.hexdigest()[:16]
+
+
+def _python_files(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _python_files(entry.path)
 
 
 class Key(NamedTuple):
@@ -70,7 +80,7 @@ class Key(NamedTuple):
 
 
 def label_for(model_name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9.-]", "_", model_name)[-40:]
+    return "".join(c if c.isascii() and (c.isalnum() or c in ".-") else "_" for c in model_name[-40:])
 
 
 def packed(key: Key, program: Program, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
