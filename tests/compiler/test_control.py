@@ -9,6 +9,7 @@ import strop
 from strop import InputError
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
+from strop.codegen import batches
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.kernels.cases import Case, assert_same, compare, program_of, seeds
 
@@ -262,3 +263,25 @@ def test_control_flow_never_calls_python(b):
     x, trips = with_trips(b)
     (y,) = b.loop(lambda i, y: Step(b.branch(b.sum(y) > 0, lambda: [y[1:]], lambda: [-y])), [x], limit=trips)
     assert not program_of(strop.Session(finished(b, y, b.nonzero(y)))).callbacks
+
+
+@pytest.mark.parametrize("inside_a_branch", [False, True])
+def test_a_size_is_still_checked_when_a_rewrite_leaves_it_unused(b, backend, inside_a_branch):
+    x, count = b.input("x", [8]), b.input("count", [], "int64")
+
+    def first_two():
+        return [b.narrow(b.narrow(x, 0, 0, *b.dims(count, low=0)), 0, 0, 2)]
+
+    b.output("y", *(b.branch(count >= 0, first_two, lambda: [x[6:]]) if inside_a_branch else first_two()))
+    session, values = strop.Session(b.graph(), backend=backend), np.arange(8, dtype=np.float32)
+    assert session(values, np.array(3)).tolist() == [0, 1]
+    for wrong in (1, 9):
+        with pytest.raises(InputError, match="does not fit an axis"):
+            session(values, np.array(wrong))
+
+
+def test_a_long_list_of_steps_is_compiled_without_optimizing(monkeypatch):
+    monkeypatch.setattr(batches, "_LONGEST_OPTIMIZED", 0)
+    c = Case(0)
+    x = c.input([c.symbol(1, 7, 300), 8])
+    c.check(*c.b.branch(c.input([], "bool"), lambda: [c.b.softmax(x, 0)], lambda: [x @ c.noise([8, 8])]))

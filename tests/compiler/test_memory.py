@@ -5,6 +5,7 @@ import pytest
 
 import strop
 from strop.builder import GraphBuilder
+from strop.compiler import memory
 from tests.kernels.cases import Case, kernels_of, program_of, seeds
 from tests.kernels.guarded import Guarded
 
@@ -119,3 +120,15 @@ def test_an_empty_part_of_a_concatenation_leaves_the_other_copies(backend):
     session = strop.Session(b.graph(), backend=backend)
     assert session([], [1, 2, 3]).tolist() == [1, 2, 3]
     assert session([9], [4, 5, 6]).tolist() == [9, 4, 5, 6]
+
+
+@seeds(2, 12)
+def test_the_rougher_plan_for_many_live_tensors(seed, monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_LIVE", 1)
+    test_tangles_of_values_of_one_size(seed)
+
+
+def test_a_concatenation_of_very_many_parts():
+    c = Case(0)
+    x = c.input([2, 150])
+    c.check(c.b.concat([x[:, i : i + 1] for i in reversed(range(150))], 1))

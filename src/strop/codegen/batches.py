@@ -7,33 +7,40 @@ from strop.codegen.function import Function
 from strop.codegen.module import Module
 from strop.codegen.target import Target
 
-_BATCH = 60_000  # characters of IR
+# In characters of IR.
+_BATCH = 60_000
+_LONGEST_OPTIMIZED = 100_000  # of a function that is not hot: LLVM's optimizing takes quadratic time on long ones
 
 
 class BatchedModule(Module):
     def __init__(self, target: Target, executor: Executor) -> None:
         super().__init__(target)
         self._executor, self._sent = executor, 0
+        self._compiled: set[str] = set()
         self._objects: list[Future[bytes]] = []
 
     def add(self, function: Function, stem: str, *, exported: bool = False) -> str:
+        before = len(self._definitions)
         name = super().add(function, stem, exported=exported)
-        if sum(map(len, self._definitions[self._sent :])) > _BATCH:
-            self._send()
+        if not function.hot and sum(map(len, self._definitions[before:])) > _LONGEST_OPTIMIZED:
+            self._send(before)
+            self._send(before + 1, optimized=False)
+        elif sum(map(len, self._definitions[self._sent :])) > _BATCH:
+            self._send(len(self._definitions))
         return name
 
-    def _send(self) -> None:
-        piece, fresh = Module(self.target), self._definitions[self._sent :]
+    def _send(self, end: int, *, optimized: bool = True) -> None:
+        piece, fresh = Module(self.target, optimized=optimized), self._definitions[self._sent : end]
         piece._definitions = [text.replace("define internal", "define hidden", 1) for text in fresh]
-        names = list(self._names.values())
-        elsewhere = set(names[: self._sent]).intersection(re.findall(r"@(\w+)", "".join(fresh)))
+        named = set(re.findall(r"@(\w+)", "".join(fresh)))
         piece._declarations = self._declarations | {
-            name: f"declare hidden void @{name}()" for name in sorted(elsewhere)
+            name: f"declare hidden void @{name}()" for name in sorted(named & self._compiled)
         }
         self._objects.append(self._executor.submit(piece.object_code))
-        self._sent = len(self._definitions)
+        self._compiled.update(re.findall(r"^define .*?@(\w+)", "".join(fresh), re.MULTILINE))
+        self._sent = end
 
     def objects(self) -> list[bytes]:
         """For `link`."""
-        self._send()
+        self._send(len(self._definitions))
         return [future.result() for future in self._objects]

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Function(Blocks):
+    hot = True  # whether much time is spent in the function itself
+
     def __init__(self, target: Target, parameters: Sequence[DType], result: DType | None = None) -> None:
         super().__init__()
         self.target, self.result = target, result

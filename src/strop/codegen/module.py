@@ -25,13 +25,13 @@ def _triple(machine: Machine) -> str:
     return f"{machine.architecture}-{'pc-windows-elf' if windows else 'unknown-linux-gnu'}"
 
 
-def _target_machine(machine: Machine) -> Any:
+def _target_machine(machine: Machine, optimized: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(_triple(machine)).create_target_machine(
         cpu=machine.cpu,
         features=machine.llvm_features,
-        opt=2,
+        opt=2 if optimized else 0,
         reloc="pic" if machine.threaded else "static",
         codemodel="small",
         abiname=machine.abi,
@@ -39,8 +39,8 @@ def _target_machine(machine: Machine) -> Any:
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, optimized: bool = True) -> None:
+        self.target, self._optimized = target, optimized
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
@@ -63,7 +63,8 @@ class Module:
         )
 
     def _emit(self, *, assembly: bool) -> bytes:
-        machine, module = _target_machine(self.target.machine), llvm.parse_assembly(self.text, llvm.create_context())
+        machine = _target_machine(self.target.machine, self._optimized)
+        module = llvm.parse_assembly(self.text, llvm.create_context())
         module.data_layout = str(machine.target_data)
         module.verify()  # LLVM would abort the process on what this reports
         return emit(machine, module, assembly=assembly)

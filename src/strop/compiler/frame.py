@@ -62,6 +62,8 @@ def _move_function(target: Target) -> Function:
 class Frame(Function):
     """`int64 steps(call, the caller's floating-point mode)`."""
 
+    hot = False
+
     def __init__(self, assembly: Assembly, mode: Vec) -> None:
         super().__init__(assembly.module.target, [ADDRESS, mode.dtype], I64)
         self.assembly, self.words = assembly, Pointer(self.parameters[0], I64)

@@ -115,8 +115,10 @@ class Fusion:
         heapq.heapify(waiting)
         while waiting and len(taken) < _MOST_FUSED and self.sinks.isdisjoint(paths):
             node = self.nodes[heapq.heappop(waiting)]
+            if node in self._home or not isinstance(node.op, POINTWISE | Reshape | Transpose):
+                break
             inside = [value for value in node.inputs if value in paths]
-            if node in self._home or len({paths[value] for value in inside}) > 1:
+            if len({paths[value] for value in inside}) > 1:
                 break
             if self._frugal and isinstance(node.op, Cast | Dequantize) and inside[0].dtype.itemsize == 1:
                 break  # the narrow integers are stored, and widened as they are read
@@ -131,9 +133,8 @@ class Fusion:
             taken.append(node)
             if not waiting:
                 best = len(taken)
-            for user in self.users[node.outputs[0]]:
-                if self._position[user] not in waiting:
-                    heapq.heappush(waiting, self._position[user])
+            for position in {self._position[user] for user in self.users[node.outputs[0]]}.difference(waiting):
+                heapq.heappush(waiting, position)
         return taken[:best]
 
     def _choose_stored(self) -> None:

@@ -33,6 +33,7 @@ from strop.ops.spatial import Conv, Pool
 from strop.runtime.program import Step
 
 _SMALL_COPY = 1 << 13  # elements; such copies share one kernel
+_MOST_COPIES = 64
 
 
 @dataclass
@@ -76,10 +77,11 @@ class Launcher:
 
     def copies(self, group: Group | None) -> Iterator[Launch]:
         pieces = [(value, place) for value, place in self._places.copies[group] if value.size != 0]
-        small = [piece for piece in pieces if dims.at_least(_SMALL_COPY, piece[0].size)]
-        for together in filter(None, [small, *([piece] for piece in pieces if piece not in small)]):
+        small = [piece for piece in pieces if _is_small(piece[0])]
+        shared = (small[i : i + _MOST_COPIES] for i in range(0, len(small), _MOST_COPIES))
+        for together in [*shared, *([piece] for piece in pieces if not _is_small(piece[0]))]:
             k, reader = self._start()
-            k.whole = together is small
+            k.whole = _is_small(together[0][0])
             reader.sources.update(dict.fromkeys([group.node.source] if group else []))
             for value, place in together:
                 with k.provided(*(size - 1 for size in value.shape)):
@@ -190,6 +192,10 @@ class Launcher:
             _emit(reader, product, k, _sink(reader, product).part((0, start.dim), (points, step.height)))
             winograd.from_tiles(k, back, reader.operand(product.result), _sink(reader, last), span)
         return "winograd"
+
+
+def _is_small(value: Value) -> bool:
+    return dims.at_least(_SMALL_COPY, value.size)
 
 
 def _ring(value: Value, rows: int, order: list[int] | None) -> Place:

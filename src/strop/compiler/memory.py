@@ -6,6 +6,7 @@ from that order for any sizes, so one plan serves every shape.
 
 from __future__ import annotations
 
+import heapq
 import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from strop.kernels.kernel import Buffer
 from strop.runtime.program import ALIGNMENT
 
 _MOST_PLACINGS = 4000
+_MOST_LIVE = 256  # fitting slots among their neighbours takes time with the square of this
 
 
 @dataclass(eq=False)
@@ -61,6 +63,8 @@ def arrange(slots: Sequence[Slot]) -> list[Slot]:
     least = 0
     for slot in sorted(slots, key=lambda slot: slot.first):
         live = [other for other in live if other.last >= slot.first]
+        if len(live) > _MOST_LIVE:
+            return _stacked(slots)
         for other in live:
             neighbours[slot].append(other)
             neighbours[other].append(slot)
@@ -84,6 +88,20 @@ def arrange(slots: Sequence[Slot]) -> list[Slot]:
                 slot.below.append(other)
                 beneath[slot] |= beneath[other] | 1 << rank[other]
     return upwards
+
+
+def _stacked(slots: Sequence[Slot]) -> list[Slot]:
+    """A rougher plan: slots of one size take turns in the same room, and the rooms lie one on another."""
+    rooms: list[Slot] = []
+    by_end: dict[Dim, list[tuple[int, int]]] = defaultdict(list)  # for each size, a heap of its rooms
+    for slot in sorted(slots, key=lambda slot: slot.first):
+        alike = by_end[slot.size]
+        number = heapq.heappop(alike)[1] if alike and alike[0][0] < slot.first else len(rooms)
+        if number == len(rooms):
+            rooms.append(Slot([], slot.size, slot.first, slot.last, rooms[-1:]))
+        rooms[number].buffers += slot.buffers
+        heapq.heappush(alike, (slot.last, number))
+    return rooms
 
 
 def _first_fit(

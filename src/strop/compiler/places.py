@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -107,8 +108,9 @@ class Places:
             return [(node.inputs[0], place)]
         if not isinstance(node.op, Concat):
             return []
-        sizes = [part.shape[node.op.axis] for part in node.inputs]
-        return [(x, place.part(node.op.axis, dims.total(sizes[:i]), x.shape)) for i, x in enumerate(node.inputs)]
+        axis = node.op.axis
+        starts = itertools.accumulate((part.shape[axis] for part in node.inputs), initial=0)
+        return [(x, place.part(axis, start, x.shape)) for x, start in zip(node.inputs, starts, strict=False)]
 
     def _claim(self, value: Value, place: Place, user: Group | None) -> bool:
         """Has the kernel that makes the value write it to `place`, if it can."""

@@ -216,6 +216,7 @@ class Graph:
     variables: tuple[Variable, ...] = ()
     named: dict[str, Value] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    pruned: bool = False  # dead code has gone once, so every guard that is left belongs to a node that was needed
 
     @property
     def inputs(self) -> tuple[Spec, ...]:

@@ -34,7 +34,8 @@ def check_structure(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
 def without_dead_code(graph: Graph) -> Graph:
     """Keep the nodes that the results need, through values or through the sizes that those nodes bind."""
     needed = set(graph.sinks)
-    sizes: set[Symbol] = set()
+    # A rewrite may leave a size without a use, but the model still fails where that size is wrong.
+    sizes = {s for guard in graph.guards for s in symbols(guard.dim, *guard.details)} if graph.pruned else set()
     any_binds = any(node.op.binds for node in graph.nodes)
     live: list[Node] = []
     lost: set[Symbol] = set()
@@ -47,4 +48,4 @@ def without_dead_code(graph: Graph) -> Graph:
         if any_binds:
             sizes |= node.symbols
     guards = tuple(guard for guard in graph.guards if lost.isdisjoint(symbols(guard.dim, *guard.details)))
-    return replace(graph, nodes=tuple(reversed(live)), guards=guards, named={})
+    return replace(graph, nodes=tuple(reversed(live)), guards=guards, named={}, pruned=True)

@@ -208,7 +208,10 @@ class Rewriter(GraphBuilder):
     def _with_new_subgraphs(self, op: If | Loop, inputs: tuple[Value, ...]) -> tuple[Op, tuple[Value, ...]]:
         condition, *arguments = inputs
         carried = op.carried if isinstance(op, Loop) else 0
-        inner = {name: Rewriter(g, self._rule_set, exact_results=self.exact) for name, g in op.graphs.items()}
+        inner = {
+            name: Rewriter(without_dead_code(graph), self._rule_set, exact_results=self.exact)
+            for name, graph in op.graphs.items()
+        }
         read = {i for b in inner.values() for i, old in enumerate(b._old.parameters) if b._readers[old]}
         kept = {i for i, x in enumerate(arguments) if i < carried or (i in read and x.data is None)}
 
