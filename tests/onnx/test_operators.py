@@ -169,3 +169,10 @@ def test_long_fourier_transforms_as_numpy(length, backend):
     spectrum = np.fft.rfft(signal[..., 0].astype(np.float64))
     expected = np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)
     assert_close(run(*one_node("DFT", signal, onesided=1), backend), [expected])
+
+
+@pytest.mark.parametrize("length", [20, 90])
+def test_the_real_bins_of_a_real_signal_have_no_imaginary_part(backend, length):
+    (spectrum,) = run(*one_node("DFT", real(3, length, 1), onesided=1), backend)
+    assert not spectrum[:, [0, -1], 1].any()
+    assert spectrum[:, 1:-1, 1].all()

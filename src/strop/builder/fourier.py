@@ -67,7 +67,10 @@ def along_axis(b: GraphBuilder, x: Value, axis: int, size: Dim, *, inverse: bool
         raise ModelError("the last axis holds the parts of complex numbers, so it cannot be transformed")
     real, imaginary = _parts(b, _fitted(b, b.move_axis(x, axis, -2), size))
     if not inverse:
-        parts = list(_transformed(b, (real, imaginary), size // 2 + 1 if onesided else size))
+        p, q = _transformed(b, (real, imaginary), size // 2 + 1 if onesided else size)
+        if imaginary is None:  # the first and the middle bin are real, and a rounding error could flip their phase
+            q = b.where(b.map("equal", b.iota(q.shape[-1]) * 2 % dims.maximum(size, 1), 0), 0, q)
+        parts = [p, q]
     else:
         share = b.tensor(1, F64)
         if onesided:  # each bin but the first and the middle one also stands for its mirror image
