@@ -37,7 +37,7 @@ LAYERS = {
     "'ratio' cannot be '-1'": single(
         "Proposal", IMAGE, IMAGE, floats(3), post_nms_topn=1, min_size=1, feat_stride=1, base_size=1, ratio=-1
     ),
-    "must be whole numbers": single("Unsqueeze", X, [np.nan]),
+    "must fit in 64 bits": single("Unsqueeze", X, [np.nan]),
     "must be at least 1, got 0": single("AdaptiveAvgPool", IMAGE, [0, 2]),
     "would have 1,000,000 prior boxes": single("PriorBox", [3, 4], [30, 50], fixed_size=9, density=1000),
     # What would give an answer, and a wrong one
@@ -128,8 +128,8 @@ def nested(depth):
 
 
 def overlapping(count):
-    net, place = Net(), {"size": 1 << 12, "shape": 1 << 11, "element_type": "f16"}
-    net.store(np.zeros(1 << 13, np.uint8))
+    net, place = Net(), {"size": 1 << 16, "shape": 1 << 15, "element_type": "f16"}
+    net.store(np.zeros(1 << 17, np.uint8))
     net.result(*(net.add("Const", offset=2 * i, **place) for i in range(count)))
     return net
 
@@ -137,10 +137,10 @@ def overlapping(count):
 @pytest.mark.parametrize(
     ("net", "variable", "value"),
     [
-        (lambda: nested(5), "NESTING", "4"),
+        (lambda: nested(3), "NESTING", "2"),
         (lambda: single("Abs", floats(1, 1, 1)), "RANK", "2"),
         (lambda: single("Abs", floats(1)), "NODES", "2"),
-        (lambda: overlapping(500), "FOLDING", "0"),
+        (lambda: overlapping(150), "FOLDING", "0"),
     ],
 )
 def test_limits_are_the_shared_ones(net, variable, value, tmp_path, monkeypatch):

@@ -21,7 +21,8 @@ _DAMAGED = "it is cut short or damaged"
 
 
 def blobs_by_layer(data: memoryview) -> dict[str, list[Array]]:
-    found, place = {}, "the caffemodel"
+    found: dict[str, list[Array]] = {}
+    place = "the caffemodel"
     try:
         net = _fields(data, _LAYER_FORMS)
         if not any(net.values()):
@@ -31,8 +32,10 @@ def blobs_by_layer(data: memoryview) -> dict[str, list[Array]]:
             for index, layer in enumerate(net[number]):
                 place = f"the caffemodel's layer {index}"
                 names, blobs = _fields(layer, form).values()
-                place += f" {(name := str(b''.join(names[-1:]), 'utf-8', 'replace'))!r}"
-                found |= {name: list(map(_blob, blobs))} if blobs else {}
+                name = str(b"".join(names[-1:]), "utf-8", "replace")
+                place += f" {name!r}"
+                if blobs:
+                    found[name] = list(map(_blob, blobs))
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
     return found

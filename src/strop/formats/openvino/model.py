@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from strop import limits
 from strop.errors import ModelError, UnsupportedError
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Attributes:
             raise ModelError(f"the attribute {name!r} cannot be {self.attributes[name][:200]!r}") from None
 
     def _listed(self, name: str, default: Iterable[T], parse: Callable[[str], T], count: int | None = None) -> list[T]:
+        limits.NODES.check(self.attributes.get(name, "").count(","), f"the length of the attribute {name!r}")
         items = self._parsed(name, list(default), lambda text: [parse(x.strip()) for x in text.rstrip(",").split(",")])
         if count not in (None, len(items)):
             raise ModelError(f"the attribute {name!r} must have {count} items, got {len(items)}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
+from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
@@ -75,7 +76,8 @@ def _declared_shape(layer: Layer) -> tuple[int | str, ...] | None:
     data = Attributes(layer.attributes)
     if data.text("shape", "") == "...":
         return None
-    sizes = map(parse_size, data.words("shape")) if "shape" in layer.attributes else layer.outputs[0].shape
+    limits.RANK.check(len(words := data.words("shape")), "its rank")
+    sizes = map(parse_size, words) if "shape" in layer.attributes else layer.outputs[0].shape
     return tuple("?" if size < 0 else size for size in sizes)
 
 

@@ -115,7 +115,7 @@ class Node(Attributes):
         if not is_float(given.dtype):
             return given
         if given.data is not None and not (np.abs(given.data.astype(float)) <= 2.0**63).all():
-            raise ModelError(f"sizes and axes must be whole numbers, got {given.data}")
+            raise ModelError(f"sizes and axes must fit in 64 bits, got {given.data}")
         return self.b.cast(given, I64)
 
     def expect(self, x: Value, shape: Sequence[Dim], what: str) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.caffe_family import cropped, cut_at, shuffled_channels
 from strop.builder.movement import axis_of
@@ -15,6 +16,7 @@ def declared_inputs(b: GraphBuilder, names: Sequence[str], shapes: Sequence[Sequ
     """One shape may serve them all. Without any, each is an image of any size."""
     if len(shapes) not in (0, 1, len(names)):
         raise ModelError(f"{len(names)} inputs cannot have {len(shapes)} shapes")
+    limits.RANK.check(max(map(len, shapes), default=0), "the rank of an input")
     if wrong := [shape for shape in shapes if min(shape, default=0) < -1]:
         raise ModelError(f"an input cannot have the shape {wrong[0]}")
     return [

@@ -82,7 +82,7 @@ def _class_count(b: GraphBuilder, n: Node, scores: Value, priors: Dim) -> int:
 
 
 @operator("DetectionOutput")
-@ranks("1+ 1+ 3")
+@ranks("1+ 1+ 3+")
 def detection_output(
     b: GraphBuilder,
     n: Node,
