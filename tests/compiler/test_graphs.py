@@ -122,3 +122,11 @@ def test_real_models(models, name, target):
     assert case.fault(first) is None
     for results in others:
         assert all(map(np.array_equal, results, first)), "the number of threads must not change a bit"
+
+
+def test_lookups_that_use_their_table_as_indices_do_not_double_the_code_each_time():
+    c = Case(0)
+    x = c.indices([16], 16)
+    for _ in range(40):
+        x = c.b.gather(x, (x + 1) % 16)
+    c.check(x)

@@ -6,6 +6,7 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from typing import TypeAlias
 
 from strop.compiler.convolutions import is_depthwise
 from strop.compiler.integers import Widen
@@ -51,6 +52,11 @@ class Group:
     @property
     def result(self) -> Value:
         return self.last.outputs[0]
+
+
+_Use: TypeAlias = tuple[
+    Group | Node, tuple[tuple[Node, int], ...]
+]  # a kernel, and the views' operands on the way to it
 
 
 class Need(Flag):
@@ -138,9 +144,9 @@ class Fusion:
         return taken[:best]
 
     def _choose_stored(self) -> None:
-        """Goes from the results back. A use is a kernel, with the views between it and the value."""
+        """Goes from the results back."""
         needs: dict[Value, Need] = defaultdict(lambda: Need.NOTHING, dict.fromkeys(self.sinks, Need.DENSE))
-        uses: dict[Value, set[tuple[Group | Node | None, tuple[Node, ...]]]] = defaultdict(set)
+        uses: dict[Value, set[_Use]] = defaultdict(set)
         depths: dict[Value, int] = defaultdict(int)
         for node in reversed(self.nodes):
             group, need, depth = self._home.get(node), Need.NOTHING, 0
@@ -153,17 +159,19 @@ class Fusion:
                 else:
                     need, depth = needs[result], depths[result] + 1
             if group or isinstance(node.op, CONTROL):
-                inherited: set[tuple[Group | Node | None, tuple[Node, ...]]] = {(group or node, ())}
+                inherited: set[_Use] = {(group or node, ())}
                 for value in node.outputs:
-                    self.readers[value] = {kernel for kernel, _ in uses[value] if kernel}
+                    self.readers[value] = {kernel for kernel, _ in uses[value]}
                     if Need.DENSE in needs[value]:
                         self.dense.add(value)
             else:
-                moves = () if isinstance(node.op, POINTWISE) else (node,)
-                inherited = {(kernel, (*path, *moves)) for kernel, path in uses[node.outputs[0]]}
+                inherited = uses[node.outputs[0]]
+            moves = group is None and not isinstance(node.op, POINTWISE | CONTROL)
             for position, value in enumerate(operands(node)):
                 needs[value] |= _need_of(node, position, value, need)
-                uses[value] |= inherited
+                uses[value] |= (
+                    {(kernel, (*path, (node, position))) for kernel, path in inherited} if moves else inherited
+                )
                 depths[value] = max(depths[value], depth)
 
 
