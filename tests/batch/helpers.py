@@ -64,8 +64,11 @@ def write_slow_job(count, trips):
 
 
 def start(*options, **settings):
-    """A job in a process of its own. It saves each result at once, however fast the machine is."""
-    script = "import strop.batch.store as s, strop.cli as c; s._PART_BYTES = 1; raise SystemExit(c.main())"
+    """A job in a process of its own. It saves every few rows, however fast the machine is."""
+    script = (
+        "from strop.batch import job, store; from strop.cli import main\n"
+        "store._PART_BYTES, job._CHUNK_ROWS = 1, 50; raise SystemExit(main())"
+    )
     command = [sys.executable, "-c", script, "batch", "m.onnx", "in.parquet", "-o", "out", *options]
     return subprocess.Popen(
         command, env=os.environ | settings, stderr=subprocess.PIPE, text=True, start_new_session=True

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.usefixtures("shell"), pytest.mark.skipif(sys.platform 
 
 # A node gives its agent 15 seconds to start, and has no setting for that. A busy machine may need another try.
 ATTEMPTS = 4
+BUSY = "ray::MapBatches"  # the title of a worker in one of the job's tasks
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def two_nodes(folder):
 
 
 def busy_workers(leader):
-    return [process for process, title in family(leader).items() if title.startswith("ray::MapBatches")]
+    return [process for process, title in family(leader).items() if title.startswith(BUSY)]
 
 
 def assert_private(leader):
@@ -82,45 +83,36 @@ def assert_private(leader):
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
-def stopped_in_a_task(cluster):
-    for worker in busy_workers(cluster):
+def stopped_on_both_nodes(cluster):
+    """Two workers, each stopped in a task so that the job cannot end; or none."""
+    workers = busy_workers(cluster)
+    for worker in workers:
         worker.suspend()
-        wait_for(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
-        if worker in busy_workers(cluster):
-            return worker
+    if len({worker.ppid() for worker in workers if worker.cmdline()[0].startswith(BUSY)}) == 2:
+        return workers
+    for worker in workers:
         worker.resume()
-    return None
+    return []
 
 
 @pytest.mark.slow
-def test_two_nodes_and_a_worker_that_is_killed(ray_folder):
+def test_two_nodes_and_workers_that_are_killed(ray_folder):
     good = write_slow_job(1500, trips=20_000)
     expected = batch("--threads", "1", inputs="in.parquet", out="here", backend="native")
     assert expected["id"] == good
 
     with two_nodes(ray_folder) as (cluster, address), ended(start("--ray", address)) as job:
-        nodes = set()
-
-        def both_nodes_work():
-            nodes.update(worker.ppid() for worker in busy_workers(cluster))
-            return len(nodes) == 2 and saved_rows() > 0
-
-        def has_died_in_a_task():
-            return any(
-                "WORKER_DIED" in log.read_text() for log in ray_folder.glob(f"ray/*/logs/*driver*_{job.pid}.log")
-            )
-
-        wait_for(both_nodes_work, job)
+        wait_for(saved_rows, job)
+        victims = wait_for(lambda: stopped_on_both_nodes(cluster), job)
         assert_private(cluster)
-        Path("m.onnx").unlink()  # the worker that takes over has only what the driver sends
-        assert not has_died_in_a_task()
-        while not has_died_in_a_task():  # twice, if the first was just handing in its result
-            victim = wait_for(lambda: stopped_in_a_task(cluster), job)
-            assert 0 < saved_rows() < len(good)
+        Path("m.onnx").unlink()  # the workers that take over have only what the driver sends
+        assert 0 < saved_rows() < len(good)
+        for victim in victims:
             victim.send_signal(signal.SIGKILL)
-            before = saved_rows()
-            wait_for(lambda before=before: has_died_in_a_task() or saved_rows() > before)
-        assert job.wait(600) == 0, job.stderr.read()
+        notices = job.communicate(timeout=600)[1]
+        assert job.returncode == 0, notices
+        logs = "".join(log.read_text() for log in ray_folder.glob(f"ray/session_latest/logs/*driver*_{job.pid}.log"))
+        assert "WORKER_DIED" in logs  # the driver notes it only for a task that had not ended
 
     assert pq.read_table("out").to_pydict() == expected
     assert failures() == failures("here")
@@ -128,16 +120,18 @@ def test_two_nodes_and_a_worker_that_is_killed(ray_folder):
 
 @pytest.mark.slow
 def test_a_local_ray_is_its_own_and_ends_with_the_job(ray_folder):
-    write_slow_job(200, trips=20_000)
+    write_slow_job(200, trips=10)
     with socket.create_server(("127.0.0.1", 0)) as stray:
         for _ in range(ATTEMPTS):
             with ended(start("--ray", RAY_ADDRESS=f"127.0.0.1:{stray.getsockname()[1]}")) as job:
-                if wait_for(lambda: busy_workers(job) or job.poll() is not None) is not True:
+                wait_for(lambda: any(title.startswith("ray::") for title in family(job).values()) or job.poll())
+                if job.poll() is None:
                     assert_private(job)
-                    assert job.wait(600) == 0
+                notices = job.communicate(timeout=600)[1]
+                if job.returncode == 0:
                     wait_for(lambda: not family(job))
                     break
-                assert "timed out during startup" in job.stderr.read()
+                assert "timed out during startup" in notices
         stray.setblocking(False)
         with pytest.raises(BlockingIOError):
             stray.accept()

@@ -149,7 +149,7 @@ def test_a_second_job_is_turned_away(shell):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has other signals")
 def test_real_signals_and_a_rival(shell):
-    good = helpers.write_slow_job(1500, trips=5_000)
+    good = helpers.write_slow_job(1500, trips=15_000)
     for signal_, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGKILL, -9)):
         before = saved_rows()
         with helpers.start("--threads", "1") as job:
