@@ -31,7 +31,7 @@ def test_every_format_as_a_source(name, models, tmp_path):
     assert 0 < max(map(error, case.expected, got)) < 0.1
     for file in ("m.onnx", "m.tflite"):
         strop.save(quantized, tmp_path / file)
-        assert max(map(error, got, in_peer(tmp_path / file, case.inputs))) < 0.02
+        assert max(map(error, got, in_peer(tmp_path / file, case.inputs))) < 0.05  # a flipped step spreads
 
 
 def test_as_close_as_onnx_runtimes_quantizer(models, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -61,3 +63,12 @@ def test_a_node_is_excluded_by_its_name_in_the_file(monkeypatch):
         return x
 
     assert with_choices(monkeypatch, built(named, 16, 32), SAMPLES, exclude="/head/[0]")[1] == ["float", "int8"]
+
+
+def test_a_metric_that_no_single_layer_moves_still_finds_the_worst(monkeypatch):
+    graph, calls = built(with_a_fragile_layer, "batch", 32), itertools.count()
+
+    def metric(expected, actual):
+        return next(calls) < len(SAMPLES)  # only the first trial, of all layers at once, fails
+
+    assert with_choices(monkeypatch, graph, SAMPLES, metric=metric, max_error=0)[1].index("float") == 2

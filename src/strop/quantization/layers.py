@@ -104,8 +104,9 @@ def named_sources(graph: Graph, patterns: Sequence[str]) -> set[str]:
     for node in graph.walk():
         for name in {node.source, *re.findall("'(.*)'", node.source), *(x.name for x in node.outputs)} - {""}:
             names[name].append(node)
+    readers = readers_of(graph)
     for name, value in graph.named.items():
-        names[name] += [value.node] if value.node else [node for node in graph.nodes if value in node.inputs]
+        names[name] += filter(None, [value.node] if value.node else readers[value])
     meant: list[Node] = []
     for pattern in patterns:
         if not (matches := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]):

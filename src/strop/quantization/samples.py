@@ -62,7 +62,7 @@ class _Stack:
         return np.frombuffer(data, self._dtype).reshape(count, *self.shape[1:])
 
     def cut_for(self, spec: Spec, *, splits_batches: bool) -> tuple[int, Iterator[Array]]:
-        """The number of samples, and each. They lie along an extra first axis, or along the input's own."""
+        """The number of samples, and each. They lie along an extra first axis, or in whole batches along its own."""
         wanted, rows = spec.shape or (), (self.shape or (1,))[0]
         if len(self.shape) > len(wanted):
             return rows, (self.take(1)[0, ...] for _ in range(rows))

@@ -48,19 +48,20 @@ class _Switchable(Rounding):
 
 
 def _worst_first(planner: Planner, trials: Trials) -> list[Layer]:
+    """The relative error breaks the ties of a coarse metric, such as a count of wrong labels."""
     switchable = _Switchable(planner, planner.plan()).replayed()
     layers = list(switchable.layers.values())
     with Session(switchable.closed(), seed=0) as session:
         losses = {
-            layer: trials.error(session, _RANKING_SAMPLES, {_SWITCHES: np.arange(len(layers)) == position})
+            layer: trials.errors(session, _RANKING_SAMPLES, {_SWITCHES: np.arange(len(layers)) == position})
             for position, layer in enumerate(tracked(layers, "finding the layers that lose the most"))
         }
-    return sorted(layers, key=lambda layer: -losses[layer])
+    return sorted(layers, key=losses.__getitem__, reverse=True)
 
 
 def measured(planner: Planner, plan: Plan, trials: Trials) -> float:
     with Session(quantized(planner, plan, {}), seed=0) as session:
-        return trials.error(session)
+        return trials.errors(session)[0]
 
 
 def within(planner: Planner, trials: Trials, bound: float) -> tuple[Plan, float]:

@@ -66,16 +66,17 @@ class Trials:
             raise InputError(f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}") from None
         self.count += 1
 
-    def error(self, session: Session, most: int | None = None, extras: Mapping[str, Array] = {}) -> float:
-        """The metric's mean over all the samples, or over `most` of them that are evenly spread."""
+    def errors(self, session: Session, most: int | None = None, extras: Mapping[str, Array] = {}) -> list[float]:
+        """The means of the metric and of the relative error, over all samples or `most` that are evenly spread."""
         assert self._file
         self._file.seek(0)
         session.reset()
-        stride, errors = math.ceil(self.count / (most or self.count)), []
+        stride, totals = math.ceil(self.count / (most or self.count)), np.zeros(2)
         for given, expected in itertools.islice(map(pickle.load, [self._file] * self.count), 0, None, stride):
             feeds = {x.name: conformed((given | extras)[x.name], x, "").array for x in session.inputs}
-            errors.append(_as_number(self._metric(expected, _real_outputs(session, session.run(feeds)))))
-        return math.inf if math.isnan(mean := sum(errors) / len(errors)) else mean
+            actual = _real_outputs(session, session.run(feeds))
+            totals += _as_number(self._metric(expected, actual)), relative_error(expected, actual)
+        return [math.inf if math.isnan(x) else x / math.ceil(self.count / stride) for x in totals.tolist()]
 
 
 def _real_outputs(session: Session, outputs: Mapping[str, Array]) -> dict[str, Array]:
