@@ -21,7 +21,7 @@ options = parser.parse_args()
 
 if options.debug is not None:
     mutant, folder = mutant_of(options.format, options.debug), Path(tempfile.mkdtemp())
-    print(folder, mutant.note)
+    print(trial.written(mutant, folder), mutant.note)
     print(trial.attempt(mutant, folder, native=True))
     sys.exit()
 

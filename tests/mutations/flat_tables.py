@@ -19,10 +19,9 @@ _TYPES = [*range(-8, 24), *_DTYPES, 0, 0, 2, 2, 9]
 def original_of(item, schema):
     graph = graph_of(item)
     model = tables(graph, schema=schema)
-    for subgraph in model.subgraphs:  # so that those tables are there to be damaged
-        ends = [[_entry(schema, index) for index in side] for side in (subgraph.inputs, subgraph.outputs)]
-        model.signatureDefs = [schema.SignatureDefT()]
-        vars(model.signatureDefs[0]).update(inputs=ends[0], outputs=ends[1], subgraphIndex=len(model.subgraphs) - 1)
+    if len(model.subgraphs) > 1:  # so that these tables are there to be damaged
+        model.signatureDefs = [signature := schema.SignatureDefT()]
+        signature.inputs, signature.outputs = [_entry(schema, 0)], [_entry(schema, 1)]
     return graph.operators[-1].name, pickle.dumps(model), tuple(x.array for x in graph.inputs)
 
 

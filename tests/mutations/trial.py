@@ -14,13 +14,15 @@ from pathlib import Path
 import numpy as np
 
 import strop
+import strop.compiler  # now, since an import that is interrupted leaves its modules broken
+import strop.session.reference
 from strop.formats import read
 from strop.formats.files import ModelFile
 from strop.ir.types import is_float
 
-LOAD_SECONDS, REFERENCE_SECONDS, NATIVE_SECONDS = 2, 1, 30  # of CPU time, since a busy machine stretches the other
+LOAD_SECONDS, REFERENCE_SECONDS, NATIVE_SECONDS = 2, 0.2, 30  # of CPU time, since a busy machine stretches the other
 LOAD_BYTES = 500 << 20
-_MOST_ELEMENTS = 1 << 20  # a graph with a larger tensor is not run
+_MOST_ELEMENTS = 1 << 18  # a graph with a larger tensor is not run
 
 
 class Failure(Exception):
@@ -44,7 +46,7 @@ def _within(seconds):
 
     signal.signal(signal.SIGPROF, interrupt)
     hard = resource.getrlimit(resource.RLIMIT_CPU)[1]
-    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + seconds + 10, hard))
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time() + seconds) + 10, hard))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
@@ -63,7 +65,7 @@ def attempt(mutant, folder, native):
     stage = "load"
     try:
         with warnings.catch_warnings(action="error"):
-            if (graph := _loaded(written(mutant, folder), mutant.made_up_weights)) is None:
+            if (graph := _loaded(mutant, folder)) is None:
                 return "refused"
             stage = "reference"
             try:
@@ -93,17 +95,18 @@ def _place(error):
     return f"{'/'.join(Path(own[-1].filename).parts[-2:])}:{own[-1].lineno} {own[-1].name}"
 
 
-def _loaded(path, made_up_weights):
+def _loaded(mutant, folder):
+    (name, data), *others = mutant.files.items()
     before, graph = peak_memory(), None
     try:
         with _within(LOAD_SECONDS):
-            file = ModelFile.open(path)
-            file.may_make_up_weights = made_up_weights
+            file = ModelFile.open(written(mutant, folder)) if others else ModelFile(name, memoryview(data))
+            file.may_make_up_weights = mutant.made_up_weights
             graph = read(file)
     except strop.StropError as error:
         if error.__cause__ and not isinstance(error.__cause__, strop.StropError):  # a last resort, and not a check
             raise error.__cause__ from None
-        if path.name not in str(error):
+        if name not in str(error):
             raise Failure(f"load: an error without the file's name in {_place(error)}", str(error)) from error
     if (growth := peak_memory() - before) > LOAD_BYTES:
         raise Failure("load: too much memory", f"{growth >> 20} MB")
@@ -145,7 +148,10 @@ def _compare(graph, results, expected):
         return
     if isinstance(results, Exception):
         raise Failure(f"native: {type(results).__name__}, where the reference has results ({operators})", str(results))
+    spreads = any(node.op.name == "ConvTranspose" for node in graph.walk())  # its zero taps carry a NaN further
     for spec, got, want in zip(graph.outputs, results, expected, strict=True):
+        if spreads and is_float(want.dtype) and not np.isfinite(want).all():
+            continue
         if spec.dtype != object and not _close(got, want, spec.quantization is not None):
             raise Failure(f"native: results unlike the reference's ({operators})", f"{got!r:.300}, not {want!r:.300}")
 

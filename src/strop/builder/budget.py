@@ -20,6 +20,8 @@ from strop.ops.quantized import Reinterpret
 from strop.ops.spatial import Conv, ConvTranspose, Pool
 
 _LARGEST_COEFFICIENT = 1 << 62  # generated code works out sizes in 64 bits
+_STEPS_PER_REVISIT = 6  # about what it costs to read a node again, for another call or try of its body
+_STEPS_PER_REVISIT = 6  # about what it costs to read a node again, for another call or try of its body
 _PYTHON_STEP = 4096  # one turn of a loop in Python, as the number of elements that NumPy handles meanwhile
 
 
@@ -62,14 +64,14 @@ class FileBudget(Budget):
     def __init__(self, stored: Callable[[], int]) -> None:
         self._stored = stored
         self._sources: set[str] = set()
-        self._expected = limits.NODES.value
+        self._expected, self._most_bytes = limits.NODES.value, limits.TENSOR.value
         self._steps = self._allowed_steps = self._allocated = self._allowed_bytes = self._made_up = self._depth = 0
         self._seen: set[tuple[int, tuple[Dim, ...]]] = set()
         self._measures: dict[Atom, tuple[int, int]] = {}
 
     def visit(self, source: str) -> None:
+        self._steps += _STEPS_PER_REVISIT if source in self._sources else 1
         self._sources.add(source)
-        self._steps += 1
 
     def expect(self, nodes: int) -> None:
         self._expected = nodes
@@ -103,7 +105,7 @@ class FileBudget(Budget):
         limits.FORMULA_TERMS.check(terms, "the number of terms in the formula for a tensor's size")
         # An empty axis counts as 1, since strides and loops still span the others.
         size = key[0] * math.prod(int(max(bounds(dim)[0], 1)) for dim in type_.shape)
-        if size > limits.TENSOR.value:
+        if size > self._most_bytes:
             limits.TENSOR.check(size, f"the size in bytes of a tensor of shape {show_shape(type_.shape)}")
         self._seen.add(key)
 
@@ -138,7 +140,7 @@ class FileBudget(Budget):
         limits.MADE_UP.check(self._made_up, "the number of bytes of weights to make up")
 
     def fold(self, op: Op, arrays: Sequence[Array], result: TensorType, shape: Sequence[int]) -> None:
-        width = max(x.dtype.itemsize for x in (result, *arrays))
+        width = max([result.dtype.itemsize, *(array.itemsize for array in arrays)])
         self.allocate(width * _effort(op, arrays, math.prod(shape)), f"the constant result of {op.name}")
 
     @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +14,8 @@ import numpy.typing as npt
 
 from strop import limits
 from strop.builder import symbolic
-from strop.builder.core import Core, Operand
+from strop.builder.core import Operand
+from strop.builder.reading import Reading
 from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Shape, clamp, maximum, minimum, positive, product
@@ -55,7 +56,17 @@ def _from_end(index: Dim, size: Dim) -> Dim:
     return index + size * positive(-index)
 
 
-class Movement(Core):
+def _joined_parts(x: Value) -> Iterator[Value]:
+    """What a vector was concatenated from, however deeply, but for the empty parts."""
+    pending = [x]
+    while pending:
+        if isinstance((part := pending.pop()).op, Concat):
+            pending += [inner for inner in reversed(part.operands) if inner.size != 0]
+        else:
+            yield part
+
+
+class Movement(Reading):
     def dims(self, x: Value, *, low: int | None = None) -> Shape:
         """The elements of a small integer tensor as symbolic integers.
 
@@ -71,7 +82,7 @@ class Movement(Core):
                 raise ModelError(f"a size must be at least {low}, got {least}")
             return sizes
         if isinstance(x.op, Concat) and x.rank == 1:  # some parts may be known
-            return tuple(size for part in x.operands for size in self.dims(part, low=low))
+            return tuple(size for part in _joined_parts(x) for size in self.dims(part, low=low))
         if not isinstance(count := x.size, int):
             raise self.needs(self.tensor(count), "the rank")
         flat = self.cast(self.reshape(x, [count]), I64)

@@ -6,17 +6,16 @@ shapes, and comparing the two tells which axis of each target must follow which 
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import accumulate
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Self
 
 import numpy.typing as npt
 
 from strop.builder.budget import FileBudget
+from strop.builder.carrying import Changes, carried_target
 from strop.builder.core import Operand
 from strop.builder.movement import as_shape, axis_of
 from strop.builder.random import Random
@@ -30,14 +29,6 @@ from strop.ops.linear import MatMul
 from strop.ops.movement import Reshape, Transpose
 
 
-@dataclass
-class _Changes:
-    """What is known to differ between the two readings."""
-
-    batches: list[tuple[Dim, Dim]] = field(default_factory=list)  # the old and new first size of an input
-    sizes: set[Dim] = field(default_factory=set)  # the old value of any other size
-
-
 @dataclass(frozen=True)
 class _Merge:
     """Why a tensor's first axis holds more than the batch. It was `swallowed` if, as saved, it held the batch alone."""
@@ -45,52 +36,6 @@ class _Merge:
     fault: str
     batch: Dim
     swallowed: bool
-
-
-def _divides(a: Dim, b: Dim) -> bool:
-    return a != 0 and b % a == 0
-
-
-def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes: _Changes, lost: bool) -> int | None:
-    """The axis of the target that must grow with an axis of the source, or None if that cannot be told.
-
-    `free` is the axis written as −1. `lost` says that a batch of 1 has grown, and may be inside this axis.
-    """
-    # An axis spans the stretch between two running products of its shape.
-    marks = list(accumulate(source, operator.mul, initial=1))
-    cuts = list(accumulate(target, operator.mul, initial=1))
-    start, end = marks[axis : axis + 2]
-    around = [j for j in range(len(target)) if _divides(cuts[j], start) and _divides(end, cuts[j + 1])]
-    inside = [j for j in range(len(target)) if _divides(start, cuts[j]) and _divides(cuts[j + 1], end)]
-    if source[axis] == 1:
-        ones = [i for i, size in enumerate(source) if size == 1 and marks[i] == start]
-        if len(ones) == len(inside):
-            return inside[ones.index(axis)]
-        return free if free in around else 0 if axis == 0 and target else None
-    if around:
-        return None if lost and around[0] != free and any(target[j] == 1 for j in inside) else around[0]
-    if free is None or _divides(cuts[free + 1], start) or _divides(end, cuts[free]):
-        return None
-    return None if any(j != free and target[j] in changes.sizes for j in inside) else free
-
-
-def _carried(source: Shape, target: Shape, written: Shape, now: Shape, changes: _Changes) -> Shape | None:
-    """`written` made `target` of `source`. This is what to write for the source's new shape."""
-    free = written.index(-1) if -1 in written else None
-    result, lost = list(target), any(old == 1 for old, _ in changes.batches)
-    for old, new in changes.batches:
-        if target[:1] == (old,) and source[:1] != now[:1] and _divides(old, source[0]) and _divides(new, now[0]):
-            result[0], lost = new, False
-            source, now, target = (source[0] // old, *source[1:]), (now[0] // new, *now[1:]), (1, *target[1:])
-            break
-    changed = [axis for axis in range(len(source)) if source[axis] != now[axis]]
-    changes.sizes.update(source[axis] for axis in changed if source[axis] != 1)
-    lost = lost and all(source[axis] != 1 for axis in changed)
-    for axis in changed:
-        if (carrier := _carrier(axis, source, target, free, changes, lost)) is None:
-            return None
-        result[carrier] = result[carrier] // source[axis] * now[axis]
-    return tuple(-1 if axis == free else size for axis, size in enumerate(result))
 
 
 def _keeps_rows_apart(node: Node, x: Value) -> bool:
@@ -118,7 +63,7 @@ class Retrace(Random):
         self._visits: Counter[tuple[str, str]] = Counter()
         self._saved_lengths: defaultdict[tuple[str, int, int], set[Dim]] = defaultdict(set)  # of axes that were cut
         self._consulted: dict[str, Value] = {}  # by source, the last named constant that gave sizes or positions
-        self._changes = _Changes()
+        self._changes = Changes()
         self._merged: dict[Value, _Merge] = {}
 
     @classmethod
@@ -188,7 +133,7 @@ class Retrace(Random):
         source, target = self._saved_reshapes.get(key, (x.shape, ()))
         if source == x.shape or (len(source), len(target)) != (x.rank, len(shape)):
             return self.reshape(x, shape)
-        carried = _carried(source, target, as_shape(shape), x.shape, self._changes)
+        carried = carried_target(source, target, as_shape(shape), x.shape, self._changes)
         fault = f"the constant {constant_name!r} fixes the shape {show_shape(shape)}"
         if carried is None:
             raise ModelError(f"{fault}, and it is unclear what that should be for {show_shape(x.shape)}")
@@ -227,9 +172,12 @@ class Retrace(Random):
             self._consulted[self.source] = x
         return x
 
+    def at(self, source: str) -> AbstractContextManager[None]:
+        return self._at_naming_constants(source) if self._retracing else self._at(source)
+
     @contextmanager
-    def at(self, source: str) -> Iterator[None]:
-        with super().at(source):
+    def _at_naming_constants(self, source: str) -> Iterator[None]:
+        with self._at(source):
             try:
                 yield
             except ModelError as error:

@@ -43,6 +43,8 @@ def read(
             )
     except MemoryError as error:
         raise ModelError(f"{file.name}: there is not enough memory to read it") from error
+    except RecursionError as error:  # once a limit has been raised
+        raise ModelError(f"{file.name}: it is nested too deeply for Python's stack") from error
     except StropError as error:
         error.args = (f"{file.name}: {error}",)
         raise

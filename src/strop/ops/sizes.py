@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.ir.dims import Dim, Shape, Symbol
-from strop.ir.types import I64, Array, DType, TensorType
+from strop.ir.types import I64, U64, Array, DType, TensorType
 from strop.ops.base import Op, Rules, ints
 
 
@@ -21,7 +21,7 @@ class Dims(Op):
         return TensorType(self.dtype, self.shape)
 
     def evaluate(self) -> Array:
-        return np.array(self.values, I64).astype(self.dtype).reshape(self.shape)
+        return np.array([n % 2**64 for n in ints(self.values)], U64).view(I64).astype(self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True)

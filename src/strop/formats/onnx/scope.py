@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -83,7 +84,7 @@ class Scope:
         around = f"{self.b.source}, " if self.b.source else ""
         for index, node in in_order(nodes):
             title = f"{around}node {index}{f' {node.name!r}' if node.name else ''} ({node.op_type})"
-            with self.b.at(self.b.source if self.anonymous else title):
+            with nullcontext() if self.anonymous else self.b.at(title):
                 results = self._lower(node, [self._item(name) if name else None for name in node.input])
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"it has {len(node.output)} outputs, but can give only {len(results)}")

@@ -88,7 +88,7 @@ def in_order(nodes: Sequence[pb.NodeProto]) -> Iterator[tuple[int, pb.NodeProto]
         for name in filter(None, node.output):
             if producers.setdefault(name, index) != index:
                 raise ModelError(f"nodes {producers[name]} and {index} both produce the tensor {name!r}")
-    started, done = set(), set()
+    started, done = set[int](), set[int]()
     pending = list(reversed(range(len(nodes))))
     while pending:
         if (index := pending[-1]) not in started:
