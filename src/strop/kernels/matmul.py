@@ -21,7 +21,8 @@ def broadcast_index(index: Sequence[Dim], shape: Shape, full: Sequence[Dim]) -> 
 
 def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Problem:
     """`full` is the shape of the whole result."""
-    shared, quantization = a.shape[-1], b.quantization
+    shared = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]  # a guard may be all that makes them equal
+    quantization = b.quantization
     depth: Shape = (shared,)
     if quantization is not None:
         size = quantization.block or shared

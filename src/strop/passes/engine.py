@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from strop.builder import GraphBuilder
 from strop.builder.core import Scope
 from strop.ir.graph import Graph, Node, Operation, Value
@@ -63,7 +65,8 @@ def rewrite(graph: Graph, rules: RuleSet) -> Graph:
     if not any(rules.suiting(node.op) for node in graph.walk()):
         return graph
     b = Rewriter(graph, rules)
-    rebuilt = b.rebuild([b.parameter(value) for value in graph.sources])
+    with np.errstate(all="ignore"):  # constants overflow here as they would at run time
+        rebuilt = b.rebuild([b.parameter(value) for value in graph.sources])
     return without_dead_code(rebuilt) if b.changed else graph
 
 
