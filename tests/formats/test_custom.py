@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from strop.formats import custom
 from tests.formats.models import model_bytes
 
@@ -42,7 +43,7 @@ def test_attributes_keep_their_types_and_absent_inputs_their_places(backend):
         return second
 
     strop.register_op("Probe", lambda first, second, **attributes: second, function)
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     attributes = {"raw": b"\0\xff", "table": np.eye(2, dtype=np.int8), "word": "é", "rate": np.float32(0.5)}
     b.output("y", *custom.call(b, "Probe", [None, b.input("x", [2, 3])], attributes))
     np.testing.assert_array_equal(strop.Session(b.graph(), backend=backend)(X), X)
