@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder
 from tests.quantization.nets import built, floats, inputs, loss, mlp, run, weights, with_choices
 
 SAMPLES = inputs(16, 32, count=4)
@@ -32,7 +33,7 @@ def test_the_ends_of_the_search(bound, floats_kept, monkeypatch):
 
 
 def test_a_metric_decides_which_layers_matter(monkeypatch):
-    b = strop.GraphBuilder()
+    b = GraphBuilder()
     x = b.input("x", ["batch", 32])
     for n, name in enumerate("abc"):
         b.output(name, b.dense(x, weights(8, 32, seed=n)))
