@@ -47,7 +47,7 @@ def _within(seconds):
     signal.signal(signal.SIGPROF, interrupt)
     hard = resource.getrlimit(resource.RLIMIT_CPU)[1]
     resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time() + seconds) + 10, hard))
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_PROF, seconds, seconds)  # again, in case a finalizer swallows the first
     try:
         yield
     finally:

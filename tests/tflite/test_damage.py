@@ -24,6 +24,10 @@ def _detections(**options):
     return op("TFLite_Detection_PostProcess", x(1, 2, 4), x(1, 2, 1), x(2, 4), out=["float32"] * 4, custom=options)
 
 
+def _int8(kind, rows):
+    return kind(np.ones((rows, 2)), "int8", q=(np.arange(1.0, rows + 1), 0))
+
+
 IMAGE, TWICE = x(1, 2, 2, 1), x(2)
 FAULTS = {
     "must have rank 1 or more": op("MATRIX_DIAG", x()),
@@ -41,6 +45,9 @@ FAULTS = {
     "sparse levels do not suit its shape": _sparse(()),
     "sparse indices do not suit": _sparse((2, 1)),
     "strings are out of order": op("EQUAL", fed(["a"]), Tensor(object, (1,), raw=bytes([1, 0, 0, 0, 9, *[0] * 7]))),
+    "must be float or int or uint or bool, got object": op("UNSORTED_SEGMENT_MIN", fed(["a"]), [0], 1),
+    "bits of float32 as complex128": op("NEG", op("BITCAST", x(4), out="complex128"), out="float32"),
+    "an input with one scale": op("FULLY_CONNECTED", _int8(fed, 2), _int8(const, 3), [0, 0, 0], out="float32"),
     "two of its inputs are the same": Graph([op("NEG", TWICE)], [TWICE, TWICE]),
 }
 

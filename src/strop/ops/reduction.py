@@ -13,6 +13,7 @@ from strop.ops.indexing import Combine
 
 def identity(combine: Combine, dtype: DType) -> float:
     """The result of combining nothing."""
+    Rules().category(TensorType(dtype, ()), FUNCTIONS[combine].accepts)
     if combine in ("add", "mul"):
         return int(combine == "mul")
     low, high = (-np.inf, np.inf) if is_float(dtype) else (0, 1) if dtype == BOOL else integer_range(dtype)

@@ -104,7 +104,7 @@ def _cast(b: GraphBuilder, n: Node) -> Item:
 def _bitcast(b: GraphBuilder, n: Node) -> Value:
     """Between types of different widths, the last axis holds the little-endian parts of the wider one."""
     x, dtype = plain(b, n[0]), n.output.dtype
-    if {x.dtype, dtype} & {BOOL, OBJECT}:
+    if {x.dtype, dtype} & {BOOL, OBJECT} or n.output.is_complex:
         raise ModelError(f"cannot take the bits of {x.dtype.name} as {dtype.name}")
     source, target = x.dtype.itemsize, dtype.itemsize
     if source == target:

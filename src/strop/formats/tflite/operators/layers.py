@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.errors import UnsupportedError
 from strop.formats.tflite.registry import Node
 from strop.ir.graph import Value
 from strop.ir.types import F32, I8, I32, U8, Quantization, is_integer
@@ -59,6 +60,8 @@ def biased(b: GraphBuilder, total: Value, bias: Value | None, x: Value, weights:
         return total
     bias = bias if bias.rank == 1 else b.reshape(plain(b, bias), [bias.size])
     if is_integer(bias.dtype) and x.quantization and weights.quantization:
+        if x.quantization.axis is not None:
+            raise UnsupportedError("an integer bias needs an input with one scale")
         bias = b.reinterpret(bias, Quantization.of(x.quantization.scale * weights.quantization.scale, 0, 0))
     return total + bias
 

@@ -69,6 +69,8 @@ class _Direction:
         if not self.integer:
             return sums
         kept = [constants.quantization(self.n.operator.intermediates[gate]) for gate in self.gates]
+        if any(q and q.axis is not None for q in kept):
+            raise ModelError("each of its intermediate tensors must have one scale")
         steps = np.array([q.scale if q and self.normalized else _GATE_STEP for q in kept], F32)
         by_unit = self.b.reshape(self.b.full([len(steps), sums.shape[-1] // len(steps)], steps[:, None]), [-1])
         return self.b.clip(sums, by_unit * -32768, by_unit * 32767)
