@@ -10,9 +10,9 @@ import typer
 from strop.cli import options
 from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_feeds, say_json, say_table
 from strop.errors import UnsupportedError
-from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
+from strop.session.insides import runner_of
 from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ def profile(
     threads = threads or allowed_cores()
     parsed = options.parse_shapes(shapes, model, signature)
     session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)  # it keeps no steps
-    runner = session._backend
-    if not isinstance(runner, Runner):
+    if not (runner := runner_of(session)):
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     with explaining_made_up(feeds):

@@ -88,6 +88,11 @@ class Runner:
             views[entry.name] = np.ndarray(like.shape, like.dtype, state, entry.offset)
         return views
 
+    def output_shapes(self, inputs: Sequence[tuple[int, ...]]) -> list[tuple[int, ...] | None]:
+        """For inputs of these shapes. None where only a run can tell."""
+        planned = self._plan(tuple(inputs))[1]
+        return [None if late else shape for (shape, _), late in zip(planned, self.program.late, strict=True)]
+
     def run(self, given: Sequence[Any], state: Array | None, cancel: Cancel | None = None) -> list[Array]:
         if self._pool and not self._pool.started:
             self._pool.start()

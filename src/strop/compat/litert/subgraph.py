@@ -13,8 +13,8 @@ from strop.compat.litert.declared import Declared
 from strop.compat.litert.variables import Variables
 from strop.errors import StropError
 from strop.ir.types import OBJECT, Array
-from strop.runtime.runner import Runner
 from strop.session import Session
+from strop.session.insides import run_in_order, runner_of, variables_of
 
 _MOST_SESSIONS = 8
 _encoded = np.frompyfunc(lambda x: x.encode(errors="surrogateescape") if isinstance(x, str) else bytes(x), 1, 1)
@@ -97,7 +97,7 @@ class Subgraph:
         self._variables.hand_to(session, self.entry.subgraph)
         inputs = [self._last_inputs[index] for index in self.entry.inputs.values()]
         try:
-            results = session._run([_each(_decoded, x) if x.dtype.hasobject else x for x in inputs], None)
+            results = run_in_order(session, [_each(_decoded, x) if x.dtype.hasobject else x for x in inputs], None)
         except StropError as error:
             raise Failed(str(error)) from None
         for index, result in zip(self._results, results, strict=True):
@@ -140,7 +140,7 @@ class Subgraph:
             raise BadValue("Tensor data is null. Run allocate_tensors() and invoke() first")
         if index not in self.entry.inner:
             raise BadValue(f"tensor {index} ({name!r}) cannot be read: it must be a result with a name of its own")
-        if self._session._stream.variables():
+        if variables_of(self._session):
             raise BadValue(f"this model has state, so reading {name!r} needs experimental_preserve_all_tensors=True")
         self._session = self._choose({**self._inner, index: name})
         self._run(self._session)
@@ -156,7 +156,5 @@ def _each(function: np.ufunc, strings: Array) -> Array:
 
 def _result_shapes(session: Session, inputs: list[tuple[int, ...]]) -> list[tuple[int, ...] | None]:
     """None where only a run can tell."""
-    if not isinstance(runner := session._backend, Runner):
-        return [None] * len(session.outputs)
-    planned = runner._plan(tuple(inputs))[1]
-    return [None if late else shape for (shape, _), late in zip(planned, runner.program.late, strict=True)]
+    runner = runner_of(session)
+    return runner.output_shapes(inputs) if runner else [None] * len(session.outputs)

@@ -2,6 +2,7 @@
 
 from strop.ir.types import Array
 from strop.session import Session
+from strop.session.insides import restart, variables_of
 
 
 class Variables:
@@ -16,7 +17,7 @@ class Variables:
         """Before it runs."""
         if self._holder != (session, subgraph):
             self._take_back()
-            session._start({name: x for (owner, name), x in self._kept.items() if owner in (None, subgraph)})
+            restart(session, {name: x for (owner, name), x in self._kept.items() if owner in (None, subgraph)})
             self._holder = session, subgraph
 
     def reset(self, subgraph: int) -> None:
@@ -27,5 +28,5 @@ class Variables:
     def _take_back(self) -> None:
         if self._holder:
             (session, subgraph), self._holder = self._holder, None
-            for name, x in session._stream.variables().items():
+            for name, x in variables_of(session).items():
                 self._kept[None if name in self._resources else subgraph, name] = x

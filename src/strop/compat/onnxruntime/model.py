@@ -23,6 +23,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import TensorType
 from strop.runtime.cancel import Cancel
 from strop.session import Session
+from strop.session.insides import run_in_order
 
 Shapes = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 
@@ -68,11 +69,11 @@ class Model:
         try:
             if self._is_plain:
                 try:
-                    return self._usual._run(in_order(feed, self._names), cancel)
+                    return run_in_order(self._usual, in_order(feed, self._names), cancel)
                 except InputError:
                     pass  # a run that fails changes nothing, and the long way names the cause as ONNX Runtime does
             session, inputs = self._fitted(feed)
-            return session._run(inputs, cancel)
+            return run_in_order(session, inputs, cancel)
         except (status._Status, BadValue):
             raise
         except InputError as error:
