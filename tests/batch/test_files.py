@@ -130,7 +130,8 @@ def test_a_job_with_nothing_to_show_fails(shell):
 def test_the_summary_and_the_progress_bar(shell, monkeypatch):
     write_model()
     write_arrays(triples(7))
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
     status, out, err = shell._run(["batch", "m.onnx", "in", "-o", "out", "--backend", "reference", "--json"])
     assert (status, json.loads(out)) == (0, {"output": "out", "rows": 7, "resumed": 0, "failed": 0})
     assert "7/7" in err
@@ -139,7 +140,7 @@ def test_the_summary_and_the_progress_bar(shell, monkeypatch):
 @pytest.mark.parametrize(("options", "package", "extra"), [([], "pyarrow", "parquet"), (["--ray"], "ray", "ray")])
 def test_a_missing_extra_is_named(shell, monkeypatch, options, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    assert f"pip install 'strop[{extra}]'" in shell.error("batch", "m.onnx", "in", "-o", "out", *options)
+    assert f"pip install '.[{extra}]'" in shell.error("batch", "m.onnx", "in", "-o", "out", *options)
 
 
 def test_the_command_line_imports_no_extra():
@@ -164,3 +165,17 @@ def test_the_address_is_optional(shell, monkeypatch, line, address):
     monkeypatch.setattr(BatchCommand, "invoke", lambda self, context: given.update(context.params))
     shell.text("batch", *line.split())
     assert (given["model"], str(given["inputs"]), given["ray"]) == ("m", "in", address)
+
+
+@pytest.mark.parametrize(
+    "output", ["string[n, 1] y) { y = Identity(x)", "seq(string[n, 1]) y) { y = SequenceConstruct(x)"]
+)
+def test_only_text_reaches_a_column_of_strings(shell, output):
+    write_model(f"(string[n, 1] x) => ({output} }}")
+    write_arrays([["é"], ["é".encode()], [b"\xff"], [1.5]])
+    first, second = batch()["y"]
+    assert first == second and first in (["é"], json.dumps([[["é"]]]))
+    assert [x["error"] for x in failures()] == [
+        "output 'y' holds a string that is not UTF-8",
+        "input 'x' must hold strings, got float64",
+    ]

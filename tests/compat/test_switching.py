@@ -25,7 +25,8 @@ def output(*command, **options):
     return done.stdout
 
 
-def test_install_and_a_warm_start(tmp_path):
+@pytest.mark.parametrize("ahead", [False, True], ids=["by a first start", "by the command"])
+def test_install_and_a_warm_start(tmp_path, monkeypatch, ahead):
     (tmp_path / "a.onnx").write_bytes(onnx_model("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
     (tmp_path / "a.tflite").write_bytes(written(op("NEG", fed([1.0]))))
     script = """
@@ -50,8 +51,12 @@ def test_install_and_a_warm_start(tmp_path):
         assert made.get_tensor(0) == -3
         print(*sys.modules)
     """
-    onnxruntime.InferenceSession(tmp_path / "a.onnx")
-    litert.Interpreter(tmp_path / "a.tflite").allocate_tensors()
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
+    if ahead:
+        assert not any(main(["cache", "warm", str(tmp_path / name)]) for name in ("a.onnx", "a.tflite"))
+    else:
+        onnxruntime.InferenceSession(tmp_path / "a.onnx")
+        litert.Interpreter(tmp_path / "a.tflite").allocate_tensors()
     modules = output(sys.executable, "-W", "error", "-c", textwrap.dedent(script), cwd=tmp_path).split()
     cold = {"strop.formats", "strop.builder", "strop.compiler", "llvmlite", "onnx", "flatbuffers", "google.protobuf"}
     assert not cold.intersection(modules)

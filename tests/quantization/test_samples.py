@@ -25,6 +25,7 @@ def saved(folder, name, *arrays, **named):
 def folder_of_arrays(folder):
     saved(folder, "a.npy", ROWS[0])
     saved(folder, "deeper/B.NPY", ROWS[1:3])
+    saved(folder, "@eaDir/a.npy", 9 * ROWS)
     saved(folder, "c.npz", x=ROWS[3:])
     saved(folder, ".hidden/d.npy", 9 * ROWS)
     (folder / "labels.txt").write_text("cat")

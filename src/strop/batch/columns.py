@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I32, I64, OBJECT, DType, category, working_type
 
@@ -57,14 +58,26 @@ class Column:
         if self.dequantize and self.spec.quantization:
             output = self.spec.dequantize(output)
         if self._is_json:
-            return [json.dumps(output, default=lambda array: array.tolist())] * count
+            return [json.dumps(output, default=self._for_json)] * count
         if self._is_complex:
             output = np.stack([output.real, output.imag], -1)
+        if self._dtype == OBJECT:
+            output = np.frompyfunc(self._text, 1, 1)(output)
         output = output.astype(self._dtype, copy=False)
         if self.axis is None:
             return [output] * count
         output = np.moveaxis(output, self.axis, 0)
         return [output[row, ...] for row in range(count)]
+
+    def _for_json(self, value: Any) -> Any:
+        return self._text(value) if isinstance(value, bytes) else value.tolist()
+
+    def _text(self, string: str | bytes) -> str:
+        """A model's strings may be any bytes, and Parquet's may not."""
+        try:
+            return (string if isinstance(string, bytes) else str(string).encode()).decode()
+        except UnicodeError:
+            raise InputError(f"output {self.spec.name!r} holds a string that is not UTF-8") from None
 
     def joined(self, values: Sequence[Any]) -> pa.Array:
         if self._is_json or not values:

@@ -12,9 +12,7 @@ import pyarrow as pa
 from strop.batch.chunks import CHUNK_BYTES, SOURCE, Chunk, Done, Failure, Item
 from strop.errors import InputError
 from strop.tools.feeds import is_input
-
-_SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "lost+found"}
-_SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
+from strop.tools.folders import files_in
 
 
 def find(root: Path, is_output: Callable[[Path], bool]) -> dict[str, Path]:
@@ -25,33 +23,13 @@ def find(root: Path, is_output: Callable[[Path], bool]) -> dict[str, Path]:
         raise InputError(f"cannot read {root}: {error.strerror}") from None
     if not stat.S_ISDIR(status.st_mode):
         return {_text(root.name): root}
-    paths = (path for path in _walk(root, frozenset()) if not is_output(path))
+    paths = (path for path in files_in(root) if not is_output(path))
     return {_text(path.relative_to(root).as_posix()): path for path in paths}
 
 
 def _text(name: str) -> str:
     """Parquet's text is UTF-8, which a file's name need not be."""
     return os.fsencode(name).decode(errors="backslashreplace")
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """A folder that cannot be listed is given as a file, so that it is reported like one."""
-    if (real := folder.resolve()) in above:  # a link to a folder that holds it
-        return
-    try:
-        names = sorted(path.name for path in folder.iterdir())
-    except OSError:
-        yield folder
-        return
-    for name in names:
-        if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES:
-            path = folder / name
-            yield from _walk(path, above | {real}) if os.path.isdir(path) else [path]  # noqa: PTH112, it never raises
-
-
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def content_of(path: Path) -> bytes:

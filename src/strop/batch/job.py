@@ -17,7 +17,7 @@ from strop.batch.chunks import Done, Failure, Inputs, Results, unused
 from strop.batch.columns import Column
 from strop.batch.decoding import Decoder
 from strop.batch.files import Files, find
-from strop.batch.model import Model, Plan, Shapes
+from strop.batch.model import Model, Plan
 from strop.batch.store import Store, is_output
 from strop.batch.tables import Tables, tables_among
 from strop.batch.worker import Method, Worker
@@ -25,7 +25,8 @@ from strop.errors import InputError
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.session import Session
-from strop.tools.feeds import Feed, read_feeds
+from strop.session.options import Shapes
+from strop.tools.feeds import Feed, read_feeds, split_name
 from strop.tools.preprocessing import Preprocessing
 from strop.tools.streams import parse_carries
 from strop.tools.waveforms import Waveform, stated_rate
@@ -151,8 +152,8 @@ def _samples(inputs: Inputs, decoder: Decoder) -> Iterator[dict[str, Array]]:
 
 
 def _column(text: str, inputs: list[str]) -> tuple[str, str]:
-    if names := [name for name in inputs if text.startswith(f"{name}=")]:
-        return (name := max(names, key=len)), text[len(name) + 1 :]
+    if named := split_name(text, inputs):
+        return named
     if len(inputs) > 1:
         raise InputError(f"write --column NAME=COLUMN, with one of: {', '.join(inputs)}")
     return inputs[0], text

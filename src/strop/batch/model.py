@@ -16,8 +16,7 @@ from strop.ir.structure import without_dead_code
 from strop.ir.substitution import substituted
 from strop.ir.types import Array
 from strop.locations import locate
-
-Shapes = Mapping[str, Sequence[int | str]]
+from strop.session.options import Shapes
 
 _RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a large item fills the kernels' tiles, and the CPU's caches, by itself
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from strop.batch.chunks import ROW, SOURCE, Done, Failure, Inputs, Results
-from strop.batch.files import digest_of
 from strop.batch.tables import open_parquet
 from strop.drafts import replacing
 from strop.errors import InputError
 from strop.ir.types import Array
+from strop.runtime.cache.folder import file_digest
 
 FAILURES = "_failures.jsonl"  # readers of Parquet folders pass over a name that starts so
 _KEY = b"strop.batch"
@@ -159,7 +159,7 @@ def _other_inputs(record: Mapping[str, Any], inputs: Inputs, digests: dict[str, 
             return f"for {name}, which is not among the inputs"
         if name not in digests:
             try:
-                digests[name] = digest_of(inputs.sources[name])
+                digests[name] = file_digest(inputs.sources[name])
             except OSError as error:
                 raise InputError(f"cannot check that {inputs.sources[name]} is unchanged: {error.strerror}") from None
         if digests[name] != digest:

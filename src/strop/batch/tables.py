@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from strop.batch.cells import cells, holds_tensors
 from strop.batch.chunks import CHUNK_BYTES, ROW, SOURCE, Chunk, Done, Failure, Item, taken, unused
-from strop.batch.files import digest_of
 from strop.errors import InputError
 from strop.ir.types import Array
+from strop.runtime.cache.folder import file_digest
 
 _SUFFIXES = ".parquet", ".parq", ".pq", ".pqt"
 _ITEM_SUFFIXES = ".npy", ".npz", ".wav", ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"
@@ -75,7 +75,7 @@ class Tables:
         columns: Mapping[str, str],
         keep: Sequence[str] | None,
     ) -> None:
-        self.sources, self.count, self._digest = sources, 0, functools.cache(digest_of)
+        self.sources, self.count, self._digest = sources, 0, functools.cache(file_digest)
         types: dict[str, dict[pa.DataType, None]] = {}
         errors = []
         for name, path in sources.items():

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import typer
 
@@ -15,11 +16,11 @@ from strop.cli.exec import PARSING, exec_
 from strop.cli.export import export
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
+from strop.cli.output import warn
 from strop.cli.profile import profile
 from strop.cli.quantize import quantize
 from strop.cli.run import run
 from strop.errors import StropError
-from strop.tools.text import printable
 
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
 for command in (run, inspect, bench, convert, quantize, profile, compare, export):
@@ -35,15 +36,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        return app(list(arguments) or ["--help"], prog_name="strop", standalone_mode=False) or 0
+        status = app(list(arguments) or ["--help"], prog_name="strop", standalone_mode=False) or 0
+        print(end="", flush=True)
+        return status
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except StropError as error:
         return _fail(str(error), 1)
     except MemoryError:
         return _fail("there is not enough memory", 1)
+    except OSError as error:  # standard output is a full disk, say, or a `head` that has had enough
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits
+        return 1 if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"strop: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    warn(message)
     return status

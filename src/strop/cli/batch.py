@@ -1,7 +1,6 @@
 """`strop batch`."""
 
 import importlib.util
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,9 +10,9 @@ import typer
 from typer.core import TyperCommand
 
 from strop.cli import options
-from strop.cli.output import say, say_json
+from strop.cli.output import say, say_json, warn
 from strop.errors import InputError, StropError
-from strop.tools.text import printable
+from strop.progress import progress
 
 if TYPE_CHECKING:
     from strop.batch.chunks import Failure
@@ -75,11 +74,10 @@ def batch(
     backend: options.Backend = "native",
 ) -> None:
     """Run a model over many inputs, into Parquet. The same command resumes a job that was interrupted."""
-    if carries and not waveform.window:
-        raise typer.BadParameter("it needs --window", param_hint="--carry")
+    options.check_carries(carries, waveform)
     extra, packages = ("parquet", ["pyarrow", "filelock"]) if ray is None else ("ray", ["ray", "pyarrow", "pandas"])
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise StropError(f"this needs {missing[0]}, which comes with an extra: pip install 'strop[{extra}]'")
+        raise StropError(f"this needs {missing[0]}, from an extra. In strop's clone, run: pip install '.[{extra}]'")
     from strop.batch.job import Job
     from strop.batch.store import FAILURES
 
@@ -106,7 +104,7 @@ def batch(
         with _Display() as shown:
             job.run(shown)
     except KeyboardInterrupt:
-        _warn("interrupted; the same command will resume")
+        warn("interrupted; the same command will resume")
         raise typer.Exit(130) from None
     rows = shown.earlier + shown.written
     if shown.failed and not rows:
@@ -119,29 +117,18 @@ def batch(
         say(f"{rows:,} row{'s' * (rows != 1)} in {output}{earlier}{failed}")
 
 
-def _warn(text: str) -> None:
-    print(f"strop: {printable(' '.join(text.splitlines()))}", file=sys.stderr)
-
-
 class _Display(ExitStack):
     """Counts, and keeps a progress bar on a terminal."""
 
     earlier = written = failed = 0
 
     def begin(self, plan: "Plan", total: int, done: int) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-
         if plan.why_alone and plan.inputs and done < total:
-            _warn(f"each item runs alone: {plan.why_alone}")
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left:", TimeRemainingColumn()
-        self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-        self._task, self.earlier = self._bar.add_task("", total=total, completed=done), done
-        if self._bar.console.is_terminal:
-            self.enter_context(self._bar)
+            warn(f"each item runs alone: {plan.why_alone}")
+        self.earlier, self._count = done, self.enter_context(progress("running", total, done=done, stays=True))
 
     def advance(self, rows: int, failures: "Sequence[Failure]") -> None:
         for source, row, error in failures[: max(_MOST_SHOWN - self.failed, 0)]:
-            _warn(f"skipped {source}{'' if row is None else f', row {row}'}: {error}")
+            warn(f"skipped {source}{'' if row is None else f', row {row}'}: {error}")
         self.written, self.failed = self.written + rows, self.failed + len(failures)
-        self._bar.advance(self._task, rows + len(failures))
+        self._count(rows + len(failures))

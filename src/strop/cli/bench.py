@@ -33,7 +33,7 @@ def bench(
     try:
         session = options.open_session(model, shapes, signature, threads, backend)
     except NoWeights:
-        graph = options.read_structure(model, options.parse_shapes(shapes, model, signature), signature)
+        graph = options.read_graph(model, shapes, signature, may_make_up_weights=True)
         session = Session(graph, threads=threads, backend=backend)
         if not as_json:
             say(f"weights: {session.metadata['weights']}")

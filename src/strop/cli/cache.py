@@ -10,6 +10,7 @@ import typer
 from strop.cli import options
 from strop.cli.output import say, say_json, say_table
 from strop.errors import InputError
+from strop.locations import locate
 from strop.runtime.cache.entries import Key, own_code
 from strop.runtime.cache.folder import SIZE, Folder
 from strop.session.files import Files
@@ -76,13 +77,17 @@ def _megabytes(size: int) -> str:
 
 
 @cache.command()
-def clear(context: typer.Context, folder: FolderOption = None) -> None:
+def clear(context: typer.Context, folder: FolderOption = None, as_json: options.Json = False) -> None:
     """Remove strop's files from the cache's folder, and no others."""
     with _opened(context, folder) as chosen:
         files = chosen.own_files()
         for path in files:
             path.unlink(missing_ok=True)
-    say(f"removed {_megabytes(sum(status.st_size for status in files.values()))} from {chosen.path}")
+    size = sum(status.st_size for status in files.values())
+    if as_json:
+        say_json({"folder": str(chosen.path), "bytes": size})
+    else:
+        say(f"removed {_megabytes(size)} from {chosen.path}")
 
 
 @cache.command()
@@ -94,15 +99,21 @@ def warm(
     shapes: options.Shapes = None,
     outputs: Outputs = None,
     signature: options.Signature = None,
+    as_json: options.Json = False,
 ) -> None:
     """Compile a model now, so that any CPU at or above a level starts it without compiling."""
     from strop.codegen.targets import host_target, target_for_cpu
+    from strop.compat import source
     from strop.session import warming
 
     targets = list(dict.fromkeys(map(target_for_cpu, cpus))) if cpus else [host_target()]
     wanted = Options.of(options.parse_shapes(shapes, model, signature), outputs or None, signature)
     with _opened(context, folder) as chosen:
         warming.warm(Files(model), wanted, targets, chosen)
+        source.warm(locate(model), chosen)
+    if as_json:
+        say_json({"folder": str(chosen.path), "targets": [target.name for target in targets]})
+        return
     say(f"warmed {chosen.path} for {', '.join(target.name for target in targets)}")
     if chosen.private:
         say("That folder is for this user alone. For all users, name one with --folder or STROP_CACHE_DIR.")

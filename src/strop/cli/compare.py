@@ -1,5 +1,6 @@
 """`strop compare`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -44,6 +45,8 @@ def compare(
     from strop.tools.comparing.inputs import carried, common_specs, pair_inputs
     from strop.tools.comparing.sides import Side
 
+    if min_snr is not None and math.isnan(min_snr):
+        raise typer.BadParameter("it must be a number", param_hint="--min-snr")
     inputs = list(rest or ())
     other = inputs.pop(0) if inputs and not is_input(inputs[0]) else None
     parsed = options.parse_shapes(shapes, model, signature)

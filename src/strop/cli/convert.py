@@ -10,7 +10,6 @@ from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
 from strop.errors import StropError
 from strop.ir.spec import Spec
 from strop.ir.types import Array
-from strop.locations import locate
 from strop.session import Session
 from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
@@ -28,12 +27,10 @@ def convert(
     preprocessing: options.Pictures,
 ) -> None:
     """Write a model in another format, and show how far its outputs lie from the original's."""
-    from strop import formats, saving
-    from strop.formats.files import ModelFile
+    from strop import saving
 
     saving.check_destination(output)
-    file = ModelFile.open(locate(model))
-    graph = formats.read(file, shapes=options.parse_shapes(shapes, model, signature), signature=signature)
+    graph = options.read_graph(model, shapes, signature)
     feeds, expected = {}, {}
     if check:  # first, so that a mistake in the inputs writes nothing
         feeds = completed(read_feeds(inputs or [], graph.inputs, preprocessing), graph.inputs)

@@ -35,8 +35,7 @@ def inspect(
 
     known: Graph | NeedsInputs
     try:
-        parsed = options.parse_shapes(shapes, model, signature)
-        known = graph = without_dead_code(options.read_structure(model, parsed, signature))
+        known = graph = without_dead_code(options.read_graph(model, shapes, signature, may_make_up_weights=True))
         if kernel is not None:
             _say_assembly(graph, kernel, as_json)
             return

@@ -85,6 +85,11 @@ Carries = Annotated[
 ]
 
 
+def check_carries(carries: Sequence[str] | None, waveform: Waveform) -> None:
+    if carries and not waveform.window:
+        raise typer.BadParameter("it needs --window", param_hint="--carry")
+
+
 def open_session(
     model: str, shapes: Sequence[str] | None, signature: str | None, threads: int | None, backend: str
 ) -> Session:
@@ -92,21 +97,23 @@ def open_session(
     return Session(model, shapes=parsed, signature=signature, threads=threads, backend=backend)
 
 
-def read_structure(model: str, shapes: dict[str, list[int | str]], signature: str | None) -> "Graph":
-    """The graph, with made-up weights if the file has none. As a Graph it stays out of the cache that others use."""
+def read_graph(
+    model: str, shapes: Sequence[str] | None, signature: str | None, *, may_make_up_weights: bool = False
+) -> "Graph":
+    """Made-up weights are for a file that has none. As a Graph, it stays out of the cache that others use."""
     from strop.formats import read
     from strop.formats.files import ModelFile
 
     file = ModelFile.open(locate(model))
-    file.may_make_up_weights = True
-    return read(file, shapes=shapes, signature=signature)
+    file.may_make_up_weights = may_make_up_weights
+    return read(file, shapes=parse_shapes(shapes, model, signature), signature=signature)
 
 
 def _input_names(model: str, signature: str | None) -> list[str]:
     try:
         return [spec.name for spec in Session(model, signature=signature, backend="reference").inputs]
     except NoWeights:
-        return [spec.name for spec in read_structure(model, {}, signature).inputs]
+        return [spec.name for spec in read_graph(model, None, signature, may_make_up_weights=True).inputs]
 
 
 def parse_shapes(texts: Sequence[str] | None, model: str, signature: str | None) -> dict[str, list[int | str]]:

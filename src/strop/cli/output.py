@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ from strop.tools.text import printable
 
 def say(text: str = "") -> None:
     print(printable(text))
+
+
+def warn(text: str) -> None:
+    """One line on standard error."""
+    print(f"strop: {printable(' '.join(text.splitlines()))}", file=sys.stderr)
 
 
 def say_table(title: str, rows: Iterable[Sequence[object]]) -> None:

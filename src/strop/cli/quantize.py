@@ -9,7 +9,6 @@ import typer
 
 from strop.cli import options
 from strop.cli.output import say, say_json, say_table
-from strop.locations import locate
 from strop.quantization.schemes import DEFAULT_PERCENTILE, Calibration, Options, Scheme
 
 _CHECKED_SAMPLES = 16
@@ -38,8 +37,7 @@ def quantize(
     preprocessing: options.Pictures,
 ) -> None:
     """Quantize a model on samples of its inputs, and save it."""
-    from strop import formats, saving
-    from strop.formats.files import ModelFile
+    from strop import saving
     from strop.quantization import job
 
     saving.check_destination(output)
@@ -54,8 +52,7 @@ def quantize(
         max_error=max_error,
         metric=None,
     )
-    file = ModelFile.open(locate(model))
-    graph = formats.read(file, shapes=options.parse_shapes(shapes, model, signature), signature=signature)
+    graph = options.read_graph(model, shapes, signature)
     done = job.run(graph, data, preprocessing, chosen, checked=_CHECKED_SAMPLES)
     saving.save(done.graph, output)
     if as_json:

@@ -39,8 +39,7 @@ def run(
     carries: options.Carries = None,
 ) -> None:
     """Run a model once, and show its top classes or a summary of each output."""
-    if carries and not waveform.window:
-        raise typer.BadParameter("it needs --window", param_hint="--carry")
+    options.check_carries(carries, waveform)
     names = Labels.read(labels) if labels else None
     session = options.open_session(model, shapes, signature, threads, backend)
     if output:

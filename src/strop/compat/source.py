@@ -44,12 +44,33 @@ class Source:
         files, folder, note = Files(self._model), None, ""
         with contextlib.suppress(OSError, zlib.error, ImportError):  # the last: another NumPy's pickle
             folder = Folder.chosen()
-            note = f"{short_hash(files.digest(files.name, folder), engine, own_code(), length=32)}.note"
+            note = _note_name(files, engine, folder)
             with (folder.path / note).open("rb") as file:
                 folder.require_trust(os.fstat(file.fileno()))
                 return pickle.loads(zlib.decompress(file.read()))  # which has a checksum
-        found = import_module(f"strop.compat.{engine}.reading").declared(self._model)
+        found = _read(self._model, engine)
         if folder and note and files.untouched():
             with contextlib.suppress(OSError):
-                folder.write(note, [zlib.compress(pickle.dumps(found))])
+                folder.write(note, _packed(found))
         return found
+
+
+def warm(model: Path | bytes, folder: Folder) -> None:
+    """Stores what `Source.declared` will look for, if the model is of either engine's format."""
+    files = Files(model)
+    for engine in ("onnxruntime", "litert"):
+        with contextlib.suppress(ModelError):
+            note = _packed(_read(model, engine))
+            folder.write(_note_name(files, engine, folder), note, for_all=not folder.private)
+
+
+def _read(model: Path | bytes, engine: str) -> Any:
+    return import_module(f"strop.compat.{engine}.reading").declared(model)
+
+
+def _note_name(files: Files, engine: str, folder: Folder) -> str:
+    return f"{short_hash(files.digest(files.name, folder), engine, own_code(), length=32)}.note"
+
+
+def _packed(declared: object) -> list[bytes]:
+    return [zlib.compress(pickle.dumps(declared))]

@@ -42,7 +42,9 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
     if type_.dtype == OBJECT:
         if not type_.shape and not (isinstance(given, np.ndarray) and given.shape == () and given.dtype.kind in "OU"):
             return boxed(given)
-        return np.asarray(given).astype(OBJECT)
+        if (array := _as_array(name, given)).size and array.dtype.kind not in "OSUT":
+            raise InputError(f"input {name!r} must hold strings, got {array.dtype.name}")
+        return array.astype(OBJECT)
     if type(given) is np.ndarray and given.dtype == type_.dtype and given.flags.c_contiguous and given.flags.aligned:
         return given
     array = _as_array(name, given)

@@ -17,9 +17,10 @@ from strop.errors import InputError
 from strop.ir.feeds import in_order
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, is_float, show_shape
-from strop.quantization.progress import tracked
+from strop.progress import tracked
 from strop.session import Session
 from strop.tools.feeds import conformed
+from strop.tools.folders import files_in
 from strop.tools.preprocessing import Preprocessing
 
 _ARRAYS = (".npy", ".npz")
@@ -193,5 +194,4 @@ def _stacks_in(path: Path, files: ExitStack) -> dict[str, _Stack]:
 def _files_in(folder: Path) -> list[Path]:
     """Pictures and arrays at any depth. Labels, hidden files and the like are passed over."""
     suffixes = {*_ARRAYS, *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN)}
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in suffixes and not path.is_dir())
-    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+    return [path for path in files_in(folder) if path.suffix.lower() in suffixes]

@@ -9,9 +9,9 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir.graph import Node, Value
 from strop.ir.types import BOOL, TensorType
+from strop.progress import tracked
 from strop.quantization.layers import Layer
 from strop.quantization.plan import Plan, Planner
-from strop.quantization.progress import tracked
 from strop.quantization.rounding import Rounding, quantized
 from strop.quantization.trials import Trials
 from strop.session import Session

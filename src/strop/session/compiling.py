@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401, see the last lines
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from strop.progress import progress
 from strop.runtime.program import Program
 from strop.runtime.system import at_fork, cache_sizes
 
@@ -26,25 +26,10 @@ def for_this_cpu(graph: Graph, target: str | None) -> Program:
 
 
 def for_target(graph: Graph, target: Target, title: str) -> Program:
-    with _progress(f"strop is compiling the model for {title}"):
+    with progress(f"strop is compiling the model for {title}"):
         from strop.compiler import compile_graph
 
         return compile_graph(graph, target)
-
-
-def _progress(text: str) -> AbstractContextManager[object]:
-    """A line on a terminal for as long as compiling takes, which leaves nothing behind."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        return nullcontext()
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), text, TimeElapsedColumn()
-    progress = Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
-    )
-    progress.add_task("", total=None)
-    return progress
 
 
 _gate = threading.RLock()

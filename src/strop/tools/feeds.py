@@ -1,8 +1,8 @@
 """From the inputs named on a command line to the arrays that a model takes."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from strop.tools.arrays import holds_arrays, load_arrays
 from strop.tools.images import is_picture
 from strop.tools.preprocessing import Preprocessing
 from strop.tools.sounds import RATES, is_sound, open_sound
-from strop.tools.sources import Source
+from strop.tools.sources import Source, source_at
+from strop.tools.text import shortened
 from strop.tools.waveforms import Waveform, rate_input
 
 _MADE_UP, _MADE_UP_SIZE = "made up", 256
@@ -34,25 +35,25 @@ def read_feeds(
     arguments: Sequence[str], specs: Sequence[Spec], preprocessing: Preprocessing, waveform: Waveform | None = None
 ) -> dict[str, Feed]:
     """An argument is FILE, NAME=FILE or NAME=VALUE. Files with no name fill the other inputs in order."""
-    by_name, filled = {spec.name: spec for spec in specs}, dict[str, Feed | Path]()
+    by_name, filled = {spec.name: spec for spec in specs}, dict[str, Feed | Source]()
     takes = f"the model takes: {', '.join(map(repr, specs)) or 'nothing'}"
     for name, text in sorted((_split(argument, specs, takes) for argument in arguments), key=lambda x: x[0] is None):
         waiting = [by_name[name]] if name is not None else [spec for spec in specs if spec.name not in filled]
         if not waiting:
             raise InputError(f"{text}: there is no input left for it; {takes}")
-        found: list[tuple[str, Feed | Path]]
-        if name is not None and not _exists(text) and (value := _literal(text, by_name[name])) is not None:
-            found = [(name, conformed(value, by_name[name], text))]
-        elif is_sound(Path(text)):
-            found = [(waiting[0].name, Path(text))]  # for last, since another input may give the rate
+        found: list[tuple[str, Feed | Source]]
+        if name is not None and not _exists(text):
+            found = [(name, conformed(_literal(text, by_name[name]), by_name[name], text))]
+        elif is_sound(file := source_at(Path(text))):
+            found = [(waiting[0].name, file)]  # for last, since another input may give the rate
         else:
-            found = list(from_file(Path(text), waiting, preprocessing))
+            found = list(from_file(file, waiting, preprocessing))
         for key, feed in found:
             if filled.setdefault(key, feed) is not feed:
                 raise InputError(f"input {key!r} is given twice")
     feeds = {name: x for name, x in filled.items() if isinstance(x, Feed)}
     for name, path in filled.items():
-        if isinstance(path, Path):
+        if not isinstance(path, Feed):
             feeds |= from_sound(path, by_name[name], rate_input(specs), feeds, waveform or Waveform())
     return feeds
 
@@ -88,7 +89,7 @@ def is_input(argument: str) -> bool:
     if not _exists(argument):
         return "=" in argument and not argument.startswith("hf://")
     path = Path(argument)
-    return holds_arrays(path) or is_sound(path) or is_picture(path)
+    return path.is_fifo() or holds_arrays(path) or is_sound(path) or is_picture(path)
 
 
 def _exists(text: str) -> bool:
@@ -98,20 +99,26 @@ def _exists(text: str) -> bool:
         return False
 
 
+def split_name(argument: str, names: Iterable[str]) -> tuple[str, str] | None:
+    """The two sides of NAME=TEXT, either of which may hold an equals sign."""
+    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    return None if name is None else (name, argument[len(name) + 1 :])
+
+
 def _split(argument: str, specs: Sequence[Spec], takes: str) -> tuple[str | None, str]:
-    if names := [spec.name for spec in specs if argument.startswith(f"{spec.name}=")]:
-        return (name := max(names, key=len)), argument[len(name) + 1 :]
+    if named := split_name(argument, (spec.name for spec in specs)):
+        return named
     if "=" in argument and not _exists(argument):
         raise InputError(f"there is no input {argument.partition('=')[0]!r} and no file {argument!r}; {takes}")
     return None, argument
 
 
-def _literal(text: str, spec: Spec) -> Array | None:
-    try:
-        array = np.asarray(json.loads(text))
-    except ValueError:
-        return None
-    return array if array.dtype.kind in ("U" if spec.dtype == OBJECT else "biuf") else None
+def _literal(text: str, spec: Spec) -> Array:
+    with suppress(ValueError, RecursionError):
+        if (array := np.asarray(json.loads(text))).dtype.kind in ("U" if spec.dtype == OBJECT else "biuf"):
+            return array
+    example = '"text" or ["a","b"]' if spec.dtype == OBJECT else "3 or [[1,2],[3,4]]"
+    raise InputError(f"{spec.name}={shortened(text, 200)}: there is no such file, and it is no value like {example}")
 
 
 def from_file(path: Source, specs: Sequence[Spec], preprocessing: Preprocessing) -> Iterator[tuple[str, Feed]]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from strop.errors import InputError
+
 
 @dataclass(frozen=True)
 class InMemory:
-    """A file's content: a cell of a table, or what was sent to another machine."""
+    """A file's content: a cell of a table, what came through a pipe, or what was sent to another machine."""
 
     name: str
     content: bytes
@@ -25,6 +27,14 @@ class InMemory:
 
 
 Source: TypeAlias = Path | InMemory
+
+
+def source_at(path: Path) -> Source:
+    """A pipe, such as /dev/stdin, can be read only once, and readers look at a file's start before they read it."""
+    try:
+        return InMemory(str(path), path.read_bytes()) if path.is_fifo() else path
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def starts_with(path: Source, pattern: bytes) -> bool:

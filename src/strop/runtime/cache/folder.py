@@ -147,8 +147,8 @@ class Folder:
                     path.unlink()
 
 
-def file_digest(path: Path, folder: Folder | None) -> str:
-    """The hash of a large file, of which the folder keeps a note."""
+def file_digest(path: Path, folder: Folder | None = None) -> str:
+    """The file's SHA-256, of which the folder keeps a note."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if folder and (digest := folder.recall(status)):

@@ -1,6 +1,6 @@
 """Each of the two things that are compared: a model on a back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from strop.builder.core import NeedsInputs
@@ -11,10 +11,9 @@ from strop.ir.graph import Graph
 from strop.ir.types import Array, is_integer
 from strop.locations import locate
 from strop.session import Session
+from strop.session.options import Shapes
 from strop.tools.comparing.inputs import axis_order
 from strop.tools.comparing.measures import real
-
-Shapes = Mapping[str, Sequence[int | str]]
 
 
 @dataclass(frozen=True)
