@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import strop
 from strop.cli import app
-from strop.cli.options import read_structure
+from strop.cli.options import read_graph
 from tests.caffe.helpers import normal
 from tests.tengine import oracle
 from tests.tengine.helpers import Tensor, Writer, constant, one_node, run, tmfile
@@ -114,9 +114,9 @@ BENCHMARKS = {
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_tengines_benchmarks_run(name, models):
     path, (size, expected) = str(models / f"tmfile/benchmark/{name}_benchmark.tmfile"), BENCHMARKS[name]
-    (image,) = read_structure(path, {}, None).inputs
     (x,) = normal((1, 3, *size))
-    results = strop.Session(read_structure(path, {image.name: list(x.shape)}, None)).run({image.name: x}).values()
+    graph = read_graph(path, [",".join(map(str, x.shape))], None, may_make_up_weights=True)
+    results = strop.Session(graph).run({graph.inputs[0].name: x}).values()
     shapes = [y.shape for y in results]
     assert all(np.isfinite(y).all() for y in results)
     if name == "mssd":
