@@ -14,9 +14,12 @@ _line = threading.Lock()  # two would draw over each other
 
 @contextmanager
 def progress(
-    doing: str, total: int | None = None, *, done: int = 0, stays: bool = False
+    doing: str, total: int | None = 0, *, done: int = 0, stays: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts items. A line that `stays` is left behind, below what is printed meanwhile."""
+    """Gives a function that counts items, of which there are `total`: None if that is not known.
+
+    A line that `stays` is left behind, below what is printed meanwhile.
+    """
     if not (sys.stderr and sys.stderr.isatty() and _line.acquire(blocking=False)):
         yield lambda count: None
         return
@@ -24,12 +27,13 @@ def progress(
         from rich import progress as bars
         from rich.console import Console
 
-        counts = bars.BarColumn(), bars.MofNCompleteColumn(), "left:", bars.TimeRemainingColumn()
-        columns = bars.SpinnerColumn(), doing, bars.TimeElapsedColumn(), *(() if total is None else counts)
+        columns: list[bars.ProgressColumn | str] = [bars.SpinnerColumn(), doing, bars.TimeElapsedColumn()]
+        if total != 0:
+            columns += bars.BarColumn(), bars.MofNCompleteColumn(), "left:", bars.TimeRemainingColumn()
         with bars.Progress(
             *columns, console=Console(stderr=True), transient=not stays, redirect_stdout=False, redirect_stderr=stays
         ) as line:
-            task = line.add_task("", total=total, completed=done)
+            task = line.add_task("", total=total or None, completed=done)
             yield lambda count: line.advance(task, count)
     finally:
         _line.release()

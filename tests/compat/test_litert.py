@@ -190,6 +190,12 @@ def resized(litert, shape):
     return made
 
 
+def test_what_few_programs_do(tmp_path):
+    (path := tmp_path / "m.tflite").write_bytes(SHIFT)
+    pair.agree(lambda litert: [litert.Interpreter(bytes(path))._get_tensor_details(1, 0)])
+    pair.both_fail(lambda litert: litert.Interpreter(SHIFT))
+
+
 MISTAKES = {
     "no model": lambda litert: litert.Interpreter(),
     "two models": lambda litert: litert.Interpreter("a", SHIFT),

@@ -143,16 +143,42 @@ def test_numbers_are_no_strings():
         "there is none.onnx",
         __file__,
         b"junk junk",
+        b"",
         PICK[:-20],
         3,
         onnx_model("g (float[2] x) => (float[2] y) { y = Unheard(x) }"),
         onnx_model("g (float[2] x) => (float[2] y) { y = Add(x, q) }"),
         onnx_model("g (float[2] x, float[3] w) => (float[2] y) { y = Add(x, w) }"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_model(source):
     pair.both_fail(lambda ort: ort.InferenceSession(source))
+
+
+def test_arguments_in_the_wrong_place():
+    pair.both_fail(lambda ort: ort.InferenceSession(PICK, ["CPUExecutionProvider"]))
+    pair.both_fail(lambda ort: ort.InferenceSession(PICK).run(None, FEED, {}))
+    with pytest.raises(TypeError, match="input_feed must be a dict"):
+        ours.InferenceSession(PICK).run(None, [X, ROWS])
+    with pytest.raises(errors.NoSuchFile):
+        ours.InferenceSession("x" * 5000)
+
+
+def test_private_attributes_that_describe_a_session_are_there():
+    theirs = vars(onnxruntime.InferenceSession(PICK))
+    insides = {"_sess", "_read_config_from_model", "_captured_graph_bindings", "_from_model_package"}
+    insides |= {"_input_meminfos", "_output_meminfos", "_input_epdevices"}
+    session = ours.InferenceSession(PICK)
+    assert {name for name in theirs if not hasattr(session, name)} <= insides
+    assert session._provider_options == theirs["_provider_options"]
+
+
+def test_what_few_programs_do():
+    @pair.agree
+    def _(ort):
+        session = ort.InferenceSession(PICK)
+        yield len(set(session.get_inputs())), session._model_meta.graph_name, session.get_profiling_start_time_ns()
 
 
 def test_every_exception_is_there_and_crosses_processes():

@@ -46,7 +46,7 @@ def load_delegate(library: str, options: object = None) -> Delegate:
 class Interpreter:
     def __init__(
         self,
-        model_path: str | os.PathLike[str] | None = None,
+        model_path: str | bytes | os.PathLike[str] | None = None,
         model_content: bytes | None = None,
         experimental_delegates: Sequence[Delegate] | None = None,
         num_threads: int | None = None,
@@ -66,8 +66,12 @@ class Interpreter:
             raise _NoDelegate("strop runs on the CPU, and takes no delegates")
         if bool(model_path) == bool(model_content):
             raise BadValue("give one of `model_path` and `model_content`")
+        if model_path and "\0" in os.fsdecode(model_path):
+            raise BadValue("`model_path` is no path: a model's bytes go in `model_content`")
         try:
-            source = Source(Path(model_path).absolute() if model_path else bytes(model_content or b""), hold=True)
+            source = Source(
+                Path(os.fsdecode(model_path)).absolute() if model_path else bytes(model_content or b""), hold=True
+            )
             self._declared: Declared = source.declared("litert")
         except StropError as error:
             raise BadValue(f"Could not open {repr(str(model_path)) if model_path else 'the model'}: {error}") from None
@@ -102,9 +106,8 @@ class Interpreter:
         return lambda: self._read(tensor_index, 0, writable=True)
 
     def _read(self, index: int, subgraph_index: int, *, writable: bool) -> Array:
-        subgraph, tensors = self._subgraph(subgraph_index), self._declared.tensors[subgraph_index]
-        if not 0 <= (index := operator.index(index)) < len(tensors):
-            raise BadValue(f"Invalid tensor index {index} exceeds max tensor index {len(tensors)}")
+        subgraph, index = self._subgraph(subgraph_index), self._checked(index, subgraph_index)
+        tensors = self._declared.tensors[subgraph_index]
         if tensors[index].is_constant and not (subgraph and index in subgraph.entry.inputs.values()):
             from strop.compat.litert.reading import constant
 
@@ -114,6 +117,12 @@ class Interpreter:
         if subgraph is None:
             raise BadValue(f"subgraph {subgraph_index} has no signature, so only its constants can be read")
         return subgraph.get(index, writable=writable)
+
+    def _checked(self, index: int, subgraph_index: int) -> int:
+        index, count = operator.index(index), len(self._declared.tensors[subgraph_index])
+        if not 0 <= index < count:
+            raise BadValue(f"Invalid tensor index {index} exceeds max tensor index {count}")
+        return index
 
     def _subgraph(self, index: int) -> Subgraph | None:
         if not 0 <= index < self.num_subgraphs():
@@ -136,11 +145,16 @@ class Interpreter:
         return [self._main.details(index) for index in self._main.entry.outputs.values()]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
-        subgraph, tensors = self._subgraph(subgraph_index), self._declared.tensors[subgraph_index]
-        return [subgraph.details(i) if subgraph else x.details(i, x.shape) for i, x in enumerate(tensors)]
+        self._subgraph(subgraph_index)  # which checks the index
+        return [self._get_tensor_details(i, subgraph_index) for i in range(len(self._declared.tensors[subgraph_index]))]
+
+    # These three are private in LiteRT too, but programs call them.
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int) -> dict[str, Any]:
+        subgraph, index = self._subgraph(subgraph_index), self._checked(tensor_index, subgraph_index)
+        tensor = self._declared.tensors[subgraph_index][index]
+        return subgraph.details(index) if subgraph else tensor.details(index, tensor.shape)
 
     def _get_ops_details(self) -> list[dict[str, Any]]:
-        """Private in LiteRT too, but programs call it."""
         tensors = self._main.tensors
         return [
             {

@@ -1,6 +1,6 @@
 """What an ONNX file says of itself, in ONNX Runtime's words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 Shape: TypeAlias = list[int | str | None]
@@ -10,7 +10,7 @@ Shape: TypeAlias = list[int | str | None]
 class NodeArg:
     name: str
     type: str
-    shape: Shape
+    shape: Shape = field(hash=False)
 
 
 @dataclass(frozen=True)

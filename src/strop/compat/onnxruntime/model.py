@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -31,13 +32,13 @@ Shapes = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 class Model:
     def __init__(self, source: Path | bytes, options: SessionOptions) -> None:
         place = f"Load model from {source} failed: " if isinstance(source, Path) else "Failed to load the model: "
-        if isinstance(source, Path) and not source.exists():
+        if isinstance(source, Path) and not os.path.exists(source):  # noqa: PTH110, it never raises
             raise status.NoSuchFile._of(f"{place}File doesn't exist")
         try:
             self._source = Source(source, hold=False)
             self.declared: Declared = self._source.declared("onnxruntime")
         except StropError as error:
-            raise status.InvalidProtobuf._of(f"{place}{error}") from None
+            raise status._Unreadable._of(f"{place}{error}") from None
         threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
         self._open = functools.partial(Session, threads=threads, seed=process.seed)
         self._sessions: dict[Shapes, Session] = {}
@@ -50,7 +51,7 @@ class Model:
         self.outputs = [_completed(x, found[x.name], named_sizes) for x in self.declared.outputs]
         self.positions = {name: position for position, name in enumerate(found)}
         self.every_position = [self.positions[x.name] for x in self.outputs]
-        # A Session takes anything for a sequence or a tensor of strings, so these cannot wait for it to refuse them.
+        # A Session takes anything for a sequence or a lone string, so these cannot wait for it to refuse them.
         self._is_plain = not any(spec.dtype.hasobject for spec in self._usual.inputs)
 
     def _session(self, shapes: Mapping[str, Shape]) -> Session:
@@ -82,6 +83,8 @@ class Model:
             raise status.Fail._of(error) from None
 
     def require_inputs(self, feed: Mapping[str, Any]) -> None:
+        if not hasattr(feed, "keys"):
+            raise TypeError(f"input_feed must be a dict from names to arrays, got {type(feed).__name__}")
         if missing := [x.name for x in self.inputs if x.name not in feed and not x.type.startswith("optional")]:
             raise BadValue(f"Required inputs ({missing}) are missing from input feed ({list(feed)}).")
 
@@ -164,8 +167,6 @@ def _as_array(spec: Spec, value: Any) -> Any:
     try:
         if isinstance(value, list):
             return np.array(value, spec.dtype)
-        if spec.dtype.hasobject and np.asarray(value).dtype.kind not in "OSU":
-            raise TypeError("it must hold strings")
         return as_input(spec.name, TensorType(spec.dtype, (0,)), value)
     except (InputError, TypeError, ValueError, OverflowError) as error:
         raise status.InvalidArgument._of(

@@ -25,7 +25,7 @@ Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 
 class InferenceSession:
-    """It has those of ONNX Runtime's private attributes that programs read."""
+    """Programs read ONNX Runtime's private attributes, so it has those that describe the session."""
 
     def __init__(
         self,
@@ -37,10 +37,13 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
+        _require_type("sess_options", sess_options or SessionOptions(), SessionOptions)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        self._providers = [CPU]
+        self._providers, self._provider_options = [CPU], {CPU: dict[str, str]()}
+        self._fallback_providers, self._enable_fallback, self._profiling_start_time_ns = [CPU], False, 0
+        self._sess_options_initial = sess_options
         self._sess_options = options = copy.deepcopy(sess_options) or SessionOptions()
         _warn_of_others(providers)
         if options.enable_profiling:
@@ -55,13 +58,14 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return _copies(self._strop_model.outputs)
 
-    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
-
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _copies(self._strop_model.declared.initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self._strop_model.declared.metadata)
+
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+    _overridable_initializers, _model_meta = property(get_overridable_initializers), property(get_modelmeta)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -84,6 +88,9 @@ class InferenceSession:
         """The name of the profile's file: there is none."""
         return ""
 
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
@@ -97,6 +104,7 @@ class InferenceSession:
         if run_options is None:
             results = model.run(input_feed, None)
         else:
+            _require_type("run_options", run_options, RunOptions)
             with run_options._running() as cancel:
                 results = model.run(input_feed, cancel)
         return [*map(results.__getitem__, wanted)]
@@ -137,6 +145,11 @@ class InferenceSession:
         if iobinding._session is not self:
             raise BadValue("IOBinding must be used with the session that created it.")
         iobinding._run(run_options)
+
+
+def _require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
 def _copies(args: list[NodeArg]) -> list[NodeArg]:

@@ -42,8 +42,12 @@ class InvalidGraph(_Status, ModelError):
     _code = "10 : INVALID_GRAPH"
 
 
-# ONNX Runtime's choice among these bases depends on the operator, so a handler for any of them must do.
+# ONNX Runtime's choice among these bases depends on the operator or the file, so a handler for any of them must do.
 class _NodeFailed(InvalidArgument, RuntimeException, Fail):
+    pass
+
+
+class _Unreadable(InvalidProtobuf, InvalidArgument):
     pass
 
 
