@@ -13,7 +13,7 @@ from tests.mutations.campaign import assert_survives
 _LONG = [pytest.param(name, 2500, marks=pytest.mark.slow) for name in ("onnx", "onnx_suite", "tflite", "circle")]
 
 
-@pytest.mark.parametrize(("name", "count"), [("onnx", 150), ("tflite", 150), ("circle", 100), *_LONG])
+@pytest.mark.parametrize(("name", "count"), [("onnx", 150), ("tflite", 150), *_LONG])
 def test_mutants(name, count):
     assert_survives(name, count, 0.05)
 
