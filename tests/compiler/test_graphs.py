@@ -4,11 +4,13 @@ import random
 from collections import defaultdict
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import strop
 from benchmarks.cases import recorded
+from strop.builder import GraphBuilder
 from strop.ops.foreign import Callback
 from strop.ops.spatial import Window
 from tests.kernels.cases import THREADS, TILINGS, Case, compare, compiled, program_of, seeds
@@ -130,3 +132,21 @@ def test_lookups_that_use_their_table_as_indices_do_not_double_the_code_each_tim
     for _ in range(40):
         x = c.b.gather(x, (x + 1) % 16)
     c.check(x)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int2, ml_dtypes.int4])
+def test_negative_indices_of_a_narrow_type(dtype, backend):
+    b = GraphBuilder()
+    x, indices = b.input("x", [3]), b.input("indices", [4], dtype)
+    b.output("picked", b.gather(x, indices))
+    b.output("scattered", b.scatter_nd(x, indices[:1, None], x[:1]))
+    picked, scattered = strop.Session(b.graph(), backend=backend)(
+        np.float32([5, 6, 7]), np.array([-2, -1, 0, 1], dtype)
+    )
+    assert (picked.tolist(), scattered.tolist()) == ([6, 7, 5, 6], [5, 5, 7])
+
+
+def test_rewrites_end_on_an_empty_tensor():
+    b = GraphBuilder()
+    b.output("y", (b.input("x", [2, 0]) + 1) * 0.5)
+    assert strop.Session(b.graph())(np.zeros((2, 0), np.float32)).shape == (2, 0)

@@ -9,6 +9,7 @@ from strop.ir.types import OBJECT, working_type
 from strop.ops.base import Op, Rules, replaced
 from strop.ops.elementwise import Cast
 from strop.ops.foreign import Callback
+from strop.ops.indexing import Gather, GatherElements, GatherND
 from strop.ops.interpreter import infer
 from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Normalize, Softmax
@@ -30,6 +31,11 @@ def narrow_arithmetic(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
         return None
     (wanted,) = infer(op, Rules(), (x.type for x in inputs))
     return b.cast(b.add(op, *(b.cast(x, working_type(x.dtype)) for x in inputs)), wanted.dtype)
+
+
+@LOWERING.on(Gather, GatherElements, GatherND)
+def narrow_indices(b: Rewriter, op: Op, x: Value, indices: Value) -> Value | None:
+    return b.add(op, x, b.cast(indices, working_type(indices.dtype))) if is_narrow(indices) else None
 
 
 def _is_row(x: Value, axes: Sequence[int]) -> bool:

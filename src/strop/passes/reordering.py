@@ -71,7 +71,7 @@ def scale_after_attention_scores(b: Rewriter, op: MatMul, *factors: Value) -> Va
 def gated_residual(b: Rewriter, op: Map, *terms: Value) -> Value | None:
     """x + x × g is x × (g + 1), and a squeeze-and-excite gate is far smaller than x."""
     for x, gated in (terms, terms[::-1]):
-        if x in (factors := operands_of(gated, "mul")) and is_wide_float(x):
+        if x in (factors := operands_of(gated, "mul")) and is_wide_float(x) and x.data is None:
             gate = factors[factors[0] is x]
             if typical(gate.size) < typical(x.size) and b.sole(gated) and not b.exact:
                 return x * (gate + 1)
