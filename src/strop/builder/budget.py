@@ -21,7 +21,6 @@ from strop.ops.spatial import Conv, ConvTranspose, Pool
 
 _LARGEST_COEFFICIENT = 1 << 62  # generated code works out sizes in 64 bits
 _STEPS_PER_REVISIT = 6  # about what it costs to read a node again, for another call or try of its body
-_STEPS_PER_REVISIT = 6  # about what it costs to read a node again, for another call or try of its body
 _PYTHON_STEP = 4096  # one turn of a loop in Python, as the number of elements that NumPy handles meanwhile
 
 
