@@ -73,7 +73,7 @@ def test_an_image_s_layers_change_paths_and_times(path, tmp_path):
 
 
 def damage(path, folder, monkeypatch):
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob("*.program")
     entry.write_bytes(entry.read_bytes()[:-1] + b"?")
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from strop.errors import ModelError
+from strop.errors import ModelError, StropError
 from strop.runtime.cache.entries import own_code, short_hash
 from strop.runtime.cache.folder import Folder
 from strop.session.files import Files
@@ -59,7 +59,7 @@ def warm(model: Path | bytes, folder: Folder) -> None:
     """Stores what `Source.declared` will look for, if the model is of either engine's format."""
     files = Files(model)
     for engine in ("onnxruntime", "litert"):
-        with contextlib.suppress(ModelError):
+        with contextlib.suppress(StropError):
             note = _packed(_read(model, engine))
             folder.write(_note_name(files, engine, folder), note, for_all=not folder.private)
 
