@@ -59,4 +59,4 @@ def _checked(name: str, shape: Sequence[int | str | None]) -> Sequence[int | str
         sizes = [int(size) if isinstance(size, np.integer) else size for size in shape]
         if all(isinstance(size, str | None) or (isinstance(size, int) and -1 <= size <= MAX_SIZE) for size in sizes):
             return sizes
-    raise InputError(f"the shape of {name!r} must be a sequence of sizes, names or None, got {shape!r}")
+    raise InputError(f"the shape of {name!r} must list sizes up to {MAX_SIZE:,}, names or None, got {shape!r}")
