@@ -161,7 +161,7 @@ def zero_point_for_each_row(b: Rewriter, op: MatMul, x: Value, weights: Value) -
     match operands_of(x, "sub"):
         case (wide, zero) if zero.shape[-1:] == (1,) and wide.shape == x.shape and _narrow(b, wide):
             if weights.data is not None:
-                return b.add(op, wide, weights) - zero * weights.data.sum(-2, I32, keepdims=True)
+                return b.add(op, wide, weights) - zero * b.constant(weights.data.sum(-2, I32, keepdims=True))
     return None
 
 
