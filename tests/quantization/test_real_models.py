@@ -29,9 +29,11 @@ def test_every_format_as_a_source(name, models, tmp_path):
     session = strop.Session(quantized := strop.quantize(strop.load(case.path), [tuple(case.inputs)]))
     got = session.run({spec.name: x for spec, x in zip(session.inputs, case.inputs, strict=True)}).values()
     assert 0 < max(map(error, case.expected, got)) < 0.1
+    # The peers round some ties the other way, and a flipped step spreads: on MTCNN, to 0.023 of an output.
+    tolerance = 0.03 if "mtcnn" in name else 0.02
     for file in ("m.onnx", "m.tflite"):
         strop.save(quantized, tmp_path / file)
-        assert max(map(error, got, in_peer(tmp_path / file, case.inputs))) < 0.05  # a flipped step spreads
+        assert max(map(error, got, in_peer(tmp_path / file, case.inputs))) < tolerance
 
 
 def test_as_close_as_onnx_runtimes_quantizer(models, tmp_path, monkeypatch):
