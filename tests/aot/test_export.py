@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 import strop
+from strop import cpuid
 from strop.aot.platforms import PLATFORMS
 from strop.cli import main
 from strop.codegen import x86
@@ -123,7 +124,7 @@ def test_objects_link_with_no_library(target, tmp_path):
 
 
 def test_every_x86_feature_is_asked_for():
-    asked = {name for bits in x86._CPUID_BITS.values() for name in bits}
+    asked = {name for bits in cpuid.FEATURE_BITS.values() for name in bits}
     assert {name for target in x86.TARGETS[:-1] for name in target.machine.features} == asked
 
 

@@ -68,6 +68,7 @@ def test_external_data_that_is_short_missing_or_out_of_reach(external):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs sparse files")
+@pytest.mark.slow
 def test_a_tensor_over_2_gb(tmp_path):
     rows, last = 2**21 + 5, real(256)
     with (tmp_path / "table").open("wb") as file:

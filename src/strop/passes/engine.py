@@ -227,7 +227,7 @@ class Rewriter(GraphBuilder):
             name: without_dead_code(b.rebuild([source(b, i, x) for i, x in enumerate(arguments)]))
             for name, b in inner.items()
         }
-        self.changed |= any(b.changed for b in inner.values())
+        self.changed |= any(b.changed or len(b._old.nodes) < len(op.graphs[name].nodes) for name, b in inner.items())
         return replace(op, **graphs), (condition, *(arguments[i] for i in sorted(kept)))
 
     def _count(self, value: Value, change: int) -> None:
