@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
-from benchmarks import engines, networks, suites
+import strop
+from benchmarks import engines, long_graphs, networks, suites
 from benchmarks.cases import Case
 from benchmarks.race import Race, race
 from benchmarks.work import operations
@@ -65,3 +67,13 @@ def test_the_command(models, monkeypatch, tmp_path, capsys):
     assert [set(row["seconds"]) - {"strop", "OpenVINO"} for row in rows] == [{"ONNX Runtime"}, {"LiteRT"}]
     assert "over 2 models" in capsys.readouterr().out
     assert "mlperf_resnet8_fp32" in (tmp_path / "r.svg").read_text()
+
+
+@pytest.mark.parametrize("name", long_graphs.GRAPHS)
+def test_the_long_graphs_are_sound_models(name):
+    model = long_graphs.GRAPHS[name](12).SerializeToString()
+    session = strop.Session(model)
+    shape = [size if isinstance(size, int) else 5 for size in session.inputs[0].shape]
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    (wanted,) = onnxruntime.InferenceSession(model).run(None, {"input": x})
+    np.testing.assert_allclose(session(x), wanted, atol=1e-4)
