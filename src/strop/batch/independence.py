@@ -6,7 +6,7 @@ Trying some inputs would not do: a scale that is taken from the whole batch, say
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from strop.ir.dims import Dim, Shape, product, symbols
+from strop.ir.dims import Dim, Shape, divides, product, symbols
 from strop.ir.graph import Graph, Node, Value
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Elementwise
@@ -64,7 +64,7 @@ class Tracer:
 
     def _only_counts_rows(self, value: Value, rows: Rows | None) -> bool:
         """Whether every row has its part of the tensor, of the same shape in a batch of any size."""
-        if rows and not _divides(rows.run * self._batch, value.shape[rows.axis]):
+        if rows and not divides(rows.run * self._batch, value.shape[rows.axis]):
             return False
         return self._free(*(x // self._batch if rows and at == rows.axis else x for at, x in enumerate(value.shape)))
 
@@ -127,7 +127,7 @@ class Tracer:
         """The axis that holds the rows, which lie `stride` elements apart."""
         for axis, size in enumerate(shape):
             inner = product(shape[axis + 1 :])
-            if _divides(inner, stride) and _divides(stride // inner * self._batch, size):
+            if divides(inner, stride) and divides(stride // inner * self._batch, size):
                 return Rows(axis, stride // inner)
         raise _Mixes
 
@@ -144,10 +144,6 @@ class Tracer:
         carried, stacked = results[: op.carried], results[op.carried :]
         _require(not condition and carried == arguments[: op.carried])
         return [*carried, *(x and replace(x, axis=x.axis + 1) for x in stacked)]
-
-
-def _divides(part: Dim, size: Dim) -> bool:
-    return part != 0 and size // part * part == size
 
 
 def _spared(rows: Rows, *axes: int | None) -> Rows:

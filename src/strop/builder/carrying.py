@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from strop.ir.dims import Dim, Shape
+from strop.ir.dims import Dim, Shape, divides
 
 
 @dataclass
@@ -13,10 +13,6 @@ class Changes:
 
     batches: list[tuple[Dim, Dim]] = field(default_factory=list)  # the old and new first size of an input
     sizes: set[Dim] = field(default_factory=set)  # the old value of any other size
-
-
-def _divides(a: Dim, b: Dim) -> bool:
-    return a != 0 and b % a == 0
 
 
 def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes: Changes, lost: bool) -> int | None:
@@ -28,8 +24,8 @@ def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes:
     marks = list(accumulate(source, operator.mul, initial=1))
     cuts = list(accumulate(target, operator.mul, initial=1))
     start, end = marks[axis : axis + 2]
-    around = [j for j in range(len(target)) if _divides(cuts[j], start) and _divides(end, cuts[j + 1])]
-    inside = [j for j in range(len(target)) if _divides(start, cuts[j]) and _divides(cuts[j + 1], end)]
+    around = [j for j in range(len(target)) if divides(cuts[j], start) and divides(end, cuts[j + 1])]
+    inside = [j for j in range(len(target)) if divides(start, cuts[j]) and divides(cuts[j + 1], end)]
     if source[axis] == 1:
         ones = [i for i, size in enumerate(source) if size == 1 and marks[i] == start]
         if len(ones) == len(inside):
@@ -37,7 +33,7 @@ def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes:
         return free if free in around else 0 if axis == 0 and target else None
     if around:
         return None if lost and around[0] != free and any(target[j] == 1 for j in inside) else around[0]
-    if free is None or _divides(cuts[free + 1], start) or _divides(end, cuts[free]):
+    if free is None or divides(cuts[free + 1], start) or divides(end, cuts[free]):
         return None
     return None if any(j != free and target[j] in changes.sizes for j in inside) else free
 
@@ -47,7 +43,7 @@ def carried_target(source: Shape, target: Shape, written: Shape, now: Shape, cha
     free = written.index(-1) if -1 in written else None
     result, lost = list(target), any(old == 1 for old, _ in changes.batches)
     for old, new in changes.batches:
-        if target[:1] == (old,) and source[:1] != now[:1] and _divides(old, source[0]) and _divides(new, now[0]):
+        if target[:1] == (old,) and source[:1] != now[:1] and divides(old, source[0]) and divides(new, now[0]):
             result[0], lost = new, False
             source, now, target = (source[0] // old, *source[1:]), (now[0] // new, *now[1:]), (1, *target[1:])
             break

@@ -33,7 +33,7 @@ from strop.ops.spatial import Conv, Pool
 from strop.runtime.program import Step
 
 _SMALL_COPY = 1 << 13  # elements; such copies share one kernel
-_MOST_COPIES = 64
+_MOST_COPIES = 64  # in that kernel, since LLVM is slow on a very long function
 
 
 @dataclass

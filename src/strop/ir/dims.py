@@ -320,6 +320,11 @@ def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
     return None if a else quotient
 
 
+def divides(part: Dim, whole: Dim) -> bool:
+    """Whether that can be proved."""
+    return part != 0 and whole % part == 0
+
+
 def ceildiv(a: Dim, b: Dim) -> Dim:
     """The ceiling of a / b, for b > 0."""
     return floordiv(a + b - 1, b)

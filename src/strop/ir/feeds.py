@@ -42,12 +42,12 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
     if type_.dtype == OBJECT:
         if not type_.shape and not (isinstance(given, np.ndarray) and given.shape == () and given.dtype.kind in "OU"):
             return boxed(given)
-        if (array := _as_array(name, given)).size and array.dtype.kind not in "OSUT":
+        if (array := as_array(name, given)).size and array.dtype.kind not in "OSUT":
             raise InputError(f"input {name!r} must hold strings, got {array.dtype.name}")
         return array.astype(OBJECT)
     if type(given) is np.ndarray and given.dtype == type_.dtype and given.flags.c_contiguous and given.flags.aligned:
         return given
-    array = _as_array(name, given)
+    array = as_array(name, given)
     if (
         isinstance(given, list | tuple | int | float)
         and not isinstance(given, np.generic)
@@ -63,7 +63,7 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
     return np.require(array, type_.dtype, ["C", "A", "E"])
 
 
-def _as_array(name: str, given: Any) -> Array:
+def as_array(name: str, given: Any) -> Array:
     """A view, where `given` allows one."""
     try:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):

@@ -25,6 +25,7 @@ from strop.kernels.elements import (
     walk,
 )
 from strop.kernels.kernel import Kernel
+from strop.ops.base import literal
 from strop.ops.elementwise import ZERO_DIVISOR, Bitcast, Cast, Map, Require, Where
 from strop.ops.indexing import BAD_INDEX
 from strop.ops.quantized import Dequantize, Quantize, Steps
@@ -124,7 +125,7 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
         case Where():
             return x.select(*operands[1:])
         case Require():
-            k.fail_if(~operands[1], Failure(element.source, op.message.replace("{", "{{").replace("}", "}}")))
+            k.fail_if(~operands[1], Failure(element.source, literal(op.message)))
             return x
         case Cast():
             return functions.cast(x, op.dtype, op.saturate)

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from strop.errors import InputError
-from strop.ir.feeds import in_order
+from strop.ir.feeds import as_array, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, is_float, show_shape
 from strop.progress import tracked
@@ -94,7 +94,7 @@ class Samples:
         elif isinstance(given, str | os.PathLike):
             samples = self._file(Path(given), alone=True)
         elif isinstance(given, Mapping | np.ndarray):
-            stacks = {name: _Stack(_as_array(name, x)) for name, x in self._by_name(given).items()}
+            stacks = {name: _Stack(as_array(name, x)) for name, x in self._by_name(given).items()}
             samples = self._unstacked(stacks, "sample", alone=True)
         else:
             samples = self._items(given)
@@ -169,16 +169,9 @@ class Samples:
             yield self._sample(f"{name} {number}", feeds)
 
 
-def _as_array(name: str, given: Any) -> Array:
-    try:
-        return np.asarray(given)
-    except ValueError as error:
-        raise InputError(f"input {name!r} is not an array: {error}") from None
-
-
 def _checked(given: Any, spec: Spec) -> Array:
     """Minus infinity may be a mask."""
-    array = conformed(_as_array(spec.name, given), spec, "").array
+    array = conformed(as_array(spec.name, given), spec, "").array
     if is_float(array.dtype) and not (array < math.inf).all():
         raise InputError(f"input {spec.name!r} holds NaN or infinity")
     return array

@@ -99,5 +99,4 @@ def _blob(data: memoryview) -> Array:
         content, dtype = _joined(blob[field]), np.dtype(_NUMBERS[field])
     if len(content) != math.prod(shape) * dtype.itemsize or math.prod(filter(None, shape)) >> 48:
         raise ModelError(f"a blob is {dtype.name}{shape}, but has {len(content)} bytes")
-    with np.errstate(all="ignore"):
-        return np.frombuffer(content, dtype).reshape(shape).astype(F32, copy=False)
+    return np.frombuffer(content, dtype).reshape(shape).astype(F32, copy=False)

@@ -1,7 +1,7 @@
 """Operators that rearrange, cut, join and pad."""
 
 from strop.builder import GraphBuilder, rearranging
-from strop.builder.movement import axes_of, axis_of
+from strop.builder.movement import axes_of, axis_of, distinct_axes
 from strop.errors import ModelError
 from strop.formats.openvino.registry import Node, operator, ranks
 from strop.ir import dims
@@ -90,8 +90,7 @@ def variadic_split(b: GraphBuilder, n: Node, x: Value, axis: Value, lengths: Val
 
 def _sliced(b: GraphBuilder, n: Node, x: Value, bounds: tuple[Value, Value, Value], axes: Value | None) -> Value:
     count = len(n.sizes(bounds[0]))
-    if len(axes_of(chosen := n.axes(axes, count=count) if axes else range(count), x.rank)) < count:
-        raise ModelError(f"the axes {chosen} repeat")
+    chosen = distinct_axes(n.axes(axes, count=count) if axes else range(count), x.rank)
     starts, stops, steps = (n.sizes(bound, count=count) for bound in bounds)
     for axis, *span in zip(chosen, starts, stops, steps, strict=True):
         x = b.slice(x, axis, *span)

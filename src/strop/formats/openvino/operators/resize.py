@@ -1,7 +1,7 @@
 """Interpolate, and operators that read an image at places which data decides."""
 
 from strop.builder import GraphBuilder, resizing, sampling
-from strop.builder.movement import axis_of
+from strop.builder.movement import distinct_axes
 from strop.builder.resizing import Method
 from strop.errors import ModelError
 from strop.formats.openvino.registry import Node, operator, ranks
@@ -33,9 +33,7 @@ def interpolate(
 ) -> Value:
     """Opsets 4 to 10 take both sizes and scales before the axes; later ones take only the one that counts."""
     scales, axes = (third, fourth) if 4 <= n.opset < 11 else (target, third)
-    chosen = [axis_of(axis, x.rank) for axis in (n.axes(axes) if axes else n.integers("axes", range(x.rank)))]
-    if len(set(chosen)) < len(chosen):
-        raise ModelError(f"the axes {chosen} repeat")
+    chosen = distinct_axes(n.axes(axes) if axes else n.integers("axes", range(x.rank)), x.rank)
     before, after = ((n.integers(name) + [0] * x.rank)[: x.rank] for name in ("pads_begin", "pads_end"))
     x = b.pad(x, before, after)
     if n.keyword("shape_calculation_mode", "sizes", "scales") == "sizes":
