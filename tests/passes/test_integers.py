@@ -159,3 +159,11 @@ def test_the_forms_are_final(b):
     weights, bias = layer(b, x)
     once = apply(finished(b, b.quantize(b.convolve(x, weights, WINDOWS) + bias, "int8", Y)), integer_forms)
     assert str(apply(once, optimize, lower, integer_forms)) == str(once)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_multiplier_that_overflows_float32_gives_no_warning(b):
+    weights = b.constant(np.ones((4, 2), np.int8), quantization=Quantization.of(1e20))
+    x = b.input("x", [1, 4], "int8", quantization=Quantization.of(1e10))
+    b.output("y", b.quantize(b.matmul(x, weights), "int8", Quantization.of(1e-30)))
+    assert [node.outputs[0].dtype for node in nodes(integer_forms(b.graph()), "MatMul")] == [I32]

@@ -6,6 +6,7 @@ from flatbuffers import flexbuffers
 
 import strop
 from strop.formats.tflite.flexible import as_map
+from tests.tflite.cases.recurrent import _integer_lstm
 from tests.tflite.cases.sparse import sparse
 from tests.tflite.models import Graph, Tensor, const, fed, op, written
 from tests.tflite.oracle import run, x
@@ -28,6 +29,12 @@ def _int8(kind, rows):
     return kind(np.ones((rows, 2)), "int8", q=(np.arange(1.0, rows + 1), 0))
 
 
+def _lstm_with_a_scale_for_each_unit():
+    lstm = _integer_lstm(norms=True)
+    lstm.producer.intermediates[0] = Tensor("int16", (2,), q=(np.array([0.5, 0.25]), 0))
+    return lstm
+
+
 IMAGE, TWICE = x(1, 2, 2, 1), x(2)
 FAULTS = {
     "must have rank 1 or more": op("MATRIX_DIAG", x()),
@@ -48,6 +55,7 @@ FAULTS = {
     "must be float or int or uint or bool, got object": op("UNSORTED_SEGMENT_MIN", fed(["a"]), [0], 1),
     "bits of float32 as complex128": op("NEG", op("BITCAST", x(4), out="complex128"), out="float32"),
     "an input with one scale": op("FULLY_CONNECTED", _int8(fed, 2), _int8(const, 3), [0, 0, 0], out="float32"),
+    "intermediate tensors must have one scale": _lstm_with_a_scale_for_each_unit(),
     "two of its inputs are the same": Graph([op("NEG", TWICE)], [TWICE, TWICE]),
 }
 
