@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.campaigns"]
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(

@@ -1,16 +1,17 @@
 """Items share runs where that is safe, and a row's result never depends on its neighbours."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 import strop
 from strop.batch.independence import Rows, Tracer
 from strop.session import Session
 from tests.batch.helpers import batch, failures, triples, write_arrays, write_model, write_table
+from tests.campaigns import seeds
 
 pytestmark = pytest.mark.usefixtures("shell")
 
@@ -159,25 +160,32 @@ STEPS = {
 }
 
 
-@pytest.mark.slow
-@settings(max_examples=800)
-@given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 3)), min_size=1, max_size=4))
-def test_what_is_proved_holds(steps):
-    """Every size is that of the batch, so that shapes give nothing away."""
+def proved_and_held(steps):
+    """Whether the items of a batch were proved not to mix. If so, an item gives the same in either place."""
     b = strop.GraphBuilder()
-    x = b.input("x", [2, 2, 2], "float32")
+    x = b.input("x", [2, 2, 2], "float32")  # every size is that of the batch, so that shapes give nothing away
     try:
         for name, k in steps:
             x = STEPS[name](b, x, k)
     except strop.ModelError:
-        return
+        return False
     b.output("y", x)
     tracer = Tracer(2)
     (rows,) = tracer.trace(graph := b.graph(), [Rows(0)])
-    if tracer.mixer is None:
-        session = strop.Session(graph, backend="reference")
-        items = np.random.default_rng(0).standard_normal([3, 2, 2]).astype(np.float32)
-        owners = np.arange(x.shape[rows.axis]) // rows.run % 2
-        first = session(items[[0, 1]]).compress(owners == 0, rows.axis)
-        second = session(items[[2, 0]]).compress(owners == 1, rows.axis)
-        np.testing.assert_allclose(first, second, rtol=1e-5, atol=1e-6)
+    if tracer.mixer is not None:
+        return False
+    session = strop.Session(graph, backend="reference")
+    items = np.random.default_rng(0).standard_normal([3, 2, 2]).astype(np.float32)
+    owners = np.arange(x.shape[rows.axis]) // rows.run % 2
+    first = session(items[[0, 1]]).compress(owners == 0, rows.axis)
+    second = session(items[[2, 0]]).compress(owners == 1, rows.axis)
+    np.testing.assert_allclose(first, second, rtol=1e-5, atol=1e-6, err_msg=str(steps))
+    return True
+
+
+@seeds(300, 3000, batch=300)
+def test_what_is_proved_holds(batch):
+    proved = 0
+    for rng in map(random.Random, batch):
+        proved += proved_and_held([(rng.choice(sorted(STEPS)), rng.randrange(4)) for _ in range(rng.randint(1, 4))])
+    assert proved > len(batch) / 10

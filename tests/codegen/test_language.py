@@ -10,6 +10,7 @@ import pytest
 
 from strop.codegen.vectors import from_lanes, joined
 from strop.ir.types import I32, I64
+from tests.campaigns import seeds
 from tests.codegen.harness import DISTINCT, NATIVE, Job, execute, name_of
 
 VARIABLES = 4
@@ -106,9 +107,9 @@ def program_case(seed):
     return job, values
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 2000), marks=pytest.mark.slow)], ids=str)
-def test_random_programs_do_what_python_does(seeds):
-    jobs, wanted = zip(*map(program_case, seeds), strict=True)
+@seeds(120, 2000, batch=500)
+def test_random_programs_do_what_python_does(batch):
+    jobs, wanted = zip(*map(program_case, batch), strict=True)
     np.testing.assert_array_equal(execute(NATIVE[0], jobs), wanted)
 
 

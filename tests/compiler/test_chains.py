@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from strop.ops.spatial import Window
-from tests.kernels.cases import Case, kernels_of, program_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import Case, kernels_of, program_of
 from tests.kernels.guarded import Guarded
 
 

@@ -11,7 +11,8 @@ from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.codegen import batches
 from strop.ops.foreign import PYTHON_FUNCTIONS
-from tests.kernels.cases import Case, assert_same, compare, program_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import Case, assert_same, compare, program_of
 
 VECTORS = [np.arange(n, dtype=np.float32) - 2 for n in (0, 1, 7, 300)]
 
@@ -208,7 +209,8 @@ def test_what_is_not_taken_cannot_fail(b):
     x, divisor = b.input("x", ["n"], "int32"), b.input("divisor", [], "int32")
     (y,) = b.branch(divisor > 0, lambda: [b.reshape(x / divisor, [2, 3])[0]], lambda: [x])
     padded = b.pad(x / x, [2], [9])
-    compare(finished(b, y, padded), [[np.arange(1, n, dtype=np.int32), np.int32(d)] for n in (7, 8) for d in (0, 2)])
+    runs = [[np.arange(1, n, dtype=np.int32), np.int32(d)] for n in (7, 8) for d in (0, 2)]
+    compare(finished(b, y, padded), runs, refused=[3])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])

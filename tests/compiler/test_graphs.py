@@ -13,7 +13,8 @@ from benchmarks.cases import recorded
 from strop.builder import GraphBuilder
 from strop.ops.foreign import Callback
 from strop.ops.spatial import Window
-from tests.kernels.cases import THREADS, TILINGS, Case, compare, compiled, program_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import THREADS, TILINGS, Case, compare, compiled, program_of, refused_runs
 from tests.kernels.guarded import Guarded
 from tests.passes.helpers import feeds_for
 from tests.passes.random_graphs import FloatMaker
@@ -28,7 +29,7 @@ def test_random_graphs(seed):
     if any(isinstance(node.op, Callback) for node in graph.walk()):
         pytest.skip("the guarded caller serves no callbacks")
     runs = [feeds_for(graph, sizes, seed).values() for sizes in (maker.sizes, defaultdict(other), defaultdict(other))]
-    compare(graph, runs, TILINGS[seed % len(TILINGS)], tolerance=1e-4)
+    compare(graph, runs, TILINGS[seed % len(TILINGS)], tolerance=1e-4, refused=refused_runs(graph, runs))
 
 
 @seeds(4, 48)
@@ -56,7 +57,9 @@ def test_views_and_windows_whose_amounts_come_from_data(seed):
     )
     for _ in range(c.pick(1, 2)):
         x = c.pick(*steps)(x, c.pick(1, 2))
-    c.check(x + 1, b.tensor(amounts))  # the checks on an amount that no result needs may be left out
+    graph = c.graph(x + 1, b.tensor(amounts))  # the checks on an amount that no result needs may be left out
+    runs = [run for _ in range(4) for run in c.runs()]  # many, since some amounts are invalid
+    compare(graph, runs, c.target, refused=refused_runs(graph, runs))
 
 
 def test_a_thousand_operators_in_a_row():

@@ -6,7 +6,8 @@ import pytest
 import strop
 from strop.builder import GraphBuilder
 from strop.compiler import memory
-from tests.kernels.cases import Case, kernels_of, program_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import Case, kernels_of, program_of
 from tests.kernels.guarded import Guarded
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import strop
 from strop import nnpackage
+from tests.campaigns import seeds
 from tests.mutations.mutants import damaged
 from tests.tflite.models import fed, op, written
 
@@ -96,11 +97,11 @@ def test_bombs_and_lying_headers_are_refused_in_little_memory(monkeypatch):
     assert nnpackage.in_zip(memoryview(bomb)) == bytes(1 << 25)
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_a_damaged_archive_gives_the_model_or_an_error(count):
-    rng, content, outcomes = random.Random(0), bytes(range(40)), set()
+@seeds(1, 20)
+def test_a_damaged_archive_gives_the_model_or_an_error(seed):
+    rng, content, outcomes = random.Random(seed), bytes(range(40)), set()
     archive = zipped(content)
-    for _ in range(count):
+    for _ in range(1000):
         with contextlib.suppress(strop.StropError):
             outcomes.add(nnpackage.in_zip(memoryview(damaged(archive, rng))))
     assert outcomes == {None, content}

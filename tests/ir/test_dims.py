@@ -12,6 +12,7 @@ import pytest
 from strop.ir import dims
 from strop.ir.dims import Symbol
 from strop.ir.types import I64
+from tests.campaigns import seeds
 from tests.codegen.harness import NATIVE, Job, execute
 
 RANGES = [(0, 1), (0, 3), (0, 7), (1, 4), (2, 2), (-3, 3), (-8, -1), (-1, 0), (5, 40), (0, dims.MAX_SIZE)]
@@ -31,9 +32,12 @@ OPERATIONS = {
 }
 
 
-@pytest.fixture(params=[range(400), pytest.param(range(400, 12000), marks=pytest.mark.slow)], ids=["few", "many"])
-def worlds(request):
-    return map(World, request.param)
+in_many_worlds = seeds(400, 12000, batch=3000)
+
+
+@pytest.fixture
+def worlds(batch):
+    return map(World, batch)
 
 
 class World:
@@ -94,6 +98,7 @@ def replaced(tree, trees):
     return (tree[0], *(replaced(x, trees) for x in tree[1:])) if isinstance(tree, tuple) else trees.get(tree, tree)
 
 
+@in_many_worlds
 def test_simplification_keeps_values_and_bounds_hold_them(worlds):
     for world in worlds:
         for tree in [world.tree() for _ in range(3)]:
@@ -105,6 +110,7 @@ def test_simplification_keeps_values_and_bounds_hold_them(worlds):
                 assert low <= dims.evaluate(dim, point) <= high, (tree, dim, point)
 
 
+@in_many_worlds
 def test_at_least_proves_nothing_false(worlds):
     """The claim is always one more than the least gap that was seen, which is the nearest false one."""
     tight = 0
@@ -119,6 +125,7 @@ def test_at_least_proves_nothing_false(worlds):
     assert tight > 300
 
 
+@in_many_worlds
 def test_substituting_expressions_keeps_values(worlds):
     for world in worlds:
         tree, symbol = world.tree(), world.rng.choice(world.symbols)
@@ -130,6 +137,7 @@ def test_substituting_expressions_keeps_values(worlds):
             assert dims.evaluate(dim, point) == value, (tree, symbol, inner, point)
 
 
+@in_many_worlds
 def test_a_coefficient_is_the_growth_with_each_step(worlds):
     steady = 0
     for world in worlds:
@@ -145,6 +153,7 @@ def test_a_coefficient_is_the_growth_with_each_step(worlds):
     assert steady > 50
 
 
+@in_many_worlds
 def test_pickling_keeps_values_and_identity(worlds):
     for world in worlds:
         a, b = symbolic(tree := world.tree()), symbolic(world.tree())
@@ -156,6 +165,7 @@ def test_pickling_keeps_values_and_identity(worlds):
             assert dims.evaluate(a_copy, dict(zip(symbols, point.values(), strict=True))) == value
 
 
+@in_many_worlds
 def test_the_printed_form_is_python_with_the_same_value(worlds):
     for world in worlds:
         dim = symbolic(tree := world.tree())
@@ -163,6 +173,7 @@ def test_the_printed_form_is_python_with_the_same_value(worlds):
             assert eval(repr(dim), {s.name: x for s, x in point.items()}) == value, (tree, dim, point)
 
 
+@in_many_worlds
 def test_generated_code_agrees(worlds):
     def case(world, lanes):
         dim, count = symbolic(world.tree()), len(world.points)
@@ -176,7 +187,7 @@ def test_generated_code_agrees(worlds):
         columns = np.array([[point[s] for point in world.points] for s in world.symbols], I64)
         return Job(body, [columns, np.zeros(count, I64)]), dim, [dims.evaluate(dim, point) for point in world.points]
 
-    cases = [case(world, 1 if number % 4 else 3) for number, world in enumerate(itertools.islice(worlds, 3000))]
+    cases = [case(world, 1 if number % 4 else 3) for number, world in enumerate(worlds)]
     for (_, dim, wanted), got in zip(cases, execute(NATIVE[0], [job for job, _, _ in cases]), strict=True):
         assert max(map(abs, wanted)) > 2**40 or got.tolist() == wanted, dim
 

@@ -23,13 +23,6 @@ LENGTHS = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 64, 67, 130)
 _RUNS = 3  # of a symbolic case
 
 
-def seeds(quick, slow):
-    """Consecutive seeds take the targets in turn."""
-    return pytest.mark.parametrize(
-        "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(slow)]
-    )
-
-
 def compiled(graph, target):
     """Every kernel that has tasks is shared between threads, though most here are too small for that to pay."""
     with (
@@ -59,18 +52,36 @@ def assert_same(got, wanted, tolerance):
             np.testing.assert_array_equal(a, b)
 
 
-def compare(graph, runs, target=None, tolerance=2e-5):
-    """Each run gives the reference's result, or fails as it does. Returns the native session."""
+def refused_runs(graph, runs):
+    """The numbers of the runs that the reference refuses, for tests whose random inputs need not all be valid."""
+    reference, numbers = strop.Session(graph, backend="reference"), []
+    for number, inputs in enumerate(runs):
+        try:
+            reference(*inputs)
+        except strop.InputError:
+            numbers.append(number)
+    assert len(numbers) < len(runs), "every run is refused, so no result would be compared"
+    return numbers
+
+
+def compare(graph, runs, target=None, tolerance=2e-5, refused=()):
+    """Both back ends must refuse the runs whose numbers are in `refused`, and agree on the others.
+
+    Returns the native session.
+    """
+    assert runs
     reference, session = strop.Session(graph, backend="reference"), compiled(graph, target)
     guarded = Guarded(program_of(session))
     for number, inputs in enumerate(runs):
         inputs = [np.asarray(x) for x in inputs]
         feeds = {spec.name: x for spec, x in zip(session.inputs, inputs, strict=True)}
-        try:
-            wanted = list(reference.run(feeds).values())
-        except strop.InputError:
+        if number in refused:
+            for refusing in (reference, session):
+                with pytest.raises(strop.InputError):
+                    refusing.run(feeds)
             assert guarded.run(inputs) is None
             continue
+        wanted = list(reference.run(feeds).values())
         for i, threads in enumerate(THREADS):
             assert_same(guarded.run(inputs, threads, at_end=(i + number) % 2 == 0), wanted, tolerance)
         assert_same(list(session.run(feeds).values()), wanted, tolerance)
@@ -78,7 +89,10 @@ def compare(graph, runs, target=None, tolerance=2e-5):
 
 
 class Case:
-    """A graph under construction, with a way to fill each input. In some cases, sizes are symbols."""
+    """A graph under construction, with a way to fill each input. In some cases, sizes are symbols.
+
+    Consecutive seeds take the targets in turn.
+    """
 
     def __init__(self, seed, *, symbolic=None):
         self.b, self.target = GraphBuilder(), TILINGS[seed % len(TILINGS)]
@@ -192,10 +206,10 @@ class Case:
             for run, sizes in enumerate(self._sizes[: _RUNS if self._sizes[0] else 1])
         ]
 
-    def check(self, *outputs, tolerance=2e-5):
+    def check(self, *outputs, tolerance=2e-5, refused=()):
         graph = self.graph(*outputs)
         print(self.target, self._sizes, graph, sep="\n")
-        return compare(graph, self.runs(), self.target, tolerance)
+        return compare(graph, self.runs(), self.target, tolerance, refused)
 
 
 def _plain(shape):

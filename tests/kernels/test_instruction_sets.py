@@ -17,9 +17,10 @@ from strop.ir.feeds import bind_shapes
 from strop.ir.types import Quantization
 from strop.ops.spatial import Window
 from strop.runtime.program import Call
+from tests.campaigns import seeds
 from tests.codegen.arm import require_tools
 from tests.kernels import floats, quantized
-from tests.kernels.cases import Case, assert_same, seeds
+from tests.kernels.cases import Case, assert_same
 from tests.kernels.guarded import poisoned
 
 OLDEST_CPUS = {"neon": "cortex-a53", "neon-dotprod": "cortex-a76", "neon-i8mm": "max"}
@@ -58,10 +59,12 @@ def test_arm_kernels(seed, layer, tmp_path):
 
 
 @each_layer
-@seeds(0, 3)
+@pytest.mark.slow
+@seeds(1, 3)
 def test_the_newer_x86_targets_compile(seed, layer):
     c = Case(1000 * seed + LAYERS.index(layer))
-    assembly = compiler.generate(c.graph(layer(c)), TARGETS[("avx512-vnni", "avx512", "avx-vnni")[seed]])
+    target = ("avx512-vnni", "avx512", "avx-vnni")[(seed + LAYERS.index(layer)) % 3]
+    assembly = compiler.generate(c.graph(layer(c)), TARGETS[target])
     assert "entry" in link(assembly.module.object_code())[1]  # the linker refuses code with imports
 
 

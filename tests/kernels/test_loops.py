@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.kernels.cases import LENGTHS, Case, kernels_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import LENGTHS, Case, kernels_of
 
 TYPES = ("float32", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool", "float16")
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -70,7 +71,7 @@ def test_unrelated_symbols_broadcast_at_run_time(seed):
 
 def test_sizes_that_do_not_broadcast_are_refused():
     c = Case(3)
-    c.check(c.input([c.symbol(3, 0, 40)]) + c.input([c.symbol(4, 2, 39)]))
+    c.check(c.input([c.symbol(3, 0, 40)]) + c.input([c.symbol(4, 2, 39)]), refused=[0, 1, 2])
 
 
 @pytest.mark.parametrize("mode", MODES)

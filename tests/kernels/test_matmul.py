@@ -1,6 +1,7 @@
 import pytest
 
-from tests.kernels.cases import CHANNELS, LENGTHS, Case, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import CHANNELS, LENGTHS, Case
 
 
 @seeds(8, 128)

@@ -6,8 +6,9 @@ import pytest
 
 from strop.ir.types import Quantization, integer_range
 from strop.ops.spatial import Window
+from tests.campaigns import seeds
 from tests.kernels import quantized
-from tests.kernels.cases import CHANNELS, LENGTHS, TILINGS, Case, compare, program_of, seeds
+from tests.kernels.cases import CHANNELS, LENGTHS, TILINGS, Case, compare, program_of
 
 
 @pytest.mark.parametrize("layer", quantized.LAYERS)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.kernels.cases import LENGTHS, Case, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import LENGTHS, Case
 
 NUMBERS = ("float32", "float32", "float64", "int32", "int64", "int8", "uint8", "int16", "uint64")
 
@@ -93,7 +94,7 @@ def test_top_k(seed):
 def test_top_k_with_a_count_from_data():
     c = Case(3)
     x, count = c.input([4, c.symbol(9, 9, 9)]), c.input([], "int64", fill=lambda shape, run: [0, 9, 10][run])
-    c.check(*c.b.top_k(x, *c.b.dims(count, low=0)))
+    c.check(*c.b.top_k(x, *c.b.dims(count, low=0)), refused=[2])
 
 
 @seeds(4, 32)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from strop.ops.spatial import Sampling, Window
-from tests.kernels.cases import CHANNELS, Case, kernels_of, seeds
+from tests.campaigns import seeds
+from tests.kernels.cases import CHANNELS, Case, kernels_of
 from tests.kernels.floats import convolve, dense, depthwise, pooling, winograd
 
 
@@ -85,7 +86,8 @@ def test_images_that_are_empty_or_smaller_than_the_window(groups, symbolic):
     shape = [c.symbol(0, 1, 1), c.symbol(4, 0, 1), c.symbol(4, 5, 0)] if symbolic else [0, 4, 5]
     x, windows = c.input([*shape, 6]), [Window(3, 1, 1, 2, 2)] * 2
     y = c.b.convolve(x, c.b.constant(c.noise([3, 3, 6 // groups, 6])), windows, groups=groups)
-    c.check(y + 1, c.b.pool("add", x, windows), c.b.convolve(x, c.b.constant(c.noise([3, 3, 6, 2])), [Window(3)] * 2))
+    unpadded = c.b.convolve(x, c.b.constant(c.noise([3, 3, 6, 2])), [Window(3)] * 2)
+    c.check(y + 1, c.b.pool("add", x, windows), unpadded, refused=[1, 2] if symbolic else [])
 
 
 @seeds(2, 8)

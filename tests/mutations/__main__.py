@@ -31,5 +31,6 @@ for kind, found in sorted(failures.items()):
     seed, particulars = found[0]
     print(f"{len(found)} × {kind}; seeds {' '.join(str(seed) for seed, _ in found[:3])}")
     print(f"    {' '.join(particulars.split())} [{mutant_of(options.format, seed).note}]")
+    print(f"    to repeat it: python dev.py python -m tests.mutations {options.format} --debug {seed}")
 print(json.dumps(counts))
 sys.exit(bool(failures))

@@ -68,11 +68,11 @@ def campaign(name, seeds, share):
     return counts, failures
 
 
-def assert_survives(name, count, share):
+def assert_survives(name, seeds):
     """For a test, whose own process has threads and so cannot fork."""
-    command = [sys.executable, "-m", "tests.mutations", name, f"--count={count}", f"--native={share}"]
+    command = [sys.executable, "-m", "tests.mutations", name, f"--first={seeds.start}", f"--count={len(seeds)}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = json.loads(done.stdout.splitlines()[-1])
-    assert 0.1 < counts["refused"] / count < 0.9, "the mutations are too mild or too harsh to show much"
+    assert 0.1 < counts["refused"] / len(seeds) < 0.9, "the mutations are too mild or too harsh to show much"
     assert counts["compiled"]

@@ -8,14 +8,17 @@ import pytest
 
 pytest.importorskip("resource", reason="a campaign forks, and sets limits on its child")
 
+from tests.campaigns import seeds
 from tests.mutations.campaign import assert_survives
 
-_LONG = [pytest.param(name, 2500, marks=pytest.mark.slow) for name in ("onnx", "onnx_suite", "tflite", "circle")]
+FORMATS = ["onnx", "tflite", "caffe", "openvino", "tengine"]
+FORMATS += [pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle")]
 
 
-@pytest.mark.parametrize(("name", "count"), [("onnx", 150), ("tflite", 150), *_LONG])
-def test_mutants(name, count):
-    assert_survives(name, count, 0.05)
+@pytest.mark.parametrize("name", FORMATS)
+@seeds(200, 4000, batch=2000)
+def test_mutants(name, batch):
+    assert_survives(name, batch)
 
 
 _FAULTY_READER = """

@@ -11,16 +11,9 @@ import strop
 from strop import InputError
 from strop.ir.structure import without_dead_code
 from strop.passes import integer_forms, lower, optimize
+from tests.campaigns import seeds
 from tests.passes.helpers import apply, assert_same, feeds_for, interpret
 from tests.passes.random_graphs import FloatMaker, QuantizedMaker
-
-
-def seeds(quick, slow, batch):
-    """Batches of seeds, so that the report stays short. A failure names its seed."""
-    return [
-        pytest.param(range(first, first + batch), id=str(first), marks=[pytest.mark.slow] * (first >= quick))
-        for first in range(0, slow, batch)
-    ]
 
 
 def cases(maker_type, batch, steps):
@@ -35,7 +28,7 @@ def natively(graph, feeds):
     return list(strop.Session(graph, cache=False).run(feeds).values())
 
 
-@pytest.mark.parametrize("batch", seeds(200, 3000, 100))
+@seeds(200, 3000, batch=100)
 def test_float_graphs_keep_their_values(batch):
     for graph, feeds in cases(FloatMaker, batch, 14):
         wanted = interpret(graph, feeds)
@@ -43,7 +36,7 @@ def test_float_graphs_keep_their_values(batch):
             assert_same(interpret(apply(graph, *passes), feeds), wanted, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("batch", seeds(50, 1000, 50))
+@seeds(50, 1000, batch=50)
 def test_other_sizes_are_taken_or_refused_as_before(batch):
     for graph, _ in cases(FloatMaker, batch, 10):
         after, sizes = apply(graph, optimize, lower), random.Random(len(graph.nodes))
@@ -60,26 +53,26 @@ def test_other_sizes_are_taken_or_refused_as_before(batch):
                     assert_same(got, wanted, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("batch", seeds(200, 2000, 100))
+@seeds(200, 2000, batch=100)
 def test_an_integer_form_is_within_one_step(batch):
     for graph, feeds in cases(QuantizedMaker, batch, 1):
         assert_same(interpret(apply(graph, integer_forms), feeds), interpret(graph, feeds), steps=1)
 
 
-@pytest.mark.parametrize("batch", seeds(100, 1500, 100))
+@seeds(100, 1500, batch=100)
 def test_integer_forms_keep_every_bit(batch):
     for graph, feeds in cases(QuantizedMaker, batch, 7):
         graph = apply(graph, integer_forms)
         assert_same(interpret(apply(graph, optimize, lower), feeds), interpret(graph, feeds))
 
 
-@pytest.mark.parametrize("batch", seeds(20, 400, 20))
+@seeds(20, 400, batch=20)
 def test_native_float_graphs(batch):
     for graph, feeds in cases(FloatMaker, batch, 14):
         assert_same(natively(graph, feeds), interpret(graph, feeds), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("batch", seeds(10, 200, 10))
+@seeds(10, 200, batch=10)
 def test_native_quantized_graphs(batch):
     for graph, feeds in cases(QuantizedMaker, batch, 7):
         assert_same(natively(graph, feeds), interpret(integer_forms(graph), feeds))

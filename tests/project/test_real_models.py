@@ -10,6 +10,7 @@ import strop
 from benchmarks import cases, networks, suites
 
 FOLDER = os.environ.get("STROP_TEST_MODELS")
+ENTRIES = cases.manifest(Path(FOLDER), "") if FOLDER else {}
 
 
 def run(case, **options):
@@ -18,10 +19,21 @@ def run(case, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(cases.manifest(Path(FOLDER))) if FOLDER else [None])
+@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if "refuse" not in entry] or [None])
 def test_recorded_outputs(models, name, backend):
     case = cases.recorded(models, name)
     assert case.fault(run(case, backend=backend)) is None
+
+
+@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if "refuse" in entry] or [None])
+def test_a_model_that_needs_foreign_operators_names_them_all(models, name):
+    with pytest.raises(strop.UnsupportedError) as refusal:
+        strop.Session(models / name)
+    assert [operator for operator in ENTRIES[name]["refuse"] if operator not in str(refusal.value)] == []
+
+
+def test_every_format_is_among_them(models):
+    assert {Path(name).suffix for name in ENTRIES} >= {".onnx", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt"}
 
 
 @pytest.mark.slow

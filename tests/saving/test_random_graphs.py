@@ -5,14 +5,11 @@ import pytest
 
 import strop
 from strop.ir.types import integer_range
+from tests.campaigns import seeds
 from tests.passes.random_graphs import FloatMaker, QuantizedMaker
 from tests.saving.runtimes import check
 
 pytestmark = pytest.mark.parametrize("suffix", ["onnx", "tflite"])
-
-
-def seeds(quick, slow):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
 
 
 def arrays_for(maker, graph):
@@ -25,18 +22,24 @@ def arrays_for(maker, graph):
     return list(map(array, graph.parameters))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 200))
-def test_float_graphs(seed, suffix, tmp_path):
-    maker = FloatMaker(seed)
-    graph = maker.graph(12)
-    types = {value.dtype for node in graph.walk() for value in node.outputs}
-    try:
-        check(graph, arrays_for(maker, graph), tmp_path / f"model.{suffix}", 4e-3 if np.dtype("f2") in types else 2e-4)
-    except strop.UnsupportedError as error:
-        assert "runs in Python" in str(error) or (suffix == "tflite" and "with float64" in str(error))
+@seeds(10, 200, batch=10)
+def test_float_graphs(batch, suffix, tmp_path):
+    saved = 0
+    for seed in batch:
+        print(f"seed {seed}")
+        maker = FloatMaker(seed)
+        graph = maker.graph(12)
+        types = {value.dtype for node in graph.walk() for value in node.outputs}
+        tolerance = 4e-3 if np.dtype("f2") in types else 2e-4
+        try:
+            check(graph, arrays_for(maker, graph), tmp_path / f"{seed}.{suffix}", tolerance)
+            saved += 1
+        except strop.UnsupportedError as error:
+            assert "runs in Python" in str(error) or (suffix == "tflite" and "with float64" in str(error))
+    assert saved, "every graph was refused"
 
 
-@pytest.mark.parametrize("seed", seeds(4, 200))
+@seeds(8, 200)
 def test_quantized_graphs(seed, suffix, tmp_path):
     """Runtimes round in their own ways, and a step in one layer can be several in the next, so graphs are short."""
     maker = QuantizedMaker(seed)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import strop
 from strop.formats import custom, read
 from strop.formats.files import ModelFile
+from tests.campaigns import seeds
 from tests.tflite.cases.control import accumulator, function
 from tests.tflite.models import Graph, Tensor, const, fed, op, packed, state, table, tables, written
 from tests.tflite.oracle import floats, run, run_litert, x
@@ -178,20 +179,18 @@ def test_a_subgraph_cannot_call_itself():
         strop.load(written(op("IF", flag, flag, thenSubgraphIndex=0, elseSubgraphIndex=0)))
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(30, marks=pytest.mark.slow)])
-def test_a_damaged_file_loads_or_gets_a_clear_error(rounds):
-    random, refused = np.random.default_rng(rounds), 0
+@seeds(1, 30)
+def test_a_damaged_file_loads_or_gets_a_clear_error(seed):
+    random, refused = np.random.default_rng(seed), 0
     for case in CASES:
-        whole = written(case.model)
-        for _ in range(rounds):
-            data = bytearray(whole)
-            for place in random.integers(2, len(data) // 4, 3):
-                data[4 * place] = random.integers(12)  # most numbers are words with one low byte
-            try:
-                strop.load(bytes(data[: random.choice([len(data), random.integers(8, len(data))], p=[0.9, 0.1])]))
-            except strop.StropError:
-                refused += 1
-    assert refused > len(CASES) * rounds // 4
+        data = bytearray(written(case.model))
+        for place in random.integers(2, len(data) // 4, 3):
+            data[4 * place] = random.integers(12)  # most numbers are words with one low byte
+        try:
+            strop.load(bytes(data[: random.choice([len(data), random.integers(8, len(data))], p=[0.9, 0.1])]))
+        except strop.StropError:
+            refused += 1
+    assert refused > len(CASES) // 4
 
 
 def test_reading_leaves_most_of_the_schema_unimported(tmp_path):
