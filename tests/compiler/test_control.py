@@ -205,6 +205,18 @@ def test_bad_data_names_the_node_and_leaves_the_state(b, name, backend):
             assert session([1, 2, 3, 4], [1, 2, 1])[0] == (runs := runs + 1)
 
 
+@pytest.mark.parametrize("name", ["gather", "gather_elements", "gather_nd", "gather_in_a_sum", "scatter", "in_a_loop"])
+def test_a_bad_index_is_named_with_its_bound_and_its_input(b, name, backend):
+    x, ids = b.input("x", ["m"], "int64"), b.input("token {ids}", ["n"], "int64")
+    computed = ids if name == "in_a_loop" else b.cast(b.cast(ids, "int32"), "int64") * 2 - ids
+    session = strop.Session(finished(b, FAILURES[name][0](b, x, computed)), backend=backend, threads=2)
+    for size, place, bad in [(1, 0, 7), (37, 5, -8), (37, 36, 70), (100_003, 77_777, 2**30)]:
+        indices = np.zeros(size, np.int64)
+        indices[place] = bad
+        with pytest.raises(InputError, match=rf"range: {bad}, for an axis of size 7\. .* from 'token {{ids}}'$"):
+            session(np.arange(7), indices)
+
+
 def test_what_is_not_taken_cannot_fail(b):
     x, divisor = b.input("x", ["n"], "int32"), b.input("divisor", [], "int32")
     (y,) = b.branch(divisor > 0, lambda: [b.reshape(x / divisor, [2, 3])[0]], lambda: [x])

@@ -1,4 +1,4 @@
-"""Ctrl-C, and other signals, during a loop that never ends."""
+"""Ctrl-C, and other signals, during a run that would take very long."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ import strop
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.ops.foreign import PYTHON_FUNCTIONS
-from tests.session.models import counter
+from tests.session.models import WEIGHTS, counter
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there, os.kill ends the process")
 FOREVER, ONCE = np.array(2**31 - 1), np.array(1)
@@ -57,6 +57,24 @@ def test_ctrl_c_stops_a_loop_with_no_kernel(monkeypatch, calls_python):
         press_ctrl_c()
         session(FOREVER, 5)
     assert session(2, 5) == 5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("layer", [lambda b, x: b.tanh(x @ WEIGHTS), lambda b, x: b.cumulate("add", x, 0)])
+def test_ctrl_c_stops_a_run_between_two_kernels(layer, threads):
+    b = GraphBuilder()
+    x = b.input("x", ["n", 64])
+    for _ in range(200):
+        x = layer(b, x)
+    b.variable("runs", b.tensor(0))
+    b.assign("runs", b.read("runs") + 1)
+    b.output("runs", b.read("runs"))
+    b.output("y", x)
+    session, large = strop.Session(b.graph(), threads=threads), np.zeros([300_000, 64], np.float32)
+    with pytest.raises(KeyboardInterrupt):
+        press_ctrl_c()
+        session(large)
+    assert session(WEIGHTS)[0] == 1  # the run that was stopped has not counted
 
 
 def test_the_run_goes_on_until_a_user_s_handler_raises(backend):

@@ -18,7 +18,7 @@ from strop.compiler.pool import add_pool
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.types import BOOL, F64, I32, I64, U8, U32, Array, DType
-from strop.runtime.pool import Shared
+from strop.runtime.pool import PoolWord
 from strop.runtime.program import ALIGNMENT, Call, Status
 
 
@@ -137,7 +137,7 @@ def _prepare(f: _Wrapper) -> Function:
     if f.target.machine.threaded:
         threads = f.either(
             f.number("pool").differs(0),
-            lambda: f.aligned("pool", POOL_ALIGNMENT).cast(I64)[Shared.THREADS].maximum(1),
+            lambda: f.aligned("pool", POOL_ALIGNMENT).cast(I64)[PoolWord.THREADS].maximum(1),
             lambda: f.index(1),
         )
     words[Call.THREADS] = threads

@@ -15,7 +15,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import DType, show_shape
-from strop.runtime.pool import LINE, PATIENCE, Seat, Shared
+from strop.runtime.pool import LINE, PATIENCE, PoolWord, WorkerWord
 
 MARK = "Written by strop export"
 
@@ -112,7 +112,7 @@ def c_holes(assembly: Assembly, name: str) -> dict[str, object]:
         **counts,
         **{f"ROOM_FOR_{key}": max(count, 1) for key, count in counts.items()},
         **{code.name: code.value for code in Code},
-        **{f"POOL_{word.name}": word.value for word in Shared},
+        **{f"POOL_{word.name}": word.value for word in PoolWord},
         **_example_tables(assembly),
         "MAX_RANK": most_axes(assembly),
         "STATE_BYTES": assembly.state_bytes,
@@ -122,7 +122,7 @@ def c_holes(assembly: Assembly, name: str) -> dict[str, object]:
         "POOL_ALIGNMENT": POOL_ALIGNMENT,
         "SEED_MASK": SEED_MASK,
         "POOL_LINE": LINE,
-        "SEAT_LOCK": Seat.LOCK.value,
+        "SEAT_LOCK": WorkerWord.LOCK.value,
         "PATIENCE_MICROSECONDS": round(PATIENCE * 1e6),
     }
 

@@ -12,7 +12,7 @@ from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_
 from strop.errors import UnsupportedError
 from strop.runtime.system import allowed_cores
 from strop.session import Session
-from strop.session.insides import runner_of
+from strop.session.internal import runner_of
 from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 if TYPE_CHECKING:

@@ -151,6 +151,13 @@ class Pointer:
             return
         self.base.f.statement(f"store atomic {value.typed}, {self.address.typed} release, align {self.dtype.itemsize}")
 
+    def replace_atomic(self, expected: int, value: Vec) -> Vec:
+        """Stores `value` if the memory holds `expected`, and gives whether it did."""
+        f, type_ = self.base.f, type_text(self.dtype)
+        pair = f.fresh()
+        f.statement(f"{pair} = cmpxchg {self.address.typed}, {type_} {expected}, {value.typed} seq_cst seq_cst")
+        return f.emit(f"extractvalue {{{type_}, i1}} {pair}, 1", BOOL)
+
     def update_atomic(self, operation: str, value: Vec | Dim) -> Vec:
         """LLVM's `atomicrmw` ("add", "xchg" and so on); gives the old value."""
         value = self.base.f.alike(self.base.f.constant(0, self.dtype), value)[1]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from strop.codegen.blocks import Variable
 from strop.codegen.memory import Pointer
 from strop.codegen.vectors import ADDRESS
-from strop.compiler.callbacks import call_python, let_signals_in
+from strop.compiler.callbacks import call_python
 from strop.compiler.frame import Frame
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
@@ -19,6 +19,8 @@ from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback
 from strop.ops.sizes import Bind
 from strop.runtime.program import ALIGNMENT, Failure, PythonCall
+
+_POLL_MASK = 7  # a loop polls on every eighth trip, since the clock is slower than a short trip
 
 RunRegion: TypeAlias = Callable[
     [Frame, Graph, Sequence[Buffer], Sequence[Buffer | None], Dim], tuple[list[Buffer], Dim]
@@ -127,7 +129,8 @@ class Repeat(Site):
             f.assembly.loops += 1
             results, end = run_region(f, op.body, sources, [self.go, *given], f.bind(top.value, 0) if growing else tail)
             f.assembly.loops -= 1
-            let_signals_in(f, count.value)
+            with f.when((count.value & _POLL_MASK).equals(_POLL_MASK)):
+                f.poll_signals()
             f.stop_if_failed()
             for x in spare:
                 now[x].value, spare[x].value = spare[x].value, now[x].value
@@ -194,7 +197,7 @@ class PythonSite(Site):
             PythonCall(node.source, op.function, op.attributes_json, tuple(x.type for x in node.inputs), op.types)
         )
         words[0] = len(calls) - 1
-        call_python(f, words.address)
+        call_python(f, f.words, f.parameters[1], words.address)
         f.stop_if_failed()
         wrong = Failure(node.source, f"{op.function} gave a size of {{}} where its shape rule gave {{}}")
         for value, buffer in zip(node.outputs, self.outputs, strict=True):

@@ -30,7 +30,7 @@ def _steps(assembly: Assembly, mode: Vec) -> Frame:
         f.addresses[buffer := buffer_for(value)] = pointer
         return buffer
 
-    f.words[Call.ALONE_SINCE] = 0
+    f.words[Call.POLL_START] = 0
     outputs_at = Call.TENSORS + len(graph.parameters)
     word = outputs_at + len(graph.results)
     f.values.update({symbol: f.words[word + i] for i, symbol in enumerate(assembly.sizes)})

@@ -10,24 +10,29 @@ from strop.codegen.memory import Pointer
 from strop.codegen.target import Target
 from strop.codegen.vectors import ADDRESS, Vec
 from strop.compiler.assembly import Assembly
+from strop.compiler.callbacks import poll_function
 from strop.compiler.launches import Launch
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
 from strop.ir.graph import Guard
-from strop.ir.types import F64, I64, U8
+from strop.ir.types import F64, I64, U8, DType
 from strop.kernels.kernel import Buffer, Given
 from strop.runtime.program import MOST_DETAILS, Call, Failure, Status
 
 _MOST_COMPARED = 8
+_LITTLE_TRAFFIC = 1 << 16  # bytes
 _SHORT = 16  # such axes are within the margin below
 _MOST_ELEMENTS = 1 << 46  # beyond any memory, and far from where sizes would wrap around
 
 
-def _launch_function(target: Target) -> Function:
+def _launch_function(target: Target, mode: DType, poll: str | None) -> Function:
     """Skips the kernel once the run has failed or was cancelled, which spares the caller a check at every step."""
-    f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64, I64])
-    words, kernel, arguments, tasks, chunks, number = f.parameters
+    f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64, I64, mode])
+    words, kernel, arguments, tasks, chunks, number, callers_mode = f.parameters
     call = Pointer(words, I64)
+    if poll:
+        with f.when(chunks > 0):  # only a kernel that is worth sharing is worth a look at the clock
+            f.perform(poll, words, callers_mode)
     with f.when((call + Call.STATUS).load_atomic().differs(0) | (tasks <= 0)):
         f.leave()
     timed = call[Call.TICKS].differs(0)
@@ -72,7 +77,9 @@ class Frame(Function):
         self.threads = assembly.threads = self.bind(self.words[Call.THREADS], 1, 1 << 16)
         self.addresses: dict[Buffer, Pointer] = {}
         self._weights = Pointer(self.pointers[Call.WEIGHTS], U8)
-        self._launch = assembly.module.add(_launch_function(self.target), "launch")
+        exported = bool(self.target.machine.triple)  # a library has no Python to call
+        self._poll = None if exported else assembly.module.add(poll_function(self.target, mode.dtype), "poll")
+        self._launch = assembly.module.add(_launch_function(self.target, mode.dtype, self._poll), "launch")
         self._arguments, self._most_arguments = Pointer(Vec(self, "%arguments", ADDRESS, 1, 0), I64), 1
 
     def address(self, buffer: Buffer) -> Pointer:
@@ -102,8 +109,15 @@ class Frame(Function):
                     words.cast(ADDRESS)[i] = (self.arena + scratch).address
                 case Given.SCRATCH_STRIDE:
                     words[i] = launch.scratch_bytes
+        if launch.cycles == 0 and not dims.at_least(_LITTLE_TRAFFIC, self.assembly.steps[launch.number].traffic):
+            self.poll_signals()  # a kernel that cannot be shared has no chunks, however long it takes
+        call, mode = self.parameters
         kernel = self.address_of(launch.function)
-        self.perform(self._launch, self.words.address, kernel, words.address, launch.tasks, chunks, launch.number)
+        self.perform(self._launch, call, kernel, words.address, launch.tasks, chunks, launch.number, mode)
+
+    def poll_signals(self) -> None:
+        if self._poll:
+            self.perform(self._poll, *self.parameters)
 
     def move(self, to: Pointer, source: Pointer, size: Dim) -> None:
         if size != 0:

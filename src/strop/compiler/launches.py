@@ -10,7 +10,7 @@ from strop.compiler.assembly import Assembly
 from strop.compiler.chaining import Attention, Chain, Chainer, Joint, Tiled
 from strop.compiler.fusion import ANCHORS, Group, is_product, operands
 from strop.compiler.places import Place, Places
-from strop.compiler.reading import Reader
+from strop.compiler.reading import Reader, bad_index
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ir.graph import Value
@@ -270,7 +270,7 @@ def _emit(reader: Reader, group: Group, k: Kernel, sink: Sink) -> str:
         case Suppress():
             sequential.suppress(k, inputs[0], inputs[1], inputs[2], inputs[3], sink)
         case ScatterND():
-            sequential.scatter(k, op, inputs[1], inputs[2], sink, group.node.source)
+            sequential.scatter(k, op, inputs[1], inputs[2], sink, bad_index(group.node))
         case IntoTiles():
             winograd.into_tiles(k, op, inputs[0], sink)
         case FromTiles():

@@ -12,7 +12,7 @@ from strop.codegen.target import Target
 from strop.codegen.vectors import ADDRESS
 from strop.ir.dims import Dim
 from strop.ir.types import I32, I64
-from strop.runtime.pool import LINE, Seat, Shared
+from strop.runtime.pool import LINE, PoolWord, WorkerWord
 
 
 def pool_module(target: Target) -> Module:
@@ -32,16 +32,16 @@ def add_pool(module: Module, target: Target, prefix: str = "") -> None:
 
 def _open(f: Function) -> tuple[Pointer, Dim]:
     pool = Pointer(f.parameters[0], I64)
-    return pool, f.bind(pool[Shared.THREADS], 1)
+    return pool, f.bind(pool[PoolWord.THREADS], 1)
 
 
-def _seat(pool: Pointer, thread: Dim) -> Pointer:
-    return pool + Shared.SEATS + thread * LINE
+def _worker_words(pool: Pointer, thread: Dim) -> Pointer:
+    return pool + PoolWord.SEATS + thread * LINE
 
 
-def _wake(f: Function, pool: Pointer, seat: Pointer) -> None:
-    with f.when((seat + Seat.ASLEEP).update_atomic("xchg", 0).differs(0)):
-        f.perform(pool.cast(ADDRESS)[Shared.RELEASE], seat.cast(ADDRESS)[Seat.LOCK])
+def _wake(f: Function, pool: Pointer, worker: Pointer) -> None:
+    with f.when((worker + WorkerWord.ASLEEP).update_atomic("xchg", 0).differs(0)):
+        f.perform(pool.cast(ADDRESS)[PoolWord.RELEASE], worker.cast(ADDRESS)[WorkerWord.LOCK])
 
 
 def _work(target: Target) -> Function:
@@ -50,38 +50,44 @@ def _work(target: Target) -> Function:
     (pool, threads), me = _open(f), f.bind(f.parameters[1], 0)
     for turn in f.range(threads):
         owner = f.bind((f.index(me + turn) < threads).select(f.index(me + turn), me + turn - threads), 0)
-        seat = _seat(pool, owner)
-        with f.as_long_as(lambda seat=seat: (seat + Seat.UNCLAIMED).load_atomic() > 0):  # type: ignore[misc]
-            left = (seat + Seat.UNCLAIMED).update_atomic("add", -1)
+        worker = _worker_words(pool, owner)
+        with f.as_long_as(lambda worker=worker: (worker + WorkerWord.UNCLAIMED).load_atomic() > 0):  # type: ignore[misc]
+            left = (worker + WorkerWord.UNCLAIMED).update_atomic("add", -1)
             with f.when(left > 0):
-                tasks, chunks = f.bind(seat[Seat.TASKS], 0), f.bind(seat[Seat.CHUNKS], 1)
+                tasks, chunks = f.bind(worker[WorkerWord.TASKS], 0), f.bind(worker[WorkerWord.CHUNKS], 1)
                 chunk = f.bind(f.index((owner + 1) * chunks) - left, 0)
                 begin, end = (f.index(tasks * i // (threads * chunks)) for i in (chunk, chunk + 1))
                 with f.when(begin < end):
-                    f.perform(seat.cast(ADDRESS)[Seat.KERNEL], seat.cast(ADDRESS)[Seat.ARGUMENTS], begin, end, me)
-                (seat + Seat.UNFINISHED).update_atomic("add", -1)
+                    f.perform(
+                        worker.cast(ADDRESS)[WorkerWord.KERNEL],
+                        worker.cast(ADDRESS)[WorkerWord.ARGUMENTS],
+                        begin,
+                        end,
+                        me,
+                    )
+                (worker + WorkerWord.UNFINISHED).update_atomic("add", -1)
     return f
 
 
 def _parallel(target: Target, work: str) -> Function:
     f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64])
     (pool, threads), (_, kernel, arguments, tasks, chunks) = _open(f), f.parameters
-    with f.when((pool + Shared.BUSY).update_atomic("xchg", 1).differs(0)):  # another call has the threads
+    with f.when((pool + PoolWord.BUSY).update_atomic("xchg", 1).differs(0)):  # another call has the threads
         f.perform(kernel, arguments, 0, tasks, 0)
         f.leave()
     for i in f.range(threads):
-        seat = _seat(pool, threads - 1 - i)
-        seat.cast(ADDRESS)[Seat.KERNEL], seat.cast(ADDRESS)[Seat.ARGUMENTS] = kernel, arguments
-        seat[Seat.TASKS], seat[Seat.CHUNKS], seat[Seat.UNFINISHED] = tasks, chunks, chunks
-        (seat + Seat.UNCLAIMED).store_atomic(chunks)
-        with f.when((seat + Seat.ASLEEP).load_atomic().differs(0)):
-            _wake(f, pool, seat)
+        worker = _worker_words(pool, threads - 1 - i)
+        worker.cast(ADDRESS)[WorkerWord.KERNEL], worker.cast(ADDRESS)[WorkerWord.ARGUMENTS] = kernel, arguments
+        worker[WorkerWord.TASKS], worker[WorkerWord.CHUNKS], worker[WorkerWord.UNFINISHED] = tasks, chunks, chunks
+        (worker + WorkerWord.UNCLAIMED).store_atomic(chunks)
+        with f.when((worker + WorkerWord.ASLEEP).load_atomic().differs(0)):
+            _wake(f, pool, worker)
     f.perform(work, pool.address, 0)
     for i in f.range(threads):
-        unfinished = _seat(pool, i) + Seat.UNFINISHED
+        unfinished = _worker_words(pool, i) + WorkerWord.UNFINISHED
         with f.as_long_as(lambda unfinished=unfinished: unfinished.load_atomic() > 0):  # type: ignore[misc]
             target.machine.pause(f)
-    (pool + Shared.BUSY).store_atomic(0)
+    (pool + PoolWord.BUSY).store_atomic(0)
     return f
 
 
@@ -89,18 +95,21 @@ def _serve(target: Target, work: str) -> Function:
     """A worker's life: work, spin for a bounded time in case more comes, sleep."""
     f = Function(target, [ADDRESS, I64])
     pool, _ = _open(f)
-    seat, mode = _seat(pool, f.bind(f.parameters[1], 0)), target.machine.flush_denormals(f)
+    worker, mode = _worker_words(pool, f.bind(f.parameters[1], 0)), target.machine.flush_denormals(f)
     since = f.variable(f.ticks())
-    with f.as_long_as(lambda: (pool + Shared.STOP).load_atomic().equals(0)):
+    with f.as_long_as(lambda: (pool + PoolWord.STOP).load_atomic().equals(0)):
         target.machine.pause(f)
-        with f.when((seat + Seat.UNCLAIMED).load_atomic() > 0):
+        with f.when((worker + WorkerWord.UNCLAIMED).load_atomic() > 0):
             f.perform(work, pool.address, f.parameters[1])
             since.value = f.ticks()
-        with f.when(f.ticks() - since.value > pool[Shared.PATIENCE]):
-            (seat + Seat.ASLEEP).update_atomic("xchg", 1)
-            with f.when((pool + Shared.STOP).load_atomic().equals(0)):
+        with f.when(f.ticks() - since.value > pool[PoolWord.PATIENCE]):
+            (worker + WorkerWord.ASLEEP).update_atomic("xchg", 1)
+            with f.when((pool + PoolWord.STOP).load_atomic().equals(0)):
                 f.call(
-                    pool.cast(ADDRESS)[Shared.ACQUIRE], seat.cast(ADDRESS)[Seat.LOCK], f.constant(1, I32), result=I32
+                    pool.cast(ADDRESS)[PoolWord.ACQUIRE],
+                    worker.cast(ADDRESS)[WorkerWord.LOCK],
+                    f.constant(1, I32),
+                    result=I32,
                 )
             since.value = f.ticks()
     target.machine.restore_mode(f, mode)
@@ -110,7 +119,7 @@ def _serve(target: Target, work: str) -> Function:
 def _stop(target: Target) -> Function:
     f = Function(target, [ADDRESS])
     pool, threads = _open(f)
-    (pool + Shared.STOP).update_atomic("xchg", 1)
+    (pool + PoolWord.STOP).update_atomic("xchg", 1)
     for i in f.range(threads):
-        _wake(f, pool, _seat(pool, i))
+        _wake(f, pool, _worker_words(pool, i))
     return f

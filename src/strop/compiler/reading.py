@@ -30,17 +30,23 @@ from strop.kernels.elements import (
 )
 from strop.kernels.kernel import Buffer
 from strop.kernels.matmul import broadcast_index
-from strop.ops.base import Op, replaced
+from strop.ops.base import Op, literal, replaced
 from strop.ops.elementwise import Cast
-from strop.ops.indexing import Gather, GatherElements, GatherND
+from strop.ops.indexing import BAD_INDEX, Gather, GatherElements, GatherND, origin_of_indices
 from strop.ops.movement import Expand, Pad, PadMode, Reshape, Slice, Transpose
 from strop.ops.quantized import Reinterpret
 from strop.ops.sizes import Dims, Iota
+from strop.runtime.program import Failure
 
 
 def held_as(dtype: DType) -> DType:
     """Generated code holds a Python object as its index in a table."""
     return I64 if dtype == OBJECT else dtype
+
+
+def bad_index(node: Node) -> Failure:
+    """The failure of a gather or a scatter whose index is out of range."""
+    return Failure(node.source, BAD_INDEX + literal(origin_of_indices(node)))
 
 
 def _folded_back(i: Dim, size: Dim, mode: PadMode) -> Dim:
@@ -191,7 +197,7 @@ class Reader:
             ):
                 position = Apply(I64, Cast(I64), (position,), node.source)
             else:
-                position = Checked(I64, position, x.shape[axis], node.source)
+                position = Checked(I64, position, x.shape[axis], bad_index(node))
             body = Lookup(body.dtype, symbol, position, body)
         return body
 

@@ -17,6 +17,7 @@ from strop.kernels.kernel import Buffer
 from strop.ops.base import Op
 from strop.ops.elementwise import Map
 from strop.ops.quantized import Dequantize, Quantize, Steps
+from strop.runtime.program import Failure
 
 
 class Index(Symbol):
@@ -92,7 +93,7 @@ class Checked(Element):
 
     index: Element
     size: Dim
-    source: str
+    failure: Failure  # its details are the index and the size
 
     @property
     def parts(self) -> tuple[Element, ...]:

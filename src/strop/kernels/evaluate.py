@@ -27,7 +27,6 @@ from strop.kernels.elements import (
 from strop.kernels.kernel import Kernel
 from strop.ops.base import literal
 from strop.ops.elementwise import ZERO_DIVISOR, Bitcast, Cast, Map, Require, Where
-from strop.ops.indexing import BAD_INDEX
 from strop.ops.quantized import Dequantize, Quantize, Steps
 from strop.runtime.program import Failure
 
@@ -90,7 +89,7 @@ def _emit(k: Kernel, element: Element, at: At, result: Vec | None, mask: Vec | N
             if index.is_signed:
                 wide = (wide < 0).select(wide + element.size, wide)
             outside = wide.bitcast(U64) >= element.size
-            k.fail_if(outside, Failure(element.source, BAD_INDEX))
+            k.fail_if(outside, element.failure, [index.to(I64), k.index(element.size)])
             return outside.select(0, wide)
         case Lookup():
             position = evaluate(k, element.position, at, result, mask)

@@ -17,7 +17,7 @@ from strop.codegen.vectors import ADDRESS, Vec
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
 from strop.ir.types import I64, U8, Array, DType
-from strop.runtime.program import ALIGNMENT, Failure
+from strop.runtime.program import ALIGNMENT, Call, Failure
 
 NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
 
@@ -49,6 +49,10 @@ class Upcoming:
 
     address: Variable
     size: int  # in bytes, typically
+
+
+def _in_a_chosen_lane(value: Vec, chosen: Vec) -> Vec:
+    return chosen.select(value, 0).fold(lambda a, b: a.differs(0).select(a, b))
 
 
 class Kernel(Function):
@@ -97,12 +101,20 @@ class Kernel(Function):
         self.scratch_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
         return Pointer(start.address, dtype)
 
-    def fail_if(self, wrong: Vec, failure: Failure) -> None:
-        """Makes the run fail. The kernel goes on, so it must still stay inside its buffers."""
+    def fail_if(self, wrong: Vec, failure: Failure, details: Sequence[Vec] = ()) -> None:
+        """Makes the run fail. The kernel goes on, so it must still stay inside its buffers.
+
+        `details` are the int64 numbers for the message, of which those in one of the `wrong` lanes are reported.
+        """
         with self.when(self.any(wrong)):
             status = Pointer(self.argument(Given.STATUS, ADDRESS), I64)
             with self.when(status.load_atomic().equals(0)):  # the first failure is the cause
-                status.store_atomic(self.argument(failure))
+                if not details or self.target.machine.triple:  # an exported library's messages have no numbers
+                    status.store_atomic(self.argument(failure))
+                    return
+                with self.when(status.replace_atomic(0, self.argument(failure))):
+                    for i, detail in enumerate(details):
+                        status[Call.DETAILS - Call.STATUS + i] = _in_a_chosen_lane(detail, wrong)
 
     def runs(self, shape: Sequence[Dim], cycles: Dim) -> Iterator[tuple[Shape, Dim, Dim]]:
         """Makes each index of `shape` a task, and walks this thread's share as runs along the last axis.

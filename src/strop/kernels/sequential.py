@@ -16,6 +16,7 @@ from strop.ops.base import replaced
 from strop.ops.indexing import ScatterND
 from strop.ops.ordering import TopK
 from strop.ops.reduction import ArgReduce, Cumulate, identity
+from strop.runtime.program import Failure
 
 
 def _lines(
@@ -149,7 +150,7 @@ def suppress(k: Kernel, boxes: Operand, candidates: Operand, threshold: Operand,
             write(k, store, at, keep.value)
 
 
-def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: Sink, source: str) -> None:
+def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: Sink, bad_index: Failure) -> None:
     """The sink already holds the data. One thread does it all, since places may repeat."""
     count = dims.typical(indices.shape[-1]) if indices.shape[-1] != 0 else 0
     outer, coordinates = Axes.apart(indices.shape[:-1]), [Index(size) for size in sink.shape[:count]]
@@ -160,7 +161,7 @@ def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: 
     inner = Axes.merged(sink.shape[count:], elements)
     update, store = elements(inner.index)
     *middle, last = inner.loops or [Loop.over(1)]
-    checked = [Checked(I64, indices.element((*outer.index, i)), sink.shape[i], source) for i in range(count)]
+    checked = [Checked(I64, indices.element((*outer.index, i)), sink.shape[i], bad_index) for i in range(count)]
     for index in k.grid(outer.sizes):
         at = binding(outer.loops, index)
         at |= {

@@ -7,17 +7,35 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir.dims import Dim, positive
+from strop.ir.graph import Node
 from strop.ir.types import I64, Array, TensorType
 from strop.ops.base import INTEGER, Op, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
 
-BAD_INDEX = "an index is out of range"
+BAD_INDEX = "an index is out of range: {}, for an axis of size {}"
+_MOST_TRACED = 200  # values, so that a deep graph of gathers takes linear time
 Combine = Literal["add", "mul", "min", "max"]
 
 
+class BadIndex(InputError):
+    """An index from data lies outside its axis."""
+
+
+def origin_of_indices(node: Node) -> str:
+    """The end of the message for a bad index, which names the inputs that the node's indices are computed from."""
+    traced = [node.inputs[1]]
+    seen = set(traced)
+    for value in traced:
+        if len(traced) < _MOST_TRACED:
+            traced += [x for x in dict.fromkeys(value.operands) if x not in seen]
+            seen.update(value.operands)
+    names = [repr(x.name) for x in traced if x.node is None and x.data is None and x.name]
+    return f". The indices come from {', '.join(names)}" if names else ""
+
+
 def _checked(indices: Array, size: int) -> Array:
-    if ((indices < -size) | (indices >= size)).any():
-        raise InputError(BAD_INDEX)
+    if (outside := (indices < -size) | (indices >= size)).any():
+        raise BadIndex(BAD_INDEX.format(indices[outside].flat[0], size))
     return indices.astype(I64)
 
 

@@ -14,6 +14,7 @@ from strop.ir.types import OBJECT, Array, TensorType, working_type
 from strop.ops.base import Op, Rules
 from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback
+from strop.ops.indexing import BadIndex, origin_of_indices
 from strop.ops.sizes import Bind
 
 
@@ -102,6 +103,8 @@ class Interpreter:
             known = {symbol: size for symbol, size in self.sizes.items() if symbol not in op.binds}
             try:
                 results = compute(op.substituted(known), inputs, [value.type for value in node.outputs])
+            except BadIndex as error:
+                raise InputError(f"{node.source}: {error}{origin_of_indices(node)}") from None
             except InputError as error:
                 raise InputError(f"{node.source}: {error}") from None
             except ValueError:  # NumPy refuses the largest shapes before it tries to allocate

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Real
 
 from strop.errors import InputError, StropError
+from strop.runtime.threads import native_lock, start_thread
 
 _POLL = 0.005  # seconds
 
@@ -15,7 +17,7 @@ _POLL = 0.005  # seconds
 class Cancel:
     def __init__(self) -> None:
         self.reason = ""
-        self._lock = threading.Lock()
+        self._lock = native_lock()
         self._interrupt: Callable[[], None] | None = None
 
     def request(self, reason: str) -> None:
@@ -45,6 +47,7 @@ class Cancel:
         """As `with lock`, except that a request ends the wait."""
         while not lock.acquire(timeout=_POLL):
             self.check()
+            time.sleep(_POLL / 100)  # the holder may be a green thread, which this lets run
         try:
             yield
         finally:
@@ -58,9 +61,12 @@ class Cancel:
         if not (isinstance(seconds, int | float | Real) and seconds >= 0):
             raise InputError(f"timeout must be a number of seconds that is not negative, got {seconds!r}")
         reason = f"the run was stopped after its timeout of {seconds:g} s"
-        timer = threading.Timer(min(float(seconds), threading.TIMEOUT_MAX), self.request, [reason])
-        timer.start()
-        try:
+        limit, running = min(float(seconds), threading.TIMEOUT_MAX), native_lock()
+
+        def timer() -> None:
+            if not running.acquire(timeout=limit):
+                self.request(reason)
+
+        with running:
+            start_thread(timer, "strop-timeout")
             yield
-        finally:
-            timer.cancel()

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
-import threading
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
 from typing import ClassVar
 
 from strop.ir.types import I64, Array
-from strop.runtime.forks import Renewed
 from strop.runtime.memory import address_of, aligned
 from strop.runtime.program import Program
 from strop.runtime.system import Executable, at_fork
+from strop.runtime.threads import ForkSafeLock, start_thread
 
 LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
 PATIENCE = 0.0005  # seconds that a worker spins before it sleeps
 
 
-class Shared(IntEnum):
+class PoolWord(IntEnum):
     """The pool's words."""
 
     THREADS = 0
@@ -33,7 +34,9 @@ class Shared(IntEnum):
     SEATS = 2 * LINE  # a line for each thread; the caller has the first
 
 
-class Seat(IntEnum):
+class WorkerWord(IntEnum):
+    """The words in one thread's line."""
+
     UNCLAIMED = 0
     UNFINISHED = 1
     KERNEL = 2
@@ -63,10 +66,10 @@ class Pool:
     def __init__(self, threads: int, program: Program) -> None:
         self._code, self._threads = Executable(program.pool_image), threads
         self._functions = {name: self._code.address + offset for name, offset in program.pool_functions.items()}
-        self._words = aligned(8 * (Shared.SEATS + threads * LINE)).view(I64)
+        self._words = aligned(8 * (PoolWord.SEATS + threads * LINE)).view(I64)
         self.address, self.parallel = address_of(self._words), self._functions["parallel"]
         self.started = False
-        self._starting = Renewed()
+        self._starting = ForkSafeLock()
 
     def tick_rate(self, seconds: float) -> float:
         """How fast the generated code's clock runs, measured over this long."""
@@ -85,24 +88,23 @@ class Pool:
     def _start(self) -> None:
         words = self._words
         words[:] = 0
-        words[Shared.THREADS], words[Shared.PATIENCE] = self._threads, PATIENCE * self.tick_rate(1e-4)
-        words[Shared.ACQUIRE], words[Shared.RELEASE] = (
+        words[PoolWord.THREADS], words[PoolWord.PATIENCE] = self._threads, PATIENCE * self.tick_rate(1e-4)
+        words[PoolWord.ACQUIRE], words[PoolWord.RELEASE] = (
             ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_acquire, _release)
         )
         locks = [_new_lock() for _ in range(self._threads)]
         for lock in locks:
             _acquire(lock, 1)
-        words[Shared.SEATS + Seat.LOCK :: LINE] = locks
+        words[PoolWord.SEATS + WorkerWord.LOCK :: LINE] = locks
         serve = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_int64)(self._functions["serve"])
-        workers: list[threading.Thread] = []
-        weakref.finalize(self, _stop, os.getpid(), self._code, self._functions["stop"], words, workers, locks)
+        joins: list[Callable[[], object]] = []
+        weakref.finalize(self, _stop, os.getpid(), self._code, self._functions["stop"], words, joins, locks)
         self.started = True  # even if the rest fails: the others do the chunks of a worker that is missing
         try:
             for i in range(1, self._threads):
-                workers.append(threading.Thread(target=serve, args=(self.address, i), name=f"strop-{i}", daemon=True))
-                workers[-1].start()
+                joins.append(start_thread(functools.partial(serve, self.address, i), f"strop-{i}"))
         except RuntimeError as error:
-            warnings.warn(f"strop runs on {len(workers)} of {self._threads} threads: {error}", stacklevel=1)
+            warnings.warn(f"strop runs on {len(joins) + 1} of {self._threads} threads: {error}", stacklevel=1)
 
     @classmethod
     def _forget_threads(cls) -> None:
@@ -112,13 +114,13 @@ class Pool:
 
 
 def _stop(
-    owner: int, code: Executable, stop: int, words: Array, workers: list[threading.Thread], locks: list[int]
+    owner: int, code: Executable, stop: int, words: Array, joins: list[Callable[[], object]], locks: list[int]
 ) -> None:
     """Holds `code` and `words` until the workers have left them."""
     if os.getpid() == owner:
         ctypes.CFUNCTYPE(None, ctypes.c_size_t)(stop)(address_of(words))
-        for worker in filter(threading.Thread.is_alive, workers):
-            worker.join()
+        for join in joins:
+            join()
         for lock in locks:
             _free_lock(lock)
 

@@ -27,11 +27,11 @@ class Call(IntEnum):
     THREADS = 5
     PARALLEL = 6  # void (pool, kernel, arguments, tasks, chunks for each thread); unused with one thread
     POOL = 7
-    CALLBACK = 8  # void (words): see runtime/callbacks.py. With null, it only lets Python handle signals
+    CALLBACK = 8  # void (words): see runtime/trampoline.py. With null, it only lets Python handle signals
     TICKS = 9  # null, or a counter for each step, which gains the time that the step takes
     STATUS = 10  # zero on entry. Another thread may set it to Status.CANCELLED
-    PATIENCE = 11  # zero, or the ticks after which a loop calls back with null
-    ALONE_SINCE = 12  # the entry's own: when it began to count those
+    POLL_INTERVAL = 11  # zero, or the ticks after which a run calls back with null
+    POLL_START = 12  # the entry's own: when it began to count those
     DETAILS = 13  # the numbers in a failure's message
     TENSORS = DETAILS + MOST_DETAILS
 

@@ -17,11 +17,11 @@ from strop.ir.spec import Spec
 from strop.ir.types import I64, OBJECT, U64, Array, DType
 from strop.runtime.callbacks import CallPython, PythonSide
 from strop.runtime.cancel import Cancel
-from strop.runtime.door import Door
 from strop.runtime.memory import address_of, aligned, copied_from
 from strop.runtime.pool import Pool
 from strop.runtime.program import MOST_DETAILS, Call, Program, Status
 from strop.runtime.system import Executable
+from strop.runtime.trampoline import Trampoline
 
 _STATUS, _STATE, _TENSORS = int(Call.STATUS), int(Call.STATE), int(Call.TENSORS)  # enums are slow to look up
 _ndarray, _empty = np.ndarray, np.empty
@@ -45,7 +45,7 @@ class _Call:
         # The inputs and outputs of the last call, for which the sizes are set, each with the position of its word.
         self.usual: list[tuple[int, int, DType, tuple[int, ...]]] = []
         self.outputs: list[tuple[int, tuple[int, ...], DType]] = []
-        self.arena, self.door = aligned(0), Door(self.words)
+        self.arena, self.trampoline = aligned(0), Trampoline(self.words)
 
     def grow(self) -> None:
         size = max(self.words[Call.NEEDED], self.arena.size * 3 // 2)
@@ -118,7 +118,7 @@ class Runner:
                     words[_STATUS] = 0
                     if not self._entry(call.address):
                         return results
-                    call.door.raise_error()  # any other failure changes nothing, and is met again below
+                    call.trampoline.raise_error()  # any other failure changes nothing, and is met again below
             return self._run_in_full(call, given, cancel)
         except MemoryError as error:
             raise InputError(f"{NO_MEMORY}: {error}") from None
@@ -155,11 +155,11 @@ class Runner:
     ) -> list[Array]:
         side = PythonSide(self.program, self._call_python)
         try:
-            call.door.desk.answer = side.answer
+            call.trampoline.handler.operator = side.answer
             self._enter(call, [*map(side.lowered, arrays), *results], cancel, side)
             return self._gathered(call, len(arrays), results, side)
         finally:
-            call.door.desk.answer = None
+            call.trampoline.handler.operator = None
 
     def _gathered(self, call: _Call, inputs: int, results: list[Array], side: PythonSide) -> list[Array]:
         """With the outputs that lie in the arena, and with objects in place of their indices."""
@@ -186,7 +186,7 @@ class Runner:
                     status = self._entry(call.address)
             if not status:
                 return
-            call.door.raise_error()
+            call.trampoline.raise_error()
             if cancel:
                 cancel.check()
             if status != Status.ARENA_SHORT:

@@ -135,13 +135,13 @@ class Session:
 
     def clone(self) -> Self:
         """A session that shares this one's code and weights, with fresh state of its own."""
-        return self._twin({})
+        return self._duplicate({})
 
-    def _twin(self, variables: dict[str, Array]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), metadata=dict(self.metadata))
-        twin._start(variables)
-        return twin
+    def _duplicate(self, variables: dict[str, Array]) -> Self:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self), metadata=dict(self.metadata))
+        duplicate._start(variables)
+        return duplicate
 
     def close(self) -> None:
         """Frees the model's memory and threads, as far as clones do not use them. A run in progress goes on."""
@@ -149,7 +149,7 @@ class Session:
         self._stream = Stream(None, {})
 
     def __copy__(self) -> Self:
-        return self._twin(self._stream.variables())
+        return self._duplicate(self._stream.variables())
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()  # what the two share never changes

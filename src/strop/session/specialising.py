@@ -11,7 +11,7 @@ from strop.errors import InputError, ModelError
 from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
-from strop.runtime.forks import Renewed
+from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.session.files import Files
 from strop.session.opening import Backend, Recipe
 
@@ -28,7 +28,7 @@ class Specialising:
         self._recipe, self.inputs, self.outputs, self.metadata = recipe, need.inputs, need.outputs, need.metadata
         self._values, self._shapes = set(need.values), set(need.shapes)
         self._cases: dict[object, Backend] = {}
-        self._turn = Renewed()
+        self._mutex = ForkSafeLock()
         self._keep_files()
 
     def _keep_files(self) -> None:
@@ -38,7 +38,8 @@ class Specialising:
 
     def case(self, given: Sequence[Any]) -> Backend:
         feeds = {spec.name: _as_array(spec, x) for spec, x in zip(self.inputs, given, strict=True)}
-        with self._turn.lock:
+        yield_while_held(self._mutex.lock)
+        with self._mutex.lock:
             return self._case(feeds)
 
     def _case(self, feeds: dict[str, Array]) -> Backend:

@@ -7,7 +7,7 @@ from typing import Any
 
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
-from strop.runtime.forks import Renewed
+from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.session.opening import Backend
 
 
@@ -15,12 +15,15 @@ class Stream:
     """Its runs take turns. It can pass from one back end to another of the same model: another case, another CPU."""
 
     def __init__(self, seed: int | None, variables: dict[str, Array]) -> None:
-        self._seed, self._variables, self._turn = seed, variables, Renewed()
+        self._seed, self._variables, self._mutex = seed, variables, ForkSafeLock()
         self._backend: Backend | None = None
         self._state: Any = None
 
     def run(self, backend: Backend, inputs: Sequence[Any], cancel: Cancel | None) -> list[Array]:
-        with self._turn.lock if cancel is None else cancel.holding(self._turn.lock):
+        lock = self._mutex.lock
+        if lock.locked() and cancel is None:
+            yield_while_held(lock)
+        with lock if cancel is None else cancel.holding(lock):
             if backend is not self._backend:
                 self.enter(backend)
             return backend.run(inputs, self._state, cancel)
@@ -39,5 +42,6 @@ class Stream:
 
     def variables(self) -> dict[str, Array]:
         """Copies, from between two runs."""
-        with self._turn.lock:
+        yield_while_held(self._mutex.lock)
+        with self._mutex.lock:
             return {name: value.copy() for name, value in self._current().items()}

@@ -14,7 +14,7 @@ from strop.compat.litert.variables import Variables
 from strop.errors import StropError
 from strop.ir.types import OBJECT, Array
 from strop.session import Session
-from strop.session.insides import run_in_order, runner_of, variables_of
+from strop.session.internal import run_in_order, runner_of, variables_of
 
 _MOST_SESSIONS = 8
 _encoded = np.frompyfunc(lambda x: x.encode(errors="surrogateescape") if isinstance(x, str) else bytes(x), 1, 1)

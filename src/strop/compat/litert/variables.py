@@ -2,7 +2,7 @@
 
 from strop.ir.types import Array
 from strop.session import Session
-from strop.session.insides import restart, variables_of
+from strop.session.internal import restart, variables_of
 
 
 class Variables:

@@ -24,7 +24,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import TensorType
 from strop.runtime.cancel import Cancel
 from strop.session import Session
-from strop.session.insides import run_in_order
+from strop.session.internal import run_in_order
 
 Shapes = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 
