@@ -31,13 +31,19 @@ _TAKEN = """alloca assert ctype endian errno features float inttypes limits loca
 
 @dataclass(frozen=True)
 class Exported:
-    """What `export` wrote. `arena_bytes` is for one thread, and None if it depends on the inputs."""
+    """What `export` wrote. `arena_bytes` is for one thread, and None if it depends on the inputs.
+
+    `cpu` is the one asked for or the target's baseline, and `instructions` is what that meant, such as "avx2".
+    """
 
     files: tuple[Path, ...]
     code_bytes: int
     weight_bytes: int
     arena_bytes: int | None
     state_bytes: int
+    target: str
+    cpu: str
+    instructions: str
 
 
 def export(
@@ -85,7 +91,16 @@ def export(
         if compiler:
             link_shared(compiler, platform, name, scratch)
         written = tuple(Path(folder, path.name) for path in sorted(scratch.iterdir()))
-    return Exported(written, loaded - weights.size, weights.size, arena, assembly.state_bytes)
+    return Exported(
+        files=written,
+        code_bytes=loaded - weights.size,
+        weight_bytes=weights.size,
+        arena_bytes=arena,
+        state_bytes=assembly.state_bytes,
+        target=platform.name,
+        cpu=cpu or platform.baseline,
+        instructions=module.target.name,
+    )
 
 
 def _require_native(assembly: Assembly) -> None:

@@ -52,10 +52,15 @@ def _advice(platform: Platform) -> str:
 
 
 def link_shared(compiler: list[str], platform: Platform, name: str, folder: Path) -> None:
-    options = ["-shared", "-fPIC", "-O2", "-pthread", "-o", platform.library.format(name)]
+    library = folder / platform.library.format(name)
+    options = ["-shared", "-O2", *platform.link_options, "-o", library.name]
     command = [*compiler, *options, f"{name}_threads.c", f"{name}.o"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise StropError(
             f"{compiler[0]} could not link the library. {_advice(platform)}.\n{done.stderr[-2000:].strip()}"
         )
+    if library.suffix == ".dll":  # Linux's linker reads Windows objects too, and makes a Linux library of them
+        with library.open("rb") as file:
+            if file.read(2) != b"MZ":
+                raise StropError(f"{compiler[0]} does not write Windows libraries. {_advice(platform)}")

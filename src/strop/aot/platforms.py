@@ -20,9 +20,14 @@ class Platform:
     cpus: Mapping[str, Target] = field(repr=False)
     compiler: str | None = None
     library: str = "lib{}.so"
+    link_options: tuple[str, ...] = ("-fPIC", "-pthread")
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.cpus))
 
     def target(self, cpu: str | None = None) -> Target:
-        chosen = next(iter(self.cpus.values())) if cpu is None else self.cpus.get(cpu)
+        chosen = self.cpus.get(self.baseline if cpu is None else cpu)
         if cpu == "native" and (chosen := host_target()) not in self.cpus.values():
             raise InputError(f"this machine's CPU is not one for {self.name}, so the CPU cannot be 'native'")
         if chosen is None:
@@ -44,7 +49,7 @@ PLATFORMS = {
         Platform(
             "aarch64-macos", "arm64-apple-macosx11.0.0", {"apple-m1": TARGETS["neon-dotprod"]}, "clang", "lib{}.dylib"
         ),
-        Platform("x86_64-windows", "x86_64-pc-windows-gnu", levels(X86_CPUS), "x86_64-w64-mingw32-gcc", "{}.dll"),
+        Platform("x86_64-windows", "x86_64-pc-windows-gnu", levels(X86_CPUS), "x86_64-w64-mingw32-gcc", "{}.dll", ()),
         Platform("wasm32", "wasm32-unknown-unknown", {"simd128": wasm.SIMD}),
         Platform("cortex-m4", "thumbv7em-unknown-none-eabihf", {"cortex-m4": arm32.CORTEX_M4}),
     ]

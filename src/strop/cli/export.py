@@ -44,6 +44,7 @@ def export(
         say_json(asdict(done) | {"files": list(map(str, done.files))})
         return
     say(f"wrote {', '.join(path.name for path in done.files)} to {folder}")
+    say(f"for --target {done.target} --cpu {done.cpu}, in {done.instructions} instructions")
     sizes = {"code": done.code_bytes, "weights": done.weight_bytes, "arena": done.arena_bytes}
     sizes |= {"state": done.state_bytes} if done.state_bytes else {}
     varying = f"depends on the inputs: {name}_plan gives it"
