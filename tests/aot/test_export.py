@@ -9,10 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 import strop
-from strop import cpuid
 from strop.aot.platforms import PLATFORMS
 from strop.cli import main
 from strop.codegen import x86
+from strop.runtime import cpuid
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, HOST, assert_stands_alone, require, shell, symbols
 
@@ -37,6 +37,32 @@ def test_the_command_prints_sizes(tmp_path, capsys):
     require("llvm-size")
     loaded = int(shell("llvm-size", folder / "digits.o").splitlines()[1].split()[0])
     assert 0 <= loaded - facts["code_bytes"] - facts["weight_bytes"] < 500  # the rest is the unwinding index
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ([], ("aarch64-linux", "armv8-a", "neon")),
+        (["--cpu", "cortex-a76"], ("aarch64-linux", "cortex-a76", "neon-dotprod")),
+        (["--target", "x86_64-windows", "--cpu", "znver3"], ("x86_64-windows", "znver3", "avx2")),
+    ],
+)
+def test_the_command_says_which_target_it_wrote(options, wanted, tmp_path, capsys):
+    command = ["export", DIGITS, "-o", str(tmp_path), *options]
+    assert main(command) == 0
+    assert "for --target {} --cpu {}, in {} instructions".format(*wanted) in capsys.readouterr().out
+    assert main([*command, "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["target"], facts["cpu"], facts["instructions"]) == wanted
+
+
+@pytest.mark.skipif(HOST != "x86_64-linux", reason="it takes this system's linker")
+def test_a_linux_library_does_not_pass_for_a_dll(tmp_path, monkeypatch):
+    require("cc")
+    monkeypatch.setenv("CC", "cc")
+    with pytest.raises(strop.StropError, match="Set CC to one for x86_64-windows"):
+        strop.export(graphs.doubling(), tmp_path, target="x86_64-windows", shared=True)
+    assert not contents(tmp_path)
 
 
 def test_the_help_names_every_target(capsys):

@@ -40,7 +40,7 @@ def test_a_warm_start_imports_no_reader_and_no_compiler(tmp_path):
     assert warm == [True, cold([1, 2, 3]).tolist(), repr(cold), cold.metadata]
     assert cold.metadata["author"] == "é"
     own = {name.split(".")[1] for name in modules if name.startswith("strop.")}
-    assert own == {"cpuid", "errors", "ir", "limits", "locations", "runtime", "session"}
+    assert own == {"errors", "ir", "limits", "locations", "runtime", "session"}
     assert {"llvmlite", "onnx", "google", "flatbuffers", "ml_dtypes", "huggingface_hub", "logging"}.isdisjoint(modules)
 
 

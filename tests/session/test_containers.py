@@ -13,7 +13,7 @@ import pytest
 
 import strop
 from strop.cli import main
-from strop.codegen.targets import TARGETS, runs_here
+from strop.codegen.targets import TARGETS
 from strop.runtime import cache, cpu
 from strop.runtime.system import architecture
 from tests.session.models import WEIGHTS, assert_dense, dense_model, hits, in_new_process, linux_only, with_side_file
@@ -35,11 +35,6 @@ def started(script, *arguments, **options):
     *facts, y = in_new_process(script, *arguments, **options)
     np.testing.assert_allclose(y, np.maximum(WEIGHTS.sum(0), 0), atol=1e-4)
     return facts
-
-
-def test_the_runtime_and_llvm_agree_on_what_runs_here():
-    for target in TARGETS.values():
-        assert cpu.features().issuperset(target.machine.features) == runs_here(target.machine)
 
 
 @x86_only

@@ -5,7 +5,7 @@ import hashlib
 import llvmlite.binding as llvm
 
 from strop.codegen.function import Function
-from strop.codegen.module import ATTRIBUTES, Module
+from strop.codegen.module import Module
 from strop.codegen.target import Target
 from strop.ir.types import Array
 
@@ -63,10 +63,7 @@ class LibraryModule(Module):
     def text(self) -> str:
         machine = self.baseline.machine
         older = f'"target-cpu"="{machine.cpu}" "target-features"="{machine.llvm_features}"'
-        text = "\n".join([super().text, *self._globals, f"attributes #1 = {{ {ATTRIBUTES} {older} }}\n"])
-        if "windows" in machine.triple:  # a frame larger than a page must not skip the stack's guard page
-            return text.replace('"no-stack-arg-probe"', '"probe-stack"="__chkstk"')
-        return text
+        return "\n".join([super().text, *self._globals, f"attributes #1 = {{ {self.attributes} {older} }}\n"])
 
     def finished(self) -> tuple[bytearray, int]:
         """The object file with its data in place, and how many of its bytes a program loads."""

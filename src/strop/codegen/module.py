@@ -6,22 +6,25 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from strop.codegen import probes
 from strop.codegen.emission import emit
 from strop.codegen.function import Function
 from strop.codegen.target import Machine, Target
 from strop.codegen.vectors import type_text
 
-# No stack probes: they would be imports, and frames are smaller than a page. Vectors keep their full width.
-ATTRIBUTES = (
-    'nounwind noinline "no-builtins" "no-stack-arg-probe" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-)
+# Nothing becomes a library call, and vectors keep their full width.
+_ATTRIBUTES = 'nounwind noinline "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+def _for_windows(machine: Machine) -> bool:
+    return "windows" in (machine.triple or llvm.get_process_triple())
 
 
 def _triple(machine: Machine) -> str:
     """In this process it is always ELF, which `link` reads, with this system's calling convention."""
     if machine.triple:
         return machine.triple
-    windows = "windows" in llvm.get_process_triple() and machine.architecture == "x86_64"
+    windows = _for_windows(machine) and machine.architecture == "x86_64"
     return f"{machine.architecture}-{'pc-windows-elf' if windows else 'unknown-linux-gnu'}"
 
 
@@ -44,6 +47,7 @@ class Module:
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._probe = probes.WINDOWS[target.machine.architecture] if _for_windows(target.machine) else probes.NONE
 
     def add(self, function: Function, stem: str, *, exported: bool = False) -> str:
         """The function's name. An internal function is shared with an equal one that is already there."""
@@ -56,11 +60,15 @@ class Module:
         return self._names[text]
 
     @property
+    def attributes(self) -> str:
+        """The LLVM attributes that every function has."""
+        return f"{_ATTRIBUTES} {self._probe.attributes}"
+
+    @property
     def text(self) -> str:
         header = f'target triple = "{_triple(self.target.machine)}"'
-        return "\n".join(
-            [header, *self._definitions, *self._declarations.values(), f"attributes #0 = {{ {ATTRIBUTES} }}\n"]
-        )
+        functions = [*self._definitions, self._probe.definition, *self._declarations.values()]
+        return "\n".join([header, *functions, f"attributes #0 = {{ {self.attributes} }}\n"])
 
     def _emit(self, *, assembly: bool) -> bytes:
         machine = _target_machine(self.target.machine, self._optimized)

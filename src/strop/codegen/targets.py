@@ -1,14 +1,13 @@
 """Every target by name, and the choice of one for this machine."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import fields
-
-import llvmlite.binding as llvm
 
 from strop.codegen import arm, x86
 from strop.codegen.target import Machine, Target
 from strop.errors import InputError, UnsupportedError
+from strop.runtime import system
+from strop.runtime.cpu import features
 
 TARGETS: dict[str, Target] = {target.name: target for target in (*x86.TARGETS, *arm.TARGETS)}
 PORTABLE = "portable-"
@@ -32,21 +31,14 @@ def levels(table: Mapping[str, str]) -> dict[str, Target]:
     return {cpu: TARGETS[target] for target, cpus in table.items() for cpu in cpus.split()}
 
 
-@functools.cache
-def _host() -> tuple[str, frozenset[str]]:
-    architecture = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    return architecture, frozenset({*features, "neon"} if architecture == "aarch64" else features)
-
-
 def runs_here(machine: Machine) -> bool:
-    architecture, features = _host()
-    return machine.architecture == architecture and features.issuperset(machine.features)
+    """The runtime is asked, and not LLVM, which does not report Arm's dot-product and matrix instructions."""
+    return machine.architecture == system.architecture() and features().issuperset(machine.features)
 
 
 def target_for_cpu(cpu: str) -> Target:
     """For a level, a CPU or a target of this machine's architecture. This CPU need not be able to run it."""
-    known, here = levels(X86_CPUS | ARM_CPUS) | TARGETS, _host()[0]
+    known, here = levels(X86_CPUS | ARM_CPUS) | TARGETS, system.architecture()
     if cpu not in known:
         names = [name for name, target in known.items() if target.machine.architecture == here]
         raise InputError(f"there is no CPU {cpu!r}. Those of {here} are: {', '.join(names)}")
@@ -59,7 +51,9 @@ def host_target(name: str | None = None) -> Target:
     """The best target for this CPU, or the named one. "portable-NAME" is that target's tiling in plain instructions."""
     runnable = [target for target in TARGETS.values() if runs_here(target.machine)]
     if not runnable:
-        raise UnsupportedError(f"strop cannot compile for {_host()[0]} CPUs; backend='reference' runs anywhere")
+        raise UnsupportedError(
+            f"strop cannot compile for {system.architecture()} CPUs; backend='reference' runs anywhere"
+        )
     if not name:
         return runnable[0]
     target = TARGETS.get(name.removeprefix(PORTABLE))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from strop import cpuid
 from strop.codegen.target import PAIRS, UNSIGNED_QUADS, Dot, Execute, Machine, Target
 from strop.codegen.vectors import Vec
 from strop.ir.types import F32, I16, I32, I64
+from strop.runtime import cpuid
 
 if TYPE_CHECKING:
     from strop.codegen.function import Function

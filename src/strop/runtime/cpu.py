@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 
-from strop import cpuid
+from strop.runtime import cpuid
 from strop.runtime.system import Executable, architecture, arm_features
 
 

@@ -14,6 +14,9 @@ from pathlib import Path
 import numpy as np
 
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20  # Windows
+_CPU_RATE_CONTROL, _HARD_CAP, _MIN_MAX_RATE = 15, 0x04, 0x10
+_SPANS_PROCESSOR_GROUPS = 20348  # the first build in which a process's threads may use more than 64 cores
+_PF_ARM_V82_DP, _PF_ARM_SVE_I8MM, _PF_ARM_V82_I8MM = 43, 57, 66
 _HWCAP, _HWCAP2 = 16, 26  # Linux
 
 
@@ -51,9 +54,36 @@ class Executable:
 
 def allowed_cores() -> int:
     """How many threads can run at once: the affinity mask, and a container's quota, both count."""
-    if sys.platform != "linux":
-        return os.cpu_count() or 1
-    return max(1, min(len(os.sched_getaffinity(0)), math.floor(min(cpu_quota(Path("/")), 1 << 20))))
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        cores, quota = _windows_affinity(kernel, sys.getwindowsversion().build), _windows_quota(kernel)
+    elif sys.platform == "linux":
+        cores, quota = len(os.sched_getaffinity(0)), cpu_quota(Path("/"))
+    else:
+        cores, quota = os.cpu_count() or 1, math.inf
+    return max(1, math.floor(min(cores, quota)))
+
+
+def _windows_affinity(kernel: ctypes.CDLL, build: int) -> int:
+    """The number of cores in the process's affinity mask. A mask covers only one processor group, of up to 64."""
+    allowed, group = ctypes.c_size_t(), ctypes.c_size_t()
+    kernel.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.pointer(allowed), ctypes.pointer(group))
+    in_several_groups = not allowed.value
+    unrestricted = allowed.value == group.value and build >= _SPANS_PROCESSOR_GROUPS
+    return (os.cpu_count() or 1) if in_several_groups or unrestricted else allowed.value.bit_count()
+
+
+def _windows_quota(kernel: ctypes.CDLL) -> float:
+    """The limit, in cores, of this process's job object. That is where `docker run --cpus` puts it."""
+    control = (ctypes.c_uint32 * 2)()  # stays zero if there is no job
+    kernel.QueryInformationJobObject(None, _CPU_RATE_CONTROL, control, ctypes.sizeof(control), None)
+    flags, rate = map(int, control)
+    if not flags & (_HARD_CAP | _MIN_MAX_RATE):
+        return math.inf
+    if flags & _MIN_MAX_RATE:
+        rate >>= 16  # the maximum
+    # The rate is in ten-thousandths of the machine, rounded down: 2 cores of 12 are 1,666.
+    return (rate + 1) * (os.cpu_count() or 1) / 10_000
 
 
 def cpu_quota(root: Path) -> float:
@@ -99,28 +129,35 @@ def architecture() -> str:
         name = sysconfig.get_platform().rpartition("-")[2]
     else:
         name = os.uname().machine
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+    name = {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+    if sys.maxsize < 2**32:  # a 64-bit kernel gives its own name to a 32-bit process too, as on Raspberry Pi OS
+        return {"x86_64": "i686", "aarch64": "armv7l"}.get(name, name)
+    return name
 
 
 def arm_features() -> list[str]:
-    """Only the system knows them."""
+    """Which of "dotprod" and "i8mm" every core of this AArch64 CPU has. Only the system knows."""
+    dotprod = i8mm = False
     if sys.platform == "win32":
-        present = [ctypes.WinDLL("kernel32").IsProcessorFeaturePresent(number) for number in (43, 66)]
+        has = ctypes.WinDLL("kernel32").IsProcessorFeaturePresent
+        # Some releases of Windows 11 name only SVE's matrix instructions, which imply NEON's.
+        dotprod, i8mm = has(_PF_ARM_V82_DP), has(_PF_ARM_V82_I8MM) or has(_PF_ARM_SVE_I8MM)
     elif sys.platform == "darwin":
-        present = []
-        for name in (b"hw.optional.arm.FEAT_DotProd", b"hw.optional.arm.FEAT_I8MM"):
-            answer, size = ctypes.c_int(), ctypes.c_size_t(4)
-            _libc().sysctlbyname(name, ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
-            present.append(answer.value)
-    else:
+        answer, size = ctypes.c_int(), ctypes.c_size_t(4)
+        name = b"hw.optional.arm.FEAT_I8MM"
+        _libc().sysctlbyname(name, ctypes.pointer(answer), ctypes.pointer(size), None, ctypes.c_size_t(0))
+        dotprod, i8mm = True, bool(answer.value)  # every Apple CPU in a Mac has dot products, and macOS 11 does not say
+    elif hasattr(_libc(), "getauxval"):  # Linux and Android
         word = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc()))
-        present = [word(_HWCAP) >> 20 & 1, word(_HWCAP2) >> 13 & 1]
-    return [name for name, there in zip(("dotprod", "i8mm"), present, strict=True) if there]
+        dotprod, i8mm = word(_HWCAP) >> 20 & 1, word(_HWCAP2) >> 13 & 1
+    return [name for name, present in (("dotprod", dotprod), ("i8mm", i8mm)) if present]
 
 
 def user() -> int | None:
     """The owner of this process's files. On Windows, a folder's access list keeps others out instead."""
-    return None if sys.platform == "win32" else os.geteuid()
+    if sys.platform == "win32":
+        return None
+    return os.geteuid()
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
