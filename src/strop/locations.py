@@ -8,8 +8,8 @@ from strop.errors import InputError, ModelError
 _USUAL_SUFFIXES = (".onnx", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt")
 _HUB_FORM = "a hub address has the form hf://owner/repo/file"
 
-# Where this process found each file that it took from the hub: repository, commit and name.
-_ORIGINS: dict[Path, tuple[str, str, PurePosixPath]] = {}
+# Where this process found each file that it took from the hub: kind of repository, repository, commit and name.
+_ORIGINS: dict[Path, tuple[str, str, str, PurePosixPath]] = {}
 
 
 def locate(model: str | os.PathLike[str] | bytes) -> Path | bytes:
@@ -42,25 +42,31 @@ def beside(model: Path, relative: str | PurePosixPath) -> Path:
     """The path of a file that a model names. That of a model from the hub is downloaded, from the same commit."""
     path = model.parent / relative
     if model in _ORIGINS and not os.path.lexists(path):
-        repository, commit, name = _ORIGINS[model]
-        return _download(repository, commit, name.parent / relative)
+        kind, repository, commit, name = _ORIGINS[model]
+        return _download(kind, repository, commit, name.parent / relative)
     return path
 
 
 def _from_hub(address: str) -> Path:
-    parts = address.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3 or not all(parts) or not (name := PurePosixPath(parts[2])).name:
-        raise ModelError(f"{address}: {_HUB_FORM}")
-    repository, _, revision = "/".join(parts[:2]).partition("@")
+    from huggingface_hub import errors, parse_hf_uri
+
     try:
-        path = _download(repository, revision or None, name)
+        uri = parse_hf_uri(address)
+    except errors.HfUriError as error:
+        raise ModelError(f"{error} In short, {_HUB_FORM}") from None
+    if uri.is_bucket:
+        raise ModelError(f"{address}: a bucket has no revisions to cache by: download the file first")
+    if not (name := PurePosixPath(uri.path_in_repo)).name:
+        raise ModelError(f"{address}: {_HUB_FORM}")
+    try:
+        path = _download(uri.type, uri.id, uri.revision, name)
     except ModelError as error:
         raise ModelError(f"{address}: {error}") from None
-    _ORIGINS[path] = (repository, path.parents[len(name.parts) - 1].name, name)  # in snapshots/<commit>/<name>
+    _ORIGINS[path] = (uri.type, uri.id, path.parents[len(name.parts) - 1].name, name)  # in snapshots/<commit>/<name>
     return path
 
 
-def _download(repository: str, revision: str | None, name: PurePosixPath) -> Path:
+def _download(kind: str, repository: str, revision: str | None, name: PurePosixPath) -> Path:
     """The hub's client keeps a cache of its own, and shows a progress bar on a terminal."""
     from huggingface_hub import errors, hf_hub_download
 
@@ -72,7 +78,7 @@ def _download(repository: str, revision: str | None, name: PurePosixPath) -> Pat
         errors.EntryNotFoundError: f"{repository} has no file {str(name)!r}",
     }
     try:
-        return Path(hf_hub_download(repository, str(name), revision=revision))
+        return Path(hf_hub_download(repository, str(name), revision=revision, repo_type=kind))
     except Exception as error:  # the client lets those of its HTTP library through, and has changed that library
-        cause = next((text for kind, text in causes.items() if isinstance(error, kind)), None)
+        cause = next((text for known, text in causes.items() if isinstance(error, known)), None)
         raise ModelError(cause or f"the download failed: {' '.join(str(error).split())}") from error

@@ -30,8 +30,11 @@ def hub(tmp_path):
     """Gives a function that opens addresses in a new process, since the client reads its settings once."""
     proto = model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=np.arange(4, dtype=np.float32))
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    files = {f"/me/net/resolve/{revision}/onnx/m.onnx": tmp_path / "m.onnx" for revision in ("main", "v1")}
-    files[f"/me/net/resolve/{COMMIT}/onnx/m.data"] = tmp_path / "m.data"
+    files = {}
+    for repository in ("me/net", "datasets/me/data", "spaces/me/demo"):
+        for revision in ("main", "v1", "refs%2Fpr%2F3"):
+            files[f"/{repository}/resolve/{revision}/onnx/m.onnx"] = tmp_path / "m.onnx"
+        files[f"/{repository}/resolve/{COMMIT}/onnx/m.data"] = tmp_path / "m.data"
     refusals = {"net": "EntryNotFound", "gated": "GatedRepo", "none": "RepoNotFound"}
 
     class Handler(BaseHTTPRequestHandler):
@@ -72,6 +75,15 @@ def test_a_model_comes_with_its_side_file_and_then_works_offline(hub):
     cached, absent = hub("hf://me/net/onnx/m.onnx", "hf://me/net/other.onnx", HF_HUB_OFFLINE="1")
     assert cached == right
     assert "'other.onnx' is not in the hub's local cache" in absent
+
+
+def test_every_form_of_address_brings_the_side_file_from_its_own_repository(hub):
+    places = ["models/me/net", "datasets/me/data", "spaces/me/demo@v1", "me/net@refs/pr/3", "me/net@refs%2Fpr%2F3"]
+    assert hub(*(f"hf://{place}/onnx/m.onnx" for place in places)) == ["[1.0, 2.0, 3.0, 4.0]"] * len(places)
+
+
+def test_a_bucket_is_refused_by_name(hub):
+    assert "a bucket" in hub("hf://buckets/me/net/m.onnx")[0]
 
 
 def test_the_hubs_refusals_are_explained(hub):
