@@ -18,9 +18,9 @@ from benchmarks import suites
 from benchmarks.cases import Case
 from benchmarks.timing import in_turns
 from benchmarks.work import operations
+from strop.analysis.roofline import peak_gflops
 from strop.compiler import region
 from strop.ir.dims import typical
-from strop.tools.limits import peak_gflops
 
 # Each prints its peak memory in kB. `resource` would report the parent's, which a child inherits.
 _REPORT = "print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"

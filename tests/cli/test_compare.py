@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import strop
+from strop.analysis.comparing import layers
 from strop.ir.types import Quantization
 from strop.session import Session
-from strop.tools.comparing import layers
 from tests.formats.models import model, model_bytes
 
 QUICKLY = ("--backend", "reference")

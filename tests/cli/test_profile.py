@@ -4,14 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strop.tools import limits
+from strop.analysis import roofline
 from tests.formats.models import model_bytes
 
 
 @pytest.fixture(autouse=True)
 def model(shell, monkeypatch):
-    monkeypatch.setattr(limits, "_STREAMED", 1 << 20)
-    monkeypatch.setattr(limits, "_ROUNDS", 1000)
+    monkeypatch.setattr(roofline, "_STREAMED", 1 << 20)
+    monkeypatch.setattr(roofline, "_ROUNDS", 1000)
     text = """(float[n, 32] x) => (float[n, 32] y) {
         a = MatMul(x, w)  b = Relu(a)  c = Softmax(b)  d = MatMul(b, w)  y = Add(c, d)
     }"""

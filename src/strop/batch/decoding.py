@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from strop.batch.chunks import Cell, Item
 from strop.errors import InputError
+from strop.inputs.feeds import Feed, conformed, from_file, from_sound
+from strop.inputs.preprocessing import Preprocessing
+from strop.inputs.sounds import is_sound
+from strop.inputs.sources import InMemory
+from strop.inputs.waveforms import Waveform, rate_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array
-from strop.tools.feeds import Feed, conformed, from_file, from_sound
-from strop.tools.preprocessing import Preprocessing
-from strop.tools.sounds import is_sound
-from strop.tools.sources import InMemory
-from strop.tools.waveforms import Waveform, rate_input
 
 _NAME = "the file"
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from strop.batch.chunks import CHUNK_BYTES, SOURCE, Chunk, Done, Failure, Item
 from strop.errors import InputError
-from strop.tools.feeds import is_input
-from strop.tools.folders import files_in
+from strop.inputs.feeds import is_input
+from strop.inputs.folders import files_in
 
 
 def find(root: Path, is_output: Callable[[Path], bool]) -> dict[str, Path]:

@@ -22,14 +22,14 @@ from strop.batch.store import Store, is_output
 from strop.batch.tables import Tables, tables_among
 from strop.batch.worker import Method, Worker
 from strop.errors import InputError
+from strop.inputs.feeds import Feed, read_feeds, split_name
+from strop.inputs.preprocessing import Preprocessing
+from strop.inputs.streaming import parse_carries
+from strop.inputs.waveforms import Waveform, stated_rate
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.session import Session
 from strop.session.options import Shapes
-from strop.tools.feeds import Feed, read_feeds, split_name
-from strop.tools.preprocessing import Preprocessing
-from strop.tools.streams import parse_carries
-from strop.tools.waveforms import Waveform, stated_rate
 
 _SAMPLES, _MOST_TRIED = 5, 256
 _CHUNK_ROWS, _CHUNK_RESULT_BYTES, _GUESSED_SIZE = 512, 32 << 20, 256

@@ -14,10 +14,10 @@ from strop.batch.columns import Column
 from strop.batch.decoding import Decoder
 from strop.batch.model import Plan, rows_for
 from strop.errors import InputError, StropError
+from strop.inputs.streaming import run_windows
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, show_shape
 from strop.session import Session
-from strop.tools.streams import run_windows
 
 _POOL_BYTES = 32 << 20  # of decoded items, among which those of one shape find each other
 _SECONDS = 0.5  # between reports of progress

@@ -11,8 +11,8 @@ from typer.core import TyperCommand
 
 from strop.cli import options
 from strop.cli.output import say, say_json, warn
+from strop.display.progress import progress
 from strop.errors import InputError, StropError
-from strop.progress import progress
 
 if TYPE_CHECKING:
     from strop.batch.chunks import Failure

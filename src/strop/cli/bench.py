@@ -9,8 +9,8 @@ import typer
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json
 from strop.errors import NoWeights
+from strop.inputs.feeds import completed, explaining_made_up, read_feeds
 from strop.session import Session
-from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 _FEWEST_RUNS = 3
 

@@ -9,12 +9,12 @@ import typer
 
 from strop.cli import options
 from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_feeds, say_json, say_table
+from strop.display.text import shortened
+from strop.inputs.feeds import completed, explaining_made_up, is_input, read_feeds
 from strop.ir.types import show_shape
-from strop.tools.feeds import completed, explaining_made_up, is_input, read_feeds
-from strop.tools.text import shortened
 
 if TYPE_CHECKING:
-    from strop.tools.comparing import Comparison, Row
+    from strop.analysis.comparing import Comparison, Row
 
 _DIVERGED = 3  # 1 and 2 are for mistakes
 _NAME_WIDTH = 44
@@ -41,9 +41,9 @@ def compare(
     preprocessing: options.Pictures,
 ) -> int:
     """Compare two models, or one on both back ends, tensor by tensor. The status is 3 if the outputs diverge."""
-    from strop.tools import comparing
-    from strop.tools.comparing.inputs import carried, common_specs, pair_inputs
-    from strop.tools.comparing.sides import Side
+    from strop.analysis import comparing
+    from strop.analysis.comparing.inputs import common_specs, converted, pair_inputs
+    from strop.analysis.comparing.sides import Side
 
     if min_snr is not None and math.isnan(min_snr):
         raise typer.BadParameter("it must be a number", param_hint="--min-snr")
@@ -52,8 +52,8 @@ def compare(
     parsed = options.parse_shapes(shapes, model, signature)
     a = Side.read(model, parsed, signature, backend if other else "reference", threads)
     b = a.counterpart(other) if other else replace(a, backend="native")
-    twins = pair_inputs(a.known.inputs, b.known.inputs)
-    specs = common_specs(a.known.inputs, twins)
+    pairs = pair_inputs(a.known.inputs, b.known.inputs)
+    specs = common_specs(a.known.inputs, pairs)
     given = read_feeds(inputs, specs, preprocessing)
     feeds = completed(given, specs)
     if not as_json:
@@ -62,9 +62,9 @@ def compare(
         say_feeds(feeds)
     arrays = {name: feed.array for name, feed in feeds.items()}
     with explaining_made_up(feeds):
-        found = comparing.compare((a, b), (arrays, carried(arrays, twins)), min_snr, layers)
+        found = comparing.compare((a, b), (arrays, converted(arrays, pairs)), min_snr, layers)
     if html:
-        from strop.tools.pages.comparison import comparison_page
+        from strop.analysis.reports.comparison import comparison_page
 
         save_text(html, comparison_page(found, str(a), str(b), feeds_as_lines(feeds)))
     if as_json:

@@ -8,10 +8,10 @@ import typer
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
 from strop.errors import StropError
+from strop.inputs.feeds import completed, explaining_made_up, read_feeds
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.session import Session
-from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 
 def convert(
@@ -60,7 +60,7 @@ def convert(
 
 
 def _compared(spec: Spec, want: Array, got: Array) -> dict[str, Any]:
-    from strop.tools.comparing.measures import measure, real
+    from strop.analysis.comparing.measures import measure, real
 
     gap = measure(real(spec, want), real(spec, got))
     return {"name": spec.name, "difference": gap.largest_error, "largest": gap.peak}

@@ -30,8 +30,8 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, metadata, operators and parameters."""
     # Not at the top, so that the other commands start without the readers.
+    from strop.analysis.description import describe_graph, describe_spec
     from strop.builder.core import NeedsInputs
-    from strop.tools.description import describe_graph, describe_spec
 
     known: Graph | NeedsInputs
     try:
@@ -69,7 +69,7 @@ def _compiled(graph: Graph) -> Graph:
 
 
 def _say_dot(graph: Graph, as_json: bool) -> None:
-    from strop.tools.drawing import as_dot
+    from strop.analysis.drawing import as_dot
 
     if as_json:
         say_json({"dot": as_dot(graph)})

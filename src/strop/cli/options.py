@@ -11,12 +11,12 @@ import typer
 
 from strop.cli.groups import Group
 from strop.errors import NoWeights
+from strop.inputs.images import Fit
+from strop.inputs.preprocessing import ChannelOrder, Layout, Preprocessing
+from strop.inputs.sounds import RATES
+from strop.inputs.waveforms import Waveform
 from strop.locations import locate
 from strop.session import Session
-from strop.tools.images import Fit
-from strop.tools.preprocessing import ChannelOrder, Layout, Preprocessing
-from strop.tools.sounds import RATES
-from strop.tools.waveforms import Waveform
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strop.display.text import printable
 from strop.drafts import replacing
-from strop.tools.feeds import Feed
-from strop.tools.text import printable
+from strop.inputs.feeds import Feed
 
 
 def say(text: str = "") -> None:

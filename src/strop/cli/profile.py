@@ -10,13 +10,13 @@ import typer
 from strop.cli import options
 from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_feeds, say_json, say_table
 from strop.errors import UnsupportedError
+from strop.inputs.feeds import completed, explaining_made_up, read_feeds
 from strop.runtime.system import allowed_cores
 from strop.session import Session
 from strop.session.internal import runner_of
-from strop.tools.feeds import completed, explaining_made_up, read_feeds
 
 if TYPE_CHECKING:
-    from strop.tools.profiling import Timing
+    from strop.analysis.profiling import Timing
 
 _NODES_SHOWN = 2
 
@@ -35,7 +35,7 @@ def profile(
     preprocessing: options.Pictures,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
-    from strop.tools import limits, profiling  # they import LLVM, which the other commands may not need
+    from strop.analysis import profiling, roofline  # they import LLVM, which the other commands may not need
 
     threads = threads or allowed_cores()
     parsed = options.parse_shapes(shapes, model, signature)
@@ -45,7 +45,7 @@ def profile(
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     with explaining_made_up(feeds):
         timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
-    gflops, bandwidth = limits.peak_gflops(threads), limits.peak_bandwidth(threads)
+    gflops, bandwidth = roofline.peak_gflops(threads), roofline.peak_bandwidth(threads)
     callbacks = [call.source for call in runner.program.callbacks]
     if trace:
         save_text(trace, json.dumps(profiling.chrome_trace(timings)))
@@ -56,7 +56,7 @@ def profile(
     ]
     title = f"{len(timings)} kernels for {runner.program.target}, {sum(t.microseconds for t in timings) / 1e3:.4g} ms"
     if html:
-        from strop.tools.pages.profile import profile_page
+        from strop.analysis.reports.profile import profile_page
 
         save_text(html, profile_page(model, title, [*feeds_as_lines(feeds), *notes], timings, gflops, bandwidth))
     if as_json:

@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from strop.analysis.outputs import by_window, summarize
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json, say_table
 from strop.errors import InputError
+from strop.inputs.arrays import as_arrays, check_destination, save_arrays
+from strop.inputs.feeds import Feed, read_feeds
+from strop.inputs.labels import Labels
+from strop.inputs.streaming import parse_carries, run_windows
+from strop.inputs.waveforms import stated_rate
 from strop.ir.types import Array, show_shape
 from strop.session import Session
-from strop.tools.arrays import check_destination, save_arrays
-from strop.tools.feeds import Feed, read_feeds
-from strop.tools.labels import Labels
-from strop.tools.results import as_arrays, by_window, summarize
-from strop.tools.streams import parse_carries, run_windows
-from strop.tools.waveforms import stated_rate
 
 
 def run(

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.images import Fit
+from strop.inputs.preprocessing import ChannelOrder, Layout, Preprocessing
 from strop.quantization.schemes import DEFAULT_PERCENTILE, Calibration, Metric, Options, Scheme, require_one_of
-from strop.tools.images import Fit
-from strop.tools.preprocessing import ChannelOrder, Layout, Preprocessing
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph

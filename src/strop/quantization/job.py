@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from strop.errors import InputError
+from strop.inputs.preprocessing import Preprocessing
 from strop.ir.graph import Graph
 from strop.quantization import search
 from strop.quantization.plan import Choice, Planner
@@ -12,7 +13,6 @@ from strop.quantization.rounding import quantized
 from strop.quantization.samples import Samples
 from strop.quantization.schemes import Options
 from strop.quantization.trials import Trials
-from strop.tools.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+from strop.display.progress import tracked
 from strop.errors import InputError
+from strop.inputs.feeds import conformed
+from strop.inputs.folders import files_in
+from strop.inputs.preprocessing import Preprocessing
 from strop.ir.feeds import as_array, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, is_float, show_shape
-from strop.progress import tracked
 from strop.session import Session
-from strop.tools.feeds import conformed
-from strop.tools.folders import files_in
-from strop.tools.preprocessing import Preprocessing
 
 _ARRAYS = (".npy", ".npz")
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from strop.display.progress import tracked
 from strop.errors import InputError
 from strop.ir.graph import Node, Value
 from strop.ir.types import BOOL, TensorType
-from strop.progress import tracked
 from strop.quantization.layers import Layer
 from strop.quantization.plan import Plan, Planner
 from strop.quantization.rounding import Rounding, quantized

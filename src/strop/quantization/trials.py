@@ -10,13 +10,13 @@ from typing import IO, Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.feeds import conformed
 from strop.ir.graph import Graph
 from strop.ir.types import F64, Array, is_float
 from strop.quantization.replay import Replay
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Metric
 from strop.session import Session
-from strop.tools.feeds import conformed
 
 
 def relative_error(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> float:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from strop.progress import progress
+from strop.display.progress import progress
 from strop.runtime.program import Program
 from strop.runtime.system import at_fork, cache_sizes
 

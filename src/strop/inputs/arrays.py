@@ -3,13 +3,20 @@
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from strop.drafts import replacing
 from strop.errors import InputError
+from strop.inputs.sources import Source, starts_with
+from strop.ir.feeds import boxed
 from strop.ir.types import OBJECT, Array, working_type
-from strop.tools.sources import Source, starts_with
+
+
+def as_arrays(results: Mapping[str, Any]) -> dict[str, Array]:
+    """A run's results, where a sequence or an empty optional has become an array of one object."""
+    return {name: x if isinstance(x, np.ndarray) else boxed(x) for name, x in results.items()}
 
 
 def holds_arrays(path: Path) -> bool:

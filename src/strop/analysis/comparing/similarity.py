@@ -13,7 +13,7 @@ Order = tuple[int, ...] | None  # of the axes longer than 1; None leaves the ele
 
 _SAMPLES, _MOST_AXES, _LARGEST = 512, 5, 1e30
 _ALIKE = 0.25  # unrelated tensors are about 1 apart
-_RIVALS = 8
+_CANDIDATES = 8
 
 
 def arranged(array: Array, order: Order) -> Array:
@@ -36,7 +36,7 @@ def _sample(array: Array) -> Array:
 
 
 @dataclass
-class _Shelf:
+class _ShapeGroup:
     """The first model's tensors of one shape."""
 
     numbers: list[int]
@@ -48,34 +48,34 @@ class _Shelf:
         return np.asarray(noise / (self.spreads + sample.var() + 1e-60))
 
 
-class Likeness:
+class Similarity:
     """Tensors go by their places in `first` and `second`. Only those of equal size can be compared."""
 
     def __init__(self, first: Iterable[Array], second: Iterable[Array]) -> None:
         found = defaultdict(list)
         for number, array in enumerate(first):
             found[array.size, array.squeeze().shape].append((number, _sample(array)))
-        shelves: dict[int, dict[tuple[int, ...], _Shelf]] = defaultdict(dict)
-        self._places: dict[int, tuple[_Shelf, int]] = {}
+        groups: dict[int, dict[tuple[int, ...], _ShapeGroup]] = defaultdict(dict)
+        self._places: dict[int, tuple[_ShapeGroup, int]] = {}
         for (size, shape), items in found.items():
             samples = np.stack(np.broadcast_arrays(*(sample for _, sample in items)))
-            shelves[size][shape] = shelf = _Shelf([number for number, _ in items], samples, samples.var(axis=1))
-            self._places |= {number: (shelf, row) for row, number in enumerate(shelf.numbers)}
+            groups[size][shape] = group = _ShapeGroup([number for number, _ in items], samples, samples.var(axis=1))
+            self._places |= {number: (group, row) for row, number in enumerate(group.numbers)}
 
         self._samples: dict[tuple[int, int], dict[Order, Array]] = {}
         self.alike: set[tuple[int, int]] = set()
         for number, array in enumerate(second):
-            for shape, shelf in shelves[array.size].items():
+            for shape, group in groups[array.size].items():
                 views = {order: _sample(arranged(array, order)) for order in _orders(array.squeeze().shape, shape)}
-                self._samples[shelf.numbers[0], number] = views
-                distances = np.min([shelf.distances(sample) for sample in views.values()], axis=0)
-                nearest = np.argsort(distances, kind="stable")[:_RIVALS]
-                self.alike |= {(shelf.numbers[row], number) for row in nearest if distances[row] < _ALIKE}
+                self._samples[group.numbers[0], number] = views
+                distances = np.min([group.distances(sample) for sample in views.values()], axis=0)
+                nearest = np.argsort(distances, kind="stable")[:_CANDIDATES]
+                self.alike |= {(group.numbers[row], number) for row in nearest if distances[row] < _ALIKE}
 
     def between(self, first: int, second: int) -> tuple[float, Order]:
         """The distance, which is infinite if the sizes differ, and the order of the second's axes that gives it."""
-        shelf, row = self._places[first]
-        alone = _Shelf([first], shelf.samples[row : row + 1], shelf.spreads[row : row + 1])
-        views = self._samples.get((shelf.numbers[0], second), {})
+        group, row = self._places[first]
+        alone = _ShapeGroup([first], group.samples[row : row + 1], group.spreads[row : row + 1])
+        views = self._samples.get((group.numbers[0], second), {})
         options = ((float(alone.distances(sample)[0]), order) for order, sample in views.items())
         return min(options, key=lambda option: option[0], default=(np.inf, None))

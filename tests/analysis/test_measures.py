@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from strop.tools.comparing.measures import measure
+from strop.analysis.comparing.measures import measure
 
 INF, NAN = math.inf, math.nan
 

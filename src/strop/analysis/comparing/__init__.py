@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from strop.analysis.comparing.layers import Layer, Probe, chunks
+from strop.analysis.comparing.matching import Evidence, match_layers, match_outputs
+from strop.analysis.comparing.measures import INCOMPARABLE, Difference, measure
+from strop.analysis.comparing.sides import Side
+from strop.analysis.comparing.similarity import Order, Similarity, arranged
 from strop.ir.graph import Graph
 from strop.ir.types import Array, show_shape
-from strop.tools.comparing.layers import Layer, Probe, portions
-from strop.tools.comparing.likeness import Likeness, Order, arranged
-from strop.tools.comparing.matching import Evidence, match_layers, match_outputs
-from strop.tools.comparing.measures import APART, Gap, measure
-from strop.tools.comparing.sides import Side
 
 _FLOAT_SNR, _QUANTIZED_SNR = 50.0, 20.0
 _RECOVERY = 20  # dB. Rounding noise seldom shrinks that much from one layer to the next.
@@ -28,7 +28,7 @@ class Row:
     other_node: str
     other_shape: tuple[int, ...] | None
     matched_by: Evidence | None
-    gap: Gap
+    gap: Difference
     recovers: bool = False
 
     def __str__(self) -> str:
@@ -102,20 +102,20 @@ def compare(
     return Comparison(min_snr, outputs, layers, (len(first.layers), len(second.layers)))
 
 
-def _gap(a: Array, b: Array, order: Order) -> Gap:
-    return measure(a, arranged(b, order).reshape(a.shape)) if a.size == b.size else APART
+def _gap(a: Array, b: Array, order: Order) -> Difference:
+    return measure(a, arranged(b, order).reshape(a.shape)) if a.size == b.size else INCOMPARABLE
 
 
 def _output_rows(first: Mapping[str, Array], second: Mapping[str, Array]) -> Iterator[Row]:
-    likeness, names = Likeness(first.values(), second.values()), list(second)
-    matches = match_outputs(list(first), names, likeness)
+    similarity, names = Similarity(first.values(), second.values()), list(second)
+    matches = match_outputs(list(first), names, similarity)
     for number, (name, a) in enumerate(first.items()):
         if number not in matches:
-            yield Row(name, "", a.shape, None, "", None, None, APART)
+            yield Row(name, "", a.shape, None, "", None, None, INCOMPARABLE)
             continue
         other, evidence = matches[number]
         b = second[names[other]]
-        order = None if a.shape == b.shape else likeness.between(number, other)[1]
+        order = None if a.shape == b.shape else similarity.between(number, other)[1]
         yield Row(name, "", a.shape, names[other], "", b.shape, evidence, _gap(a, b, order))
 
 
@@ -124,11 +124,11 @@ def _layer_rows(first: Probe, second: Probe, same: bool) -> dict[Layer, Row]:
     if same:
         pairs = [(a, b, "name", None) for a, b in zip(first.layers, second.layers, strict=True)]
     else:
-        likeness = Likeness(first.all_arrays(), second.all_arrays())
-        matches = sorted(match_layers(first.layers, second.layers, likeness).items())
-        pairs = [(first.layers[a], second.layers[b], how, likeness.between(a, b)[1]) for a, (b, how) in matches]
+        similarity = Similarity(first.all_arrays(), second.all_arrays())
+        matches = sorted(match_layers(first.layers, second.layers, similarity).items())
+        pairs = [(first.layers[a], second.layers[b], how, similarity.between(a, b)[1]) for a, (b, how) in matches]
     rows: dict[Layer, Row] = {}
-    for part in portions(first.bytes_of(pair[0]) for pair in pairs):
+    for part in chunks(first.bytes_of(pair[0]) for pair in pairs):
         rows |= _measured(first, second, pairs[part])
     return rows
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
-from strop.tools.text import printable
+from strop.display.text import printable
 
 
 @dataclass(frozen=True)

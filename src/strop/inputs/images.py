@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from strop.errors import InputError
-from strop.tools.sources import Source, starts_with
+from strop.inputs.sources import Source, starts_with
 
 Fit = Literal["stretch", "crop", "letterbox"]
 

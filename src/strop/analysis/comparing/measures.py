@@ -13,7 +13,7 @@ _BLOCK = 1 << 18  # elements in float64 at a time
 
 
 @dataclass(frozen=True)
-class Gap:
+class Difference:
     """`snr` is in decibels, with the first tensor as the signal. `peak` is that tensor's largest finite magnitude.
 
     NaNs and infinities that both have in the same place agree, and are counted in `not_finite`.
@@ -26,7 +26,7 @@ class Gap:
     not_finite: int = 0
 
 
-APART = Gap(-math.inf, math.nan, math.inf, math.nan)
+INCOMPARABLE = Difference(-math.inf, math.nan, math.inf, math.nan)
 
 
 def real(spec: Spec, result: Any) -> Array:
@@ -46,10 +46,10 @@ def _is_discrete(array: Array) -> bool:
     return array.dtype == BOOL or (is_integer(array.dtype) and array.itemsize >= 4)
 
 
-def measure(a: Array, b: Array) -> Gap:
+def measure(a: Array, b: Array) -> Difference:
     """Between discrete tensors the noise is the share of elements that differ, so 20 dB is one in a hundred."""
     if a.shape != b.shape:
-        return APART
+        return INCOMPARABLE
     a, b = a.ravel(), b.ravel()
     text = a.dtype.kind in "OU" or b.dtype.kind in "OU"
     gap = _numeric(np.zeros(a.size), a != b) if text else _numeric(a, b)
@@ -58,7 +58,7 @@ def measure(a: Array, b: Array) -> Gap:
     return gap
 
 
-def _numeric(a: Array, b: Array) -> Gap:
+def _numeric(a: Array, b: Array) -> Difference:
     norms, products, error, peak, not_finite, lone = np.zeros(3), 0.0, 0.0, 0.0, 0, False
     for start in range(0, a.size, _BLOCK):
         x, y = (array[start : start + _BLOCK].astype(F64) for array in (a, b))
@@ -72,11 +72,11 @@ def _numeric(a: Array, b: Array) -> Gap:
             products += float(x @ y)
         error, peak = max(error, float(np.abs(difference).max())), max(peak, float(np.abs(x).max()))
     if lone:
-        return Gap(-math.inf, math.nan, math.inf, peak, not_finite)
+        return Difference(-math.inf, math.nan, math.inf, peak, not_finite)
     signal, other, noise = norms.tolist()
     lengths = math.sqrt(signal) * math.sqrt(other)
     cosine = 1.0 if not error else products / lengths if lengths else 0.0
-    return Gap(_decibels(signal, noise), float(np.clip(cosine, -1, 1)), error, peak, not_finite)
+    return Difference(_decibels(signal, noise), float(np.clip(cosine, -1, 1)), error, peak, not_finite)
 
 
 def _decibels(signal: float, noise: float) -> float:

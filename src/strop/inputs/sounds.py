@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.sources import Source, starts_with
 from strop.ir.types import Array
-from strop.tools.sources import Source, starts_with
 
 RATES = range(100, 1_000_001)
 _STREAMED = 0x7FFF0000  # a program that writes to a pipe gives the length as about 2 or 4 GB, or as 0

@@ -1,7 +1,7 @@
 import pytest
 
 from strop import InputError
-from strop.tools.labels import Labels
+from strop.inputs.labels import Labels
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
-from strop.tools import limits
+from strop.analysis import roofline
 from tests.aot import devices
 from tests.formats.models import model, model_bytes
 
@@ -60,8 +60,8 @@ def chain(path, names, fault=None):
 
 @pytest.fixture
 def write_page(shell, monkeypatch):
-    monkeypatch.setattr(limits, "_STREAMED", 1 << 20)
-    monkeypatch.setattr(limits, "_ROUNDS", 1000)
+    monkeypatch.setattr(roofline, "_STREAMED", 1 << 20)
+    monkeypatch.setattr(roofline, "_ROUNDS", 1000)
 
     def write_page(command):
         chain("a&b.onnx", HOSTILE)

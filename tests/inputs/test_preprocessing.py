@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from strop import InputError
+from strop.inputs.preprocessing import Preprocessing
 from strop.ir.spec import Spec
 from strop.ir.types import Quantization
-from strop.tools.preprocessing import Preprocessing
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
 GREY = RGB[..., 0]

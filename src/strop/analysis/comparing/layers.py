@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from strop.analysis.comparing.measures import real
+from strop.analysis.description import operator_name
 from strop.ir import dims
 from strop.ir.feeds import bind_shapes
 from strop.ir.graph import Graph, Value
@@ -12,8 +14,6 @@ from strop.ir.types import F64, I32, OBJECT, Array
 from strop.ops.movement import View
 from strop.ops.quantized import Dequantize, Quantize
 from strop.session import Session
-from strop.tools.comparing.measures import real
-from strop.tools.description import operator_name
 
 MOST_BYTES = 256 << 20  # of one model's tensors at a time
 
@@ -80,7 +80,7 @@ class Probe:
         return [self._kept[layer] for layer in layers]
 
     def all_arrays(self) -> Iterator[Array]:
-        for part in portions(map(self.bytes_of, self.layers)):
+        for part in chunks(map(self.bytes_of, self.layers)):
             yield from self.arrays(self.layers[part])
 
     def _run(self, layers: Sequence[Layer]) -> Iterator[Array]:
@@ -93,7 +93,7 @@ class Probe:
             yield array.astype(F64) if array.dtype == I32 else array  # inside a model, these are sums and no indices
 
 
-def portions(sizes: Iterable[int]) -> Iterator[slice]:
+def chunks(sizes: Iterable[int]) -> Iterator[slice]:
     """Stretches of a list that each fit in memory, or else hold one item."""
     start = stop = total = 0
     for size in sizes:

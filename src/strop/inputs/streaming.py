@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.arrays import as_arrays
+from strop.inputs.feeds import Feed
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.session import Session
-from strop.tools.feeds import Feed
-from strop.tools.results import as_arrays
 
 
 def parse_carries(texts: Sequence[str], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> dict[str, Spec]:

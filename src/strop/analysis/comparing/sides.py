@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from strop.analysis.comparing.inputs import axis_order
+from strop.analysis.comparing.measures import real
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError
 from strop.formats import read
@@ -12,8 +14,6 @@ from strop.ir.types import Array, is_integer
 from strop.locations import locate
 from strop.session import Session
 from strop.session.options import Shapes
-from strop.tools.comparing.inputs import axis_order
-from strop.tools.comparing.measures import real
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from strop.tools.pages import Content, Line, Number, page, section, table, tag
-from strop.tools.pages.charts import Bar, columns, shares
-from strop.tools.profiling import Rate, Timing
+from strop.analysis.profiling import Rate, Timing
+from strop.analysis.reports import Content, Line, Number, page, section, table, tag
+from strop.analysis.reports.charts import Bar, columns, shares
 
 _NODES_SHOWN = 3
 _TIMES = "In running order. Click a column to go to its row."

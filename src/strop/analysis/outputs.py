@@ -6,17 +6,11 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError
-from strop.ir.feeds import boxed
+from strop.inputs.labels import Labels
 from strop.ir.spec import Spec
 from strop.ir.types import F64, Array, category, is_float, show_shape
-from strop.tools.labels import Labels
 
 _FEW = 8  # elements, which are shown whole
-
-
-def as_arrays(results: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence, or an empty optional, becomes one object."""
-    return {name: x if isinstance(x, np.ndarray) else boxed(x) for name, x in results.items()}
 
 
 def summarize(

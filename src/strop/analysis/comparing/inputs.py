@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from strop.errors import InputError
+from strop.inputs.feeds import conformed
 from strop.ir.spec import Spec
 from strop.ir.types import Array
-from strop.tools.feeds import conformed
 
 
 def axis_order(a: Spec, b: Spec) -> tuple[int, ...] | None:
@@ -21,14 +21,14 @@ def axis_order(a: Spec, b: Spec) -> tuple[int, ...] | None:
 
 
 @dataclass(frozen=True)
-class Twins:
+class InputPair:
     """The second model's input `b` is the first one's `a`, transposed by `order`."""
 
     a: Spec
     b: Spec
     order: tuple[int, ...]
 
-    def carry(self, array: Array) -> Array:
+    def convert(self, array: Array) -> Array:
         if (self.a.dtype, self.a.quantization) != (self.b.dtype, self.b.quantization):
             both_numbers = self.a.quantization and (self.b.quantization or self.b.dtype != self.a.dtype)
             array = self.a.dequantize(array) if both_numbers else array
@@ -43,23 +43,23 @@ _CLUES: tuple[Callable[[Spec, Spec], bool], ...] = (
 )
 
 
-def pair_inputs(first: Sequence[Spec], second: Sequence[Spec]) -> list[Twins]:
-    twins: dict[str, Twins] = {}
+def pair_inputs(first: Sequence[Spec], second: Sequence[Spec]) -> list[InputPair]:
+    pairs: dict[str, InputPair] = {}
     for clue in _CLUES:
         for b in second:
             for a in first:
-                free = a.name not in twins and all(b is not x.b for x in twins.values())
+                free = a.name not in pairs and all(b is not x.b for x in pairs.values())
                 if free and clue(a, b) and (order := axis_order(a, b)) is not None:
-                    twins[a.name] = Twins(a, b, order)
-    if len(twins) != len(second):
+                    pairs[a.name] = InputPair(a, b, order)
+    if len(pairs) != len(second):
         raise InputError(f"the models take different inputs: {list(first)} and {list(second)}")
-    return list(twins.values())
+    return list(pairs.values())
 
 
-def common_specs(first: Sequence[Spec], twins: Sequence[Twins]) -> list[Spec]:
+def common_specs(first: Sequence[Spec], pairs: Sequence[InputPair]) -> list[Spec]:
     """The first model's inputs, with the sizes that only the second one fixes."""
     specs = {spec.name: spec for spec in first}
-    for x in twins:
+    for x in pairs:
         shape = list(x.a.shape or ())
         for axis, size in zip(x.order, x.b.shape or (), strict=True):
             shape[axis] = size if isinstance(size, int) else shape[axis]
@@ -67,5 +67,5 @@ def common_specs(first: Sequence[Spec], twins: Sequence[Twins]) -> list[Spec]:
     return list(specs.values())
 
 
-def carried(feeds: Mapping[str, Array], twins: Sequence[Twins]) -> dict[str, Array]:
-    return {x.b.name: x.carry(feeds[x.a.name]) for x in twins}
+def converted(feeds: Mapping[str, Array], pairs: Sequence[InputPair]) -> dict[str, Array]:
+    return {x.b.name: x.convert(feeds[x.a.name]) for x in pairs}

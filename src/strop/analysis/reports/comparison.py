@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from strop.analysis.comparing import Comparison, Row
+from strop.analysis.reports import Content, Line, Markup, Number, page, section, table, tag
+from strop.analysis.reports.charts import Bar, columns
 from strop.ir.types import show_shape
-from strop.tools.comparing import Comparison, Row
-from strop.tools.pages import Content, Line, Markup, Number, page, section, table, tag
-from strop.tools.pages.charts import Bar, columns
 
 _SNR = (
     "In running order; higher is closer. The dashed line is the bar, and equal tensors fill the scale."

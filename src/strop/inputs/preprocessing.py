@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.images import Fit, fitted, open_image
+from strop.inputs.sources import Source
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I8, Array, integer_range, is_float, is_integer
-from strop.tools.images import Fit, fitted, open_image
-from strop.tools.sources import Source
 
 Layout = Literal["nchw", "nhwc"]
 ChannelOrder = Literal["rgb", "bgr"]

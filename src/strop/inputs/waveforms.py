@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.errors import InputError
+from strop.inputs.sounds import RATES, Recording, resampled
+from strop.inputs.sources import Source
 from strop.ir.spec import Spec
 from strop.ir.types import Array, integer_range, is_float, is_integer
-from strop.tools.sounds import RATES, Recording, resampled
-from strop.tools.sources import Source
 
 _RATE_NAME = re.compile(r"(?i)sr|(sampl(e|ing)[_ ]?)?rate")
 _MOST_CHANNELS = 8

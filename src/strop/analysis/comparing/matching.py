@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from strop.tools.comparing.layers import Layer
-from strop.tools.comparing.likeness import Likeness
+from strop.analysis.comparing.layers import Layer
+from strop.analysis.comparing.similarity import Similarity
 
 Evidence = Literal["name", "values", "place"]
 
-_NAMESAKE = 10  # A converter may pass a name on to another tensor, so values that are this much closer overrule it.
+_NAME_BONUS = 10  # A converter may pass a name on to another tensor, so values that are this much closer overrule it.
 
 
 class Matches(dict[int, tuple[int, Evidence]]):
@@ -26,32 +26,34 @@ class Matches(dict[int, tuple[int, Evidence]]):
                 self.taken.add(b)
 
 
-def match_outputs(first: Sequence[str], second: Sequence[str], likeness: Likeness) -> Matches:
+def match_outputs(first: Sequence[str], second: Sequence[str], similarity: Similarity) -> Matches:
     """Here a name is a promise to the model's user, so nothing overrules it."""
     matches = Matches()
     matches.offer(((a, second.index(name)) for a, name in enumerate(first) if name in second), "name")
-    matches.offer(sorted(likeness.alike, key=lambda pair: (likeness.between(*pair)[0], pair)), "values")
+    matches.offer(sorted(similarity.alike, key=lambda pair: (similarity.between(*pair)[0], pair)), "values")
     others = [(a, b) for a in range(len(first)) if a not in matches for b in range(len(second))]
-    matches.offer(sorted(others, key=lambda pair: likeness.between(*pair)[0] == float("inf")), "place")
+    matches.offer(sorted(others, key=lambda pair: similarity.between(*pair)[0] == float("inf")), "place")
     return matches
 
 
-def match_layers(first: Sequence[Layer], second: Sequence[Layer], likeness: Likeness) -> Matches:
+def match_layers(first: Sequence[Layer], second: Sequence[Layer], similarity: Similarity) -> Matches:
     by_name = {name: b for b, layer in enumerate(second) for name in layer.names}
-    namesakes = {(a, by_name[name]) for a, layer in enumerate(first) for name in layer.names if name in by_name}
-    distances = {pair: likeness.between(*pair)[0] for pair in likeness.alike | namesakes}
+    same_name = {(a, by_name[name]) for a, layer in enumerate(first) for name in layer.names if name in by_name}
+    distances = {pair: similarity.between(*pair)[0] for pair in similarity.alike | same_name}
 
     def rank(pair: tuple[int, int]) -> tuple[object, ...]:
-        return distances[pair] / (_NAMESAKE if pair in namesakes else 1), pair not in namesakes, pair
+        return distances[pair] / (_NAME_BONUS if pair in same_name else 1), pair not in same_name, pair
 
     matches = Matches()
     for pair in sorted(distances, key=rank):
-        matches.offer([pair], "name" if pair in namesakes else "values")
-    _follow_the_graphs(first, second, likeness, matches)
+        matches.offer([pair], "name" if pair in same_name else "values")
+    _follow_the_graphs(first, second, similarity, matches)
     return matches
 
 
-def _follow_the_graphs(first: Sequence[Layer], second: Sequence[Layer], likeness: Likeness, matches: Matches) -> None:
+def _follow_the_graphs(
+    first: Sequence[Layer], second: Sequence[Layer], similarity: Similarity, matches: Matches
+) -> None:
     """Past a fault no values are alike. There, layers match if they apply one operator to layers that match."""
     followers: dict[Layer | None, list[int]] = defaultdict(list)
     for b, layer in enumerate(second):
@@ -67,6 +69,6 @@ def _follow_the_graphs(first: Sequence[Layer], second: Sequence[Layer], likeness
                 if (b := waiting.pop()) not in near and b not in matches.taken:
                     near.add(b)
                     waiting += followers[second[b]] if second[b].operator != layer.operator else []
-            options = sorted((likeness.between(a, b)[0], b) for b in near if second[b].operator == layer.operator)
+            options = sorted((similarity.between(a, b)[0], b) for b in near if second[b].operator == layer.operator)
             matches.offer(((a, b) for distance, b in options if distance < float("inf")), "place")
         anchors[layer] = {second[matches[a][0]]} if a in matches else behind

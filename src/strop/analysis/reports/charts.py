@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from strop.tools.pages import Markup, tag
+from strop.analysis.reports import Markup, tag
 
 _FEWEST_SLOTS = 24  # so that a few bars are not huge
 _MOST_WITH_GAPS = 200

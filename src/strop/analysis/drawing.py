@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from strop.analysis.description import operator_name
+from strop.display.text import printable, shortened
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import show_shape
 from strop.ops.movement import View
-from strop.tools.description import operator_name
-from strop.tools.text import printable, shortened
 
 _WIDTH, _MOST_CONSTANTS = 48, 4
 _FILLS = {"Conv": "#cfe2ff", "MatMul": "#cfe2ff", "If": "#ffd8cc", "Loop": "#ffd8cc"}

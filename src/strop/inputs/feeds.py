@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from strop.display.text import shortened
 from strop.errors import InputError
+from strop.inputs.arrays import holds_arrays, load_arrays
+from strop.inputs.images import is_picture
+from strop.inputs.preprocessing import Preprocessing
+from strop.inputs.sounds import RATES, is_sound, open_sound
+from strop.inputs.sources import Source, source_at
+from strop.inputs.waveforms import Waveform, rate_input
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, integer_range, is_float, is_integer, show_shape
-from strop.tools.arrays import holds_arrays, load_arrays
-from strop.tools.images import is_picture
-from strop.tools.preprocessing import Preprocessing
-from strop.tools.sounds import RATES, is_sound, open_sound
-from strop.tools.sources import Source, source_at
-from strop.tools.text import shortened
-from strop.tools.waveforms import Waveform, rate_input
 
 _MADE_UP, _MADE_UP_SIZE = "made up", 256
 _SPEECH_RATES = (8000, 16000)

@@ -1,0 +1,1 @@
+"""Compares, profiles, draws and describes models, and summarizes their outputs."""

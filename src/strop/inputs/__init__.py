@@ -1,0 +1,1 @@
+"""Reads what users feed to a model: pictures, sound, arrays and class labels."""
