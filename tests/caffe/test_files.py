@@ -169,7 +169,7 @@ def test_a_layer_of_ones_own():
         (NEW.replace("num_output: 4", "num_output: 4 bias_term: false"), strop.ModelError, "takes 1 blobs"),
         (NEW.replace('"fc"', '"fc2"'), strop.ModelError, "the caffemodel lacks its blob 0"),
         (NEW + layer("ReLU", "", ["nowhere"]), strop.ModelError, "no earlier layer gives its input 'nowhere'"),
-        (NEW + layer("ReLU", "", ["y", "y"]), strop.ModelError, "cannot take 2 inputs"),
+        (NEW + layer("ReLU", "", ["y", "y"]), strop.UnsupportedError, "does not know: input 1"),
         (NEW + layer("Eltwise", "", ["y", "x0"]), strop.ModelError, "shapes must agree"),
         (NEW[:-3], strop.ModelError, "line 6 .* got the end"),
         (NEW + "a {" * 5000, strop.ModelError, "line 7 .* STROP_MAX_NESTING"),

@@ -22,7 +22,7 @@ LAYERS = {
     # Ranks and counts
     r"input 1 must have rank 2, got float32\[5\]": single("ROIPooling", IMAGE, floats(5)),
     "input 0 must have rank 3 or more": single("MaxPool", floats(4), kernel=[2]),
-    "input 0 must have rank 2 to 3": single("Col2Im", IMAGE, [4, 4], [2, 2]),
+    "input 0 must have rank 2 or 3": single("Col2Im", IMAGE, [4, 4], [2, 2]),
     "must hold 3 sizes or axes": single("Pad", X, [0, 1], [0, 0, 0]),
     "must hold 2 sizes or axes": single("ConvolutionBackpropData", IMAGE, floats(4, 3, 3, 2), [2, 3, 14, 7], **STEPS),
     "number of sizes or axes is 40, over the limit": single("ReduceSum", X, [0] * 40),

@@ -109,7 +109,7 @@ def test_a_users_own_operator(backend, tmp_path):
         ('from-layer="1" from-port="0"', 'from-layer="2" from-port="2"', "depends on its own result"),
         ('to-port="1"', 'to-port="0"', "two edges lead to"),
         ('layer id="1"', 'layer id="0"', "two layers have the id 0"),
-        ('"Add"', '"ReLU"', "cannot take 2 inputs"),
+        ('"Add"', '"ReLU"', "does not know: input 1"),
     ],
 )
 def test_damage_is_named(old, new, message, tmp_path):

@@ -200,7 +200,7 @@ def test_layer(type_, operands, expected, attributes, backend, tmp_path):
 
 
 def test_every_layer_has_a_case():
-    own = {name for name, lower in LEGACY.items() if lower is not OPERATORS.get(name)}
+    own = {name for name, it in LEGACY.items() if name not in OPERATORS or it.lower is not OPERATORS[name].lower}
     assert own - {x.id for x in LAYERS} == {"Const", "Memory"}  # in operands, and below
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from strop.formats.openvino import OPERATORS
-from strop.formats.openvino.compression import DECOMPRESS
+from strop.formats.openvino.known import DECOMPRESS
 from tests.openvino.cases import control, elementwise, images, layers, movement
 from tests.openvino.oracle import check
 

@@ -48,7 +48,7 @@ def test_one_error_lists_every_missing_operator():
         (network(layout=1), "NHWC"),
         (network()[:-20], "cut short"),
         (one_node(5, [], [X, constant(W)]), "no parameters"),
-        (one_node(5, CONVOLUTION, [X]), "cannot take 1 inputs"),
+        (one_node(5, CONVOLUTION, [X]), "input 1 is missing"),
         (
             one_node(5, CONVOLUTION, [X, Tensor("w", (2, 3, 3, 4), data=W)]),
             r"'w' is float32\[2, 3, 3, 4\], but has 216",

@@ -41,8 +41,8 @@ def _known_attributes():
     for layer in (layer for xml, _, _ in ORIGINALS for layer in fromstring(xml).iter("layer")):
         for name, value in layer.find("data").items():
             values[name].append(value)
-    for type_, lower in (*reader.OPERATORS.items(), *reader.LEGACY.items()):
-        source = Path(getattr(lower, "__wrapped__", lower).__code__.co_filename).read_text(encoding="utf-8")
+    for type_, operator in (*reader.OPERATORS.items(), *reader.LEGACY.items()):
+        source = Path(operator.lower.__code__.co_filename).read_text(encoding="utf-8")
         names[type_] |= set(re.findall(r'\b(?:n|link)\.\w+\("([\w.-]+)"', source))
     return values, {type_: sorted(found) for type_, found in names.items()}
 

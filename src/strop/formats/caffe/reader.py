@@ -13,19 +13,25 @@ from strop.formats.caffe.pairing import NETWORK, WEIGHTS, partner
 from strop.formats.caffe.registry import OPERATORS, SHAPE, Layer
 from strop.formats.caffe.text import Message, parse, typed
 from strop.formats.caffe.weights import blobs_by_layer
+from strop.formats.common.registry import refuse_signature, refuse_unknown
 from strop.formats.files import ModelFile
 from strop.formats.identify import CAFFEMODEL, matches
-from strop.formats.lowering import lowered, refuse_signature
 from strop.ir.graph import Value
 from strop.ir.types import Array
 
 _NET = {"name": "", "input": [str], "input_dim": [int], "input_shape": [SHAPE], "layer": [dict], "layers": [dict]}
-_STATE = {"state": {"level": 0, "stage": [str]}}
+_STATE = {"state": {"level": 0, "stage": [str], "phase": None}}
 _RULE = {"phase": str, "min_level": -(2**31), "max_level": 2**31, "stage": [str], "not_stage": [str]}
 _LAYER = {"name": "", "type": "", "bottom": [str], "top": [str], "include": [_RULE], "exclude": [_RULE]}
 # The fields of a layer that serve training, or pick a way to compute, in Caffe and in Intel's and NVIDIA's forks.
 _IDLE = """phase loss_weight param blobs propagate_down transform_param loss_param blobs_lr weight_decay blob_share_mode
-    engine quantization_param forward_type backward_type forward_math backward_math cudnn_math_override debug"""
+    engine quantization_param forward_type backward_type forward_math backward_math cudnn_math_override debug
+    sigmoid_param tanh_param"""
+# Likewise for the whole net. The last two plan its memory, in forks for video.
+_IDLE_IN_NET = """force_backward debug_info engine compile_net_state multinode default_forward_type
+    default_backward_type default_forward_math default_backward_math default_conv_algos_override
+    default_cudnn_math_override global_grad_scale global_grad_scale_adaptive reduce_buckets eltwise_mem_sharing
+    mem_param richness"""
 _KNOWN = {*_LAYER, *_IDLE.split(), *(operator.block for operator in OPERATORS.values())}
 
 
@@ -61,18 +67,18 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
 
 
 def _net(message: Message) -> dict[str, Any]:
-    """Forks add fields that make no difference here, but a layer under a misspelt name would."""
     for name, values in message.items():
         if name not in _NET and any(isinstance(value, dict) and "top" in value for value in values):
             raise ModelError(f"it has a layer that is called {name!r}, and not 'layer'")
-    return typed(message, _NET | _STATE)
+    return typed(message, _NET | _STATE | dict.fromkeys(_IDLE_IN_NET.split()), strict=True)
 
 
 def _described(index: int, message: Message) -> dict[str, Any]:
     try:
-        return typed(message, _LAYER) | {"message": message}
-    except ModelError as error:
-        raise ModelError(f"layer {index}: {error}") from None
+        own = {name: values for name, values in message.items() if name in _LAYER}
+        return typed(own, _LAYER, strict=True) | {"message": message}
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"layer {index}: {error}") from None
 
 
 def _deployed_layers(net: dict[str, Any]) -> list[dict[str, Any]]:
@@ -126,12 +132,13 @@ def _lowered(
     if kind not in OPERATORS:
         results = custom.call(b, kind, bottoms, _attributes(message))
     else:
-        if unknown := [field for field in message if field not in _KNOWN]:
-            raise UnsupportedError(f"it has options that strop does not know: {', '.join(unknown)}")
+        refuse_unknown("options", (field for field in message if field not in _KNOWN))
         operator = OPERATORS[kind]
-        options = typed(typed(message, {operator.block: dict})[operator.block] or {}, operator.schema, strict=True)
+        block = typed(message, {operator.block: dict})[operator.block] or {}
+        operator.check(block, source["bottom"])
+        options = typed(block, operator.schema, strict=True)
         layer = Layer(b, name, kind, tops, options, None if weights is None else weights.get(name, []), seed)
-        results = lowered(operator.lower, b, layer, bottoms)
+        results = operator.apply(b, layer, bottoms)
         if layer.used < len(layer.blobs or ()):
             raise ModelError(f"it takes {layer.used} blobs, but the caffemodel has {len(layer.blobs or ())} for it")
     if len(results) != len(tops):

@@ -1,14 +1,11 @@
-"""The table of Caffe layers, and what the function that lowers one is given.
-
-A lowering is called as `lower(b, layer, *bottoms)`, and returns its top or a list of them.
-"""
+"""The table of Caffe layers, and what the function that lowers one is given."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,35 +14,31 @@ from strop.builder import GraphBuilder
 from strop.builder.made_up import made_up_weights
 from strop.errors import ModelError
 from strop.formats.caffe.text import Message, typed
+from strop.formats.common.registry import Lowering, Operator, Registry
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import F32, Array, show_shape
 
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
-
 SHAPE = {"dim": [int]}
 
 
-@dataclass(frozen=True)
-class Operator:
-    lower: Callable[..., Any]
+@dataclass(frozen=True, kw_only=True)
+class CaffeOperator(Operator):
     block: str  # the field of the layer that holds its options
     schema: Mapping[str, Any]
     learns: bool  # whether it has weights
 
+    ATTRIBUTES = "options"
 
-OPERATORS: dict[str, Operator] = {}
+
+OPERATORS = Registry(CaffeOperator)
 
 
 def lowers(names: str, block: str = "", *, learns: bool = False, **schema: Any) -> Callable[[Lowering], Lowering]:
     """`names` are separated by spaces. `schema` describes the options, as `text.typed` wants."""
-
-    def register(lower: Lowering) -> Lowering:
-        OPERATORS.update(dict.fromkeys(names.split(), Operator(lower, block, {"engine": None, **schema}, learns)))
-        return lower
-
-    return register
+    schema = {"engine": None, **schema}
+    return OPERATORS.register(*names.split(), attributes=" ".join(schema), block=block, schema=schema, learns=learns)
 
 
 @dataclass

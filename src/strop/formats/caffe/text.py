@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from strop import limits
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.common.registry import refuse_unknown
 
 Message: TypeAlias = dict[str, list["str | Message"]]
 
@@ -85,8 +86,8 @@ def typed(message: Message, schema: Mapping[str, Any], *, strict: bool = False) 
     if it is an enum that defaults to the first; by a schema if it is a message; or by a list of one of those if it
     repeats. None stands for a field that makes no difference.
     """
-    if strict and (unknown := [name for name in message if name not in schema]):
-        raise UnsupportedError(f"it has options that strop does not know: {', '.join(unknown)}")
+    if strict:
+        refuse_unknown("options", (name for name in message if name not in schema))
     return {
         name: _field(name, message.get(name, []), kind, strict) for name, kind in schema.items() if kind is not None
     }

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from strop.errors import ModelError
+from strop.formats.common.registry import refuse_extra_inputs, refuse_unknown
 from strop.formats.onnx.containers import Item, Kind
-from strop.formats.onnx.proto import pb
+from strop.formats.onnx.proto import pb, readable
 from strop.formats.onnx.registry import full_name
 from strop.formats.onnx.tensors import type_number
 from strop.ir.graph import Value
+
+
+def public_names(attributes: Iterable[pb.AttributeProto]) -> list[str]:
+    """ONNX leaves names that start with two underscores to tools, for notes of their own."""
+    return [name for attribute in attributes if not (name := readable(attribute.name)).startswith("__")]
 
 
 def _schema(op: str, domain: str, version: int) -> Any:
@@ -38,7 +44,9 @@ def definition(node: pb.NodeProto, domain: str, version: int, inputs: Sequence[I
     from onnx.shape_inference import InferenceError
 
     schema = _schema(node.op_type, domain, version)
-    if not schema.min_input <= len(inputs) <= schema.max_input or None in inputs[: schema.min_input]:
+    refuse_unknown("attributes", public_names(x for x in node.attribute if x.name not in schema.attributes))
+    refuse_extra_inputs([name or None for name in node.input], schema.max_input)
+    if len(inputs) < schema.min_input or None in inputs[: schema.min_input]:
         raise ModelError(f"it takes from {schema.min_input} to {schema.max_input} inputs, got {list(node.input)}")
     for attribute in node.attribute:
         if attribute.name in schema.attributes and attribute.type != int(schema.attributes[attribute.name].type):

@@ -6,9 +6,11 @@ from importlib import import_module
 
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
-from strop.errors import InputError, ModelError, UnsupportedError
+from strop.errors import ModelError, UnsupportedError
+from strop.formats.common.registry import refuse_signature
 from strop.formats.files import ModelFile
 from strop.formats.onnx.containers import Boxed, Item, Kind, as_value
+from strop.formats.onnx.known import NEWEST_OPSETS
 from strop.formats.onnx.proto import parse, pb, readable
 from strop.formats.onnx.scope import Scope
 from strop.formats.onnx.survey import Survey, opsets_of
@@ -22,12 +24,14 @@ _NO_NAME = ("", "none", "-1", "unk", "unknown", "dynamic")  # what tools write f
 
 
 def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None:
-    if signature is not None:
-        raise InputError(f"there is no signature {signature!r}: ONNX models have none")
+    refuse_signature(signature, "ONNX")
     model = parse(file.data)
     graph = model.graph
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    scope, survey = Scope(b, file, functions, {"": 1, **opsets_of(model)}), Survey(functions)
+    # The oldest files import no opset, and mean the first. In others, one that is left out is the newest, as in ONNX
+    # Runtime.
+    opsets = NEWEST_OPSETS | opsets_of(model) if model.opset_import else {"": 1}
+    scope, survey = Scope(b, file, functions, opsets), Survey(functions)
     b.budget.expect(survey.count(graph.node, scope.opsets) + len(graph.input) + len(graph.output))
     if survey.missing:
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(survey.missing))}")

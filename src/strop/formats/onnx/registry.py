@@ -1,55 +1,46 @@
-"""The table of ONNX operators, and what the function that lowers one is given.
-
-A lowering is called as `lower(b, node, *inputs)`, and returns a result or a tuple of them. Its parameters say which
-inputs it needs: an input that the node leaves out arrives as None, and only where the parameter has a default.
-"""
+"""The table of ONNX operators, and what the function that lowers one is given."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.common.registry import Operator, Registry
 from strop.formats.onnx.attributes import checked
+from strop.formats.onnx.containers import Item, as_tensor
+from strop.formats.onnx.known import specification
 from strop.ir.dims import Shape
 from strop.ir.graph import Value
 from strop.ir.types import is_integer
 
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
 
-@dataclass(frozen=True)
-class Operator:
-    lower: Callable[..., Any]
-    containers: bool  # whether it also takes sequences and optionals
-    python: str  # when it calls back into Python; empty if it is always native
-    shapes: tuple[str, ...]  # of the first inputs, in the notation of `check_shape`
+@dataclass(frozen=True, kw_only=True)
+class OnnxOperator(Operator):
+    containers: bool = False  # whether it also takes sequences and optionals
+    python: str = ""  # when it calls back into Python; empty if it is always native
+
+    def check_inputs(self, inputs: Sequence[Item]) -> None:
+        if self.containers:  # None may be an empty optional
+            return
+        for index, item in enumerate(inputs):
+            if item is not None:
+                as_tensor(item, f"input {index}")
+        super().check_inputs(inputs)
+
+    def results(self, b: GraphBuilder, node: Node, inputs: Sequence[Item]) -> list[Item]:
+        """A list is one result: a sequence."""
+        results = self.lower(b, node, *inputs)
+        return list(results) if isinstance(results, tuple) else [results]
 
 
 # By full name: "Conv" in the default domain, "com.microsoft.Gelu" in another.
-OPERATORS: dict[str, Operator] = {}
-
-
-def operator(
-    *names: str, shapes: str = "", containers: bool = False, python: str = ""
-) -> Callable[[Lowering], Lowering]:
-    def register(lower: Lowering) -> Lowering:
-        OPERATORS.update(dict.fromkeys(names, Operator(lower, containers, python, tuple(shapes.split()))))
-        return lower
-
-    return register
-
-
-def check_shape(x: Value, form: str, what: str) -> None:
-    """`form` is a rank such as "3", a least rank "3+", a choice of ranks "3|4", "one" for one element, or "*"."""
-    if form == "one":
-        if x.size != 1 and isinstance(x.size, int):
-            raise ModelError(f"{what} must have one element, got {x.type}")
-    elif form != "*" and not (x.rank >= int(form[:-1]) if form.endswith("+") else str(x.rank) in form.split("|")):
-        raise ModelError(f"{what} must have rank {form.replace('|', ' or ').replace('+', ' or more')}, got {x.type}")
+OPERATORS = Registry(OnnxOperator, specification)
+operator = OPERATORS.register
 
 
 def counted(items: Sequence[Choice], count: int, what: str) -> Sequence[Choice]:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
 from strop.formats import custom
+from strop.formats.common.registry import refuse_extra_inputs, refuse_unknown
 from strop.formats.files import ModelFile
 from strop.formats.onnx import functions
 from strop.formats.onnx.containers import Item, Kind, as_tensor
 from strop.formats.onnx.proto import pb, readable
-from strop.formats.onnx.registry import OPERATORS, Node, Operator, check_shape, full_name
+from strop.formats.onnx.registry import OPERATORS, Node, full_name
 from strop.formats.onnx.survey import Key, custom_name, domain_of, in_order, key_of, opsets_of
 from strop.formats.onnx.tensors import text, to_array, to_dense
 from strop.ir.graph import Value
-
-# The last resort, for a fault that no check has foreseen. The mutation tests fail whenever it is reached.
-_UNFORESEEN = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -96,6 +92,9 @@ class Scope:
         domain, attributes = domain_of(node), self._resolved(node)
         version = self.opsets.get(domain, 1)
         if function := self.functions.get(key_of(node)):
+            declared = {*function.attribute, *(attribute.name for attribute in function.attribute_proto)}
+            refuse_unknown("attributes", functions.public_names(x for x in attributes if x.name not in declared))
+            refuse_extra_inputs(_input_names(node, inputs), len(function.input))
             return self._call(function, attributes, inputs, anonymous=self.anonymous)
         operator = OPERATORS.get(full_name(domain, node.op_type))
         if operator is None and functions.is_defined(node.op_type, domain, version):
@@ -104,7 +103,8 @@ class Scope:
             return self._call(functions.definition(call, domain, version, inputs), attributes, inputs, anonymous=True)
         values = {readable(attribute.name): self._decoded(attribute) for attribute in attributes}
         if operator is not None:
-            return _apply(operator, Node(self.b, node.op_type, version, values, node.input, node.output), inputs)
+            operator.check(functions.public_names(attributes), _input_names(node, inputs), version)
+            return operator.apply(self.b, Node(self.b, node.op_type, version, values, node.input, node.output), inputs)
         if name := custom_name(node):
             tensors = [None if x is None else as_tensor(x, "an input") for x in inputs]
             return custom.call(self.b, name, tensors, values)
@@ -160,31 +160,5 @@ class Scope:
         return {attribute.INT: 0, attribute.FLOAT: 0.0, attribute.STRING: ""}.get(attribute.type, [])
 
 
-@cache
-def _input_parameters(lower: Callable[..., Any]) -> tuple[list[inspect.Parameter], bool]:
-    """A lowering's named inputs, and whether it takes any number after them."""
-    parameters = list(inspect.signature(lower).parameters.values())[2:]
-    named = [parameter for parameter in parameters if parameter.kind != parameter.VAR_POSITIONAL]
-    return named, len(named) < len(parameters)
-
-
-def _apply(operator: Operator, node: Node, inputs: list[Item]) -> Sequence[Item]:
-    named, variadic = _input_parameters(operator.lower)
-    while inputs and inputs[-1] is None:
-        inputs.pop()
-    inputs += [None] * (len(named) - len(inputs))
-    if len(inputs) > len(named) and not variadic:
-        raise UnsupportedError(f"it has {len(inputs)} inputs, but can take only {len(named)}")
-    if not operator.containers:
-        for index, item in enumerate(inputs):
-            if item is not None:
-                form = operator.shapes[index] if index < len(operator.shapes) else "*"
-                check_shape(as_tensor(item, f"input {index}"), form, f"input {index}")
-            elif index >= len(named) or named[index].default is inspect.Parameter.empty:
-                raise ModelError(f"input {index} is missing")
-    try:
-        results = operator.lower(node.b, node, *inputs)
-    except _UNFORESEEN as error:
-        types = ", ".join(str(item.type) for item in inputs if isinstance(item, Value))
-        raise ModelError(f"its attributes and inputs ({types}) do not suit the operator: {error}") from error
-    return results if isinstance(results, tuple) else (results,)
+def _input_names(node: pb.NodeProto, inputs: Sequence[Item]) -> list[str | None]:
+    return [None if item is None else readable(name) for name, item in zip(node.input, inputs, strict=True)]

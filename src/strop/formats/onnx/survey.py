@@ -8,7 +8,9 @@ from typing import TypeAlias
 from strop import limits
 from strop.errors import ModelError
 from strop.formats import custom
+from strop.formats.common.registry import refuse_newer
 from strop.formats.onnx.functions import is_defined
+from strop.formats.onnx.known import NEWEST_OPSETS
 from strop.formats.onnx.proto import pb, readable
 from strop.formats.onnx.registry import OPERATORS, full_name
 
@@ -51,6 +53,9 @@ class Survey:
         """The nodes, with those of their subgraphs and of the functions that they call."""
         limits.NESTING.check(depth, "the depth of nested bodies and functions")
         limits.NODES.check(total := len(nodes), "the number of nodes")
+        for domain in sorted({domain_of(node) for node in nodes if key_of(node) not in self._functions}):
+            if domain in NEWEST_OPSETS:
+                refuse_newer(f"{domain or 'ai.onnx'} opset", opsets.get(domain, 1), NEWEST_OPSETS[domain])
         for node in nodes:
             if (key := key_of(node)) not in self._sizes:
                 self._sizes[key] = None

@@ -1,8 +1,8 @@
 """Finds Convert → Subtract → Multiply on stored integers, so that they are never expanded to floats on the way in."""
 
+from strop.formats.openvino.known import DECOMPRESS, NEWEST_OPSET
 from strop.formats.openvino.model import Layer, Network, Source
 
-DECOMPRESS = "Convert-Subtract-Multiply"  # the type of the layer that replaces the three
 _SMALL_INTEGERS = ("u2", "u4", "i4", "u8", "i8")
 
 
@@ -21,8 +21,10 @@ def mark_decompression(network: Network) -> None:
 
 
 def _is(layer: Layer, type_: str, inputs: int) -> bool:
+    """The layers that are merged are never lowered, so they may have nothing that the registry would refuse."""
     usual = layer.attributes.get("auto_broadcast", "").lower() != "pdpd"
-    return bool(layer.opset) and layer.type == type_ and len(layer.sources) == inputs and usual
+    usual &= layer.attributes.keys() <= {"auto_broadcast", "destination_type"}
+    return 1 <= (layer.opset or 0) <= NEWEST_OPSET and layer.type == type_ and len(layer.sources) == inputs and usual
 
 
 def _expands(convert: Layer) -> bool:

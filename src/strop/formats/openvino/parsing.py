@@ -86,7 +86,7 @@ def _edges(element: Element, layers: dict[str, Layer]) -> dict[str, Source]:
 
 
 def _layer(element: Element, legacy: bool, depth: int) -> Layer:
-    own, opset = Attributes(element.attrib), re.fullmatch(r"opset([1-9]\d?)", element.get("version", "opset1"))
+    own, opset = Attributes(element.attrib), re.fullmatch(r"opset([1-9]\d{0,8})", element.get("version", "opset1"))
     layer = Layer(own.text("id"), own.text("name", own.text("id")), own.text("type"), opset and int(opset[1]))
     precision = own.text("precision", "FP32" if legacy else "")
     layer.inputs = [_port(port, precision) for port in element.iterfind("input/port")]

@@ -1,23 +1,19 @@
-"""The tables of operators, and what the function that lowers one is given.
-
-A lowering is called as `lower(b, node, *inputs)`, and returns a value or a sequence of them. Its parameters say which
-inputs it needs, and `@ranks` what it may assume of their shapes.
-"""
+"""The tables of operators, and what the function that lowers one is given."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, wraps
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
-from strop.formats.lowering import lowered
+from strop.formats.common.registry import Operator, Registry
+from strop.formats.openvino.known import legacy_specification, specification
 from strop.formats.openvino.model import Attributes, Layer
 from strop.formats.openvino.weights import carried, element_type
 from strop.ir.dims import Dim, Shape
@@ -27,45 +23,15 @@ from strop.ir.types import I64, DType, is_float, show_shape
 if TYPE_CHECKING:
     from strop.formats.openvino.translation import Translation
 
-Lower: TypeAlias = Callable[..., Value | Sequence[Value]]
-Lowering = TypeVar("Lowering", bound=Lower)
-
-OPERATORS: dict[str, Lower] = {}
-LEGACY: dict[str, Lower] = {}  # the layers of IR 7 and older
+OPERATORS = Registry(Operator, specification)
+LEGACY = Registry(Operator, legacy_specification)  # the layers of IR 7 and older
+operator, legacy_layer = OPERATORS.register, LEGACY.register
 
 
-def _registering(table: dict[str, Lower], names: Sequence[str]) -> Callable[[Lowering], Lowering]:
-    def register(lower: Lowering) -> Lowering:
-        table.update(dict.fromkeys(names, lower))
-        return lower
-
-    return register
-
-
-def operator(*names: str) -> Callable[[Lowering], Lowering]:
-    return _registering(OPERATORS, names)
-
-
-def legacy_layer(*names: str) -> Callable[[Lowering], Lowering]:
-    return _registering(LEGACY, names)
-
-
-def ranks(text: str) -> Callable[[Lowering], Lowering]:
-    """The ranks of the first inputs, such as "4 2-3 1+": exactly four axes, two or three, and at least one."""
-    wanted = [(word, int(word[0]), math.inf if word[-1] == "+" else int(word[-1])) for word in text.split()]
-
-    def decorate(lower: Lowering) -> Lowering:
-        @wraps(lower)
-        def checked(b: GraphBuilder, n: Node, *inputs: Value) -> Value | Sequence[Value]:
-            for index, (x, (word, least, most)) in enumerate(zip(inputs, wanted, strict=False)):
-                if not least <= x.rank <= most:
-                    axes = word.replace("-", " to ").replace("+", " or more")
-                    raise ModelError(f"input {index} must have rank {axes}, got {x.type}")
-            return lower(b, n, *inputs)
-
-        return cast(Lowering, checked)
-
-    return decorate
+def also_legacy(*names: str) -> None:
+    """For layers that legacy files have with the same meaning."""
+    for name in names:
+        legacy_layer(name, ranks=OPERATORS[name].ranks)(OPERATORS[name].lower)
 
 
 @lru_cache(1024)
@@ -74,7 +40,7 @@ def usual_spelling(type_: str) -> str:
     return next((name for name in OPERATORS if name.lower() == type_.lower()), type_)
 
 
-def lowering_of(layer: Layer) -> Lower | None:
+def lowering_of(layer: Layer) -> Operator | None:
     return None if layer.opset is None else (OPERATORS if layer.opset else LEGACY).get(layer.type)
 
 
@@ -139,7 +105,8 @@ class Node(Attributes):
 
     def lower(self, *inputs: Value) -> Value:
         """The first result of the operator that this node stands for."""
-        return lowered((OPERATORS if self.opset else LEGACY)[self.type], self.b, self, inputs)[0]
+        result: Value = (OPERATORS if self.opset else LEGACY)[self.type].apply(self.b, self, inputs)[0]
+        return result
 
 
 def _check_length(given: Value, count: int | None) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats import custom
-from strop.formats.lowering import lowered
 from strop.formats.openvino.model import Layer, Network, Source
 from strop.formats.openvino.registry import Node, lowering_of
 from strop.formats.openvino.weights import Weights
@@ -69,8 +68,10 @@ class Translation:
         return {key: values[source] for key, source in network.results.items()}
 
     def _lower(self, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
-        if lower := lowering_of(layer):
-            results = lowered(lower, self.b, Node(layer.attributes, layer.type, layer.opset or 0, layer, self), inputs)
+        if operator := lowering_of(layer):
+            node = Node(layer.attributes, layer.type, layer.opset or 0, layer, self)
+            operator.check(filter(node.has, layer.attributes), [x.default_name for x in layer.sources], node.opset)
+            results = operator.apply(self.b, node, inputs)
         else:
             results = list(custom.call(self.b, layer.type, inputs, layer.attributes))
         if len(results) <= max(layer.read if layer.opset else range(len(layer.outputs)), default=-1):

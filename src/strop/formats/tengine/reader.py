@@ -3,8 +3,8 @@
 from strop.builder import GraphBuilder
 from strop.builder.made_up import NOTICE, made_up_weights
 from strop.errors import ModelError, NoWeights, UnsupportedError
+from strop.formats.common.registry import refuse_signature
 from strop.formats.files import ModelFile
-from strop.formats.lowering import lowered, refuse_signature
 from strop.formats.tengine.records import Bytes, Model, Node, Tensor, parse
 from strop.formats.tengine.registry import NAMES, OPERATORS, Call
 from strop.ir.graph import Value
@@ -76,7 +76,9 @@ def _call(model: Model, node: Node) -> Call:
 
 def _lowered(b: GraphBuilder, model: Model, node: Node, inputs: list[Value]) -> list[Value]:
     widened = [b.cast(x, F32) if x.dtype == F16 else x for x in inputs]
-    results = lowered(OPERATORS[_type(node)].lower, b, _call(model, node), widened)
+    operator = OPERATORS[_type(node)]
+    operator.check(node.attributes, [model.tensors[index].name for index in node.inputs], node.version)
+    results = operator.apply(b, _call(model, node), widened)
     if len(results) != len(node.outputs):
         raise ModelError(f"it gives {len(results)} outputs, but names {len(node.outputs)}")
     return results

@@ -108,6 +108,8 @@ class Node:
     outputs: list[int]
     parameters_at: int
     parameters_length: int  # not stored: it shows only in that the operator's record comes next
+    version: int
+    attributes: list[str]  # the names of those outside the record
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,9 @@ def _tensor(file: Bytes, at: int, buffers: list[int], index: int) -> Tensor:
 
 
 def _node(file: Bytes, at: int, tensors: int) -> Node:
-    *lists, operator, name = file.record(at, "4xIIII")
-    type_code, parameters = file.record(operator, "4xII")
+    *lists, operator, name, attribute_list = file.record(at, "4xIIIII")
+    version, type_code, parameters = file.record(operator, "III")
+    attributes = [file.string(*file.record(place, "I")) for place in file.vector(attribute_list)]
+    length = operator - parameters if parameters else 0
     inputs, outputs = (_indices(file, vector, tensors, "tensor") for vector in lists)
-    return Node(file.string(name), type_code, inputs, outputs, parameters, operator - parameters if parameters else 0)
+    return Node(file.string(name), type_code, inputs, outputs, parameters, length, version, attributes)

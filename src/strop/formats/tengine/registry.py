@@ -1,7 +1,4 @@
-"""The table of Tengine's operators, and what the function that lowers one is given.
-
-A lowering is called as `lower(b, node, *inputs)`, and returns its result or a list of them.
-"""
+"""The table of Tengine's operators, and what the function that lowers one is given."""
 
 from __future__ import annotations
 
@@ -12,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.common.registry import Lowering, Operator, Registry, refuse_unknown
 from strop.formats.tengine.records import Bytes, Node
 
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
 _IN_ORDER = """
@@ -32,6 +29,7 @@ _IN_ORDER = """
 """
 NAMES = {code: name for code, name in enumerate(_IN_ORDER.split()) if name != "-"}
 
+_NEWEST_VERSION = 2
 _STORED_AS = {"": "i", "float": "f", "bool": "B", "ints": "I", "floats": "I"}
 _VECTOR_ITEMS = {"ints": "i", "floats": "f"}
 
@@ -54,33 +52,32 @@ class Layout:
         return Layout(fields, at + -at % 4)
 
 
-@dataclass(frozen=True)
-class Operator:
-    lower: Callable[..., Any]
+@dataclass(frozen=True, kw_only=True)
+class TengineOperator(Operator):
     layouts: Mapping[int, Layout]  # by length
 
+    VERSION = "operator version"
+
     def layout(self, length: int) -> Layout:
-        """Records grew without a change of version. One of an unknown length has at least the oldest's fields."""
+        """Records grew without a change of version. One between the known lengths has the oldest's fields."""
+        if length > (longest := max(self.layouts)):
+            refuse_unknown("parameters", [f"bytes {longest} to {length - 1} of its record"])
         if not length and 0 not in self.layouts:
             raise ModelError("it has no parameters")
         return self.layouts.get(length) or self.layouts[min(filter(None, self.layouts), default=0)]
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS = Registry(TengineOperator)
 
 
-def lowers(names: str, *layouts: str) -> Callable[[Lowering], Lowering]:
+def lowers(names: str, *layouts: str, most_inputs: int | None = None) -> Callable[[Lowering], Lowering]:
     """`names` are separated by spaces. Each layout is a form that the parameters have had; a + extends the last."""
     texts: list[str] = []
     for text in layouts or [""]:
         texts.append(f"{texts[-1]} {text[1:]}" if text.startswith("+") else text)
     by_length = {layout.length: layout for layout in map(Layout.of, texts)}
 
-    def register(lower: Lowering) -> Lowering:
-        OPERATORS.update(dict.fromkeys(names.split(), Operator(lower, by_length)))
-        return lower
-
-    return register
+    return OPERATORS.register(*names.split(), layouts=by_length, most_inputs=most_inputs, newest=_NEWEST_VERSION)
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,13 @@ class Tensor:
 class Operator:
     name: str
     is_custom: bool
+    version: int
     inputs: list[Tensor | None]
     outputs: list[Tensor]
     intermediates: list[Tensor]
     options: defaultdict[str, Any]  # a missing table reads as zeros, as it does in LiteRT
     custom_options: bytes
+    unknown_options: list[str]  # the fields of its table of options that the schema has no name for
 
 
 @dataclass(frozen=True, eq=False)

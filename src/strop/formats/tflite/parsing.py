@@ -160,11 +160,13 @@ class _Parser:
         buffers, groups = (_tables_in_slot(self.root._tab, slot) for slot in (9, 8))
         return {_slot(table, 0, Uint32Flags): table for table in buffers}, groups
 
-    def code(self, table: Any) -> tuple[str, bool]:
+    def code(self, table: Any) -> tuple[str, bool, int]:
         narrow, wide = table.DeprecatedBuiltinCode(), table.BuiltinCode()
         code = narrow if self.dialect.signed_codes and narrow < 0 else max(narrow, wide)
         name = schema.names("BuiltinOperator").get(code) if code >= 0 or self.dialect.signed_codes else None
-        return (self.text(table.CustomCode()), True) if name == "CUSTOM" else (name or f"operator code {code}", False)
+        if name == "CUSTOM":
+            return self.text(table.CustomCode()), True, table.Version()
+        return name or f"operator code {code}", False, table.Version()
 
     def subgraph(self, table: Any) -> Subgraph:
         if self.dialect.subgraph_slot_5 == "DataFormat" and _slot(table._tab, 5, Int8Flags):
@@ -177,9 +179,10 @@ class _Parser:
             return [_pick(tensors, i, "tensor") for i in self.numbers(indices)]
 
         def operator(x: Any) -> Operator:
-            options = self.fields("BuiltinOptions", x.BuiltinOptionsType(), x.BuiltinOptions())
+            member = "BuiltinOptions", x.BuiltinOptionsType(), x.BuiltinOptions()
             if x.BuiltinOptions2Type():
-                options = self.fields("BuiltinOptions2", x.BuiltinOptions2Type(), x.BuiltinOptions2())
+                member = "BuiltinOptions2", x.BuiltinOptions2Type(), x.BuiltinOptions2()
+            options = self.fields(*member)
             if "weightsFormat" in options and _has(x.BuiltinOptions(), 5):
                 raise UnsupportedError("FULLY_CONNECTED with a quant_spec is not supported")
             custom = _vector(x.CustomOptionsAsNumpy())
@@ -192,6 +195,7 @@ class _Parser:
                 listed(x.IntermediatesAsNumpy()),
                 defaultdict(int, options),
                 self.copied(custom),
+                schema.unknown_fields(*member),
             )
 
         operators = [operator(x) for x in self.children(table, "Operators")]

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
 from strop.formats import custom as user_operators
+from strop.formats.common.registry import Operator, Registry, check_rank
 from strop.formats.tflite.flexible import as_map
-from strop.formats.tflite.model import Operator, Tensor
+from strop.formats.tflite.known import specification
+from strop.formats.tflite.model import Operator as Record
+from strop.formats.tflite.model import Tensor
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
 from strop.ir.types import is_integer
@@ -52,7 +58,7 @@ T = TypeVar("T")
 class Node:
     """An operator with its inputs translated. `n[i]` is an input that must be there."""
 
-    operator: Operator
+    operator: Record
     items: Sequence[Item | None]
     translation: Translation
 
@@ -106,13 +112,11 @@ class Node:
         return None if self._given(index) is None else self[index]
 
     def ranked(self, index: int, *ranks: int) -> Value:
-        if (x := self[index]).rank not in ranks:
-            raise ModelError(f"input {index} must have rank {' or '.join(map(str, ranks))}, got {x.type}")
+        check_rank(x := self[index], "|".join(map(str, ranks)), f"input {index}")
         return x
 
     def at_least(self, index: int, rank: int) -> Value:
-        if (x := self[index]).rank < rank:
-            raise ModelError(f"input {index} must have rank {rank} or more, got {x.type}")
+        check_rank(x := self[index], f"{rank}+", f"input {index}")
         return x
 
     def ints(self, index: int, what: str, count: int | None = None) -> list[int]:
@@ -160,22 +164,41 @@ class Node:
 
 
 Lower: TypeAlias = Callable[[GraphBuilder, Node], Item | Sequence[Item]]
-L = TypeVar("L", bound=Lower)
 
 
-@dataclass(frozen=True)
-class Lowering:
-    """`lower` gives real numbers, which are then quantized as the output tensors say.
+@dataclass(frozen=True, kw_only=True)
+class TfliteOperator(Operator):
+    """`lower(b, n)` asks the node for its inputs. It gives real numbers, which are quantized as the outputs say.
 
     One that `moves` only rearranges elements: stored integers stay as they are, and complex halves go one by one.
     """
 
-    lower: Lower
     moves: bool = False
+    users: bool = False  # whether it is a user's own, which is given whatever the node has
+
+    ATTRIBUTES = "options"
+    VERSION = "operator version"
+
+    def check_node(self, n: Node) -> None:
+        """An option that is zero says no more than one that is left out."""
+        if self.users:
+            return
+        options = [name for name, value in n.options.items() if np.any(value)]
+        if n.operator.is_custom:  # names that start with an underscore are the converter's own notes
+            options += [name for name in as_map(n.operator.custom_options) or () if not name.startswith("_")]
+        inputs = [tensor and tensor.name for tensor in n.operator.inputs]
+        self.check([*options, *n.operator.unknown_options], inputs, n.operator.version)
+
+    def check_inputs(self, inputs: Sequence[Item | None]) -> None:
+        """The node checks each as it is asked for."""
+
+    def results(self, b: GraphBuilder, node: Node, inputs: Sequence[Item | None]) -> list[Item]:
+        return super().results(b, node, ())
 
 
-BUILTINS: dict[str, Lowering] = {}
-CUSTOM: dict[str, Lowering] = {}
+BUILTINS = Registry(TfliteOperator, specification)
+CUSTOM = Registry(TfliteOperator, specification)
+lowers = BUILTINS.register
 
 # Built-in operators that are refused, and why. The StableHLO set is refused as a whole.
 REFUSED = {
@@ -191,14 +214,6 @@ REFUSED = {
 }
 
 
-def lowers(*names: str, moves: bool = False, custom: bool = False) -> Callable[[L], L]:
-    def register(lower: L) -> L:
-        (CUSTOM if custom else BUILTINS).update(dict.fromkeys(names, Lowering(lower, moves)))
-        return lower
-
-    return register
-
-
 def lower_all(table: Mapping[str, Lower], *, moves: bool = False) -> None:
     for name, lower in table.items():
         lowers(name, moves=moves)(lower)
@@ -208,7 +223,7 @@ def _call_user(b: GraphBuilder, n: Node) -> Sequence[Value]:
     return user_operators.call(b, n.operator.name, [n.optional(i) for i in range(len(n.items))], n.attributes)
 
 
-def lowering_of(operator: Operator) -> Lowering | None:
+def lowering_of(operator: Record) -> TfliteOperator | None:
     if operator.is_custom and user_operators.is_registered(operator.name):
-        return Lowering(_call_user)
+        return TfliteOperator(lower=_call_user, most_inputs=math.inf, users=True)
     return (CUSTOM if operator.is_custom else BUILTINS).get(operator.name)

@@ -9,9 +9,13 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from flatbuffers.number_types import SOffsetTFlags, VOffsetTFlags
+
 _PACKAGE = "circle_schema.v0_10.circle"
+_MOST_SLOTS = 64  # that are looked at: a damaged table may claim 32,000, for each of a million operators
 
 
 @dataclass(frozen=True)
@@ -78,3 +82,21 @@ def union_fields(union: str, tag: int, table: Any) -> dict[str, Any]:
         return {}
     name = names(union)[tag]
     return dict(vars(getattr(_module(name), f"{name}T").InitFromBuf(table.Bytes, table.Pos)))
+
+
+@functools.cache
+def _slot_count(name: str) -> int:
+    """The generated code states it only when it starts to write such a table."""
+    counts: list[int] = []
+    getattr(_module(name), f"{name}Start")(SimpleNamespace(StartObject=counts.append))
+    return counts[0]
+
+
+def unknown_fields(union: str, tag: int, table: Any) -> list[str]:
+    """The fields that a later schema has added to a union's member, as far as this one sets them."""
+    if not tag or table is None:
+        return []
+    name = names(union).get(tag)
+    vtable = table.Pos - table.Get(SOffsetTFlags, table.Pos)
+    slots = range(_slot_count(name) if name else 0, min(table.Get(VOffsetTFlags, vtable) // 2 - 2, _MOST_SLOTS))
+    return [f"field {slot} of {name or f'{union} {tag}'}" for slot in slots if table.Offset(4 + 2 * slot)]

@@ -11,13 +11,10 @@ from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats.tflite import constants
 from strop.formats.tflite.model import Model, Operator, Subgraph, Tensor
-from strop.formats.tflite.registry import Complex, Handle, Item, Lowering, Node, lowering_of
+from strop.formats.tflite.registry import Complex, Item, Node, TfliteOperator, lowering_of
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import is_float
-
-# The last resort, for a fault that no check has foreseen. The mutation tests fail whenever it is reached.
-_UNFORESEEN = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
 class Translation:
@@ -68,6 +65,7 @@ class Translation:
     def _lower(self, n: Node) -> list[Item]:
         lowering = lowering_of(n.operator)
         assert lowering, "the reader has refused the others"
+        lowering.check_node(n)
         results = self._results(lowering, n)
         if len(results) != len(n.operator.outputs):
             raise ModelError(f"it must have {len(results)} outputs, got {len(n.operator.outputs)}")
@@ -78,7 +76,7 @@ class Translation:
         named = tensor.name and len(self._running) == 1
         return self.b.name(item, tensor.name) if named and isinstance(item, Value) else item
 
-    def _results(self, lowering: Lowering, n: Node) -> list[Item]:
+    def _results(self, lowering: TfliteOperator, n: Node) -> list[Item]:
         if lowering.moves and any(isinstance(item, Complex) for item in n.items):
             real, imag = (
                 self._results(lowering, Node(n.operator, [getattr(x, half, x) for x in n.items], self))
@@ -88,12 +86,7 @@ class Translation:
                 Complex(x, y) if tensor.is_complex and isinstance(x, Value) and isinstance(y, Value) else x
                 for x, y, tensor in zip(real, imag, n.operator.outputs, strict=False)
             ]
-        try:
-            results = lowering.lower(self.b, n)
-        except _UNFORESEEN as error:
-            types = ", ".join(str(item.type) for item in n.items if isinstance(item, Value))
-            raise ModelError(f"its options and inputs ({types}) do not suit the operator: {error}") from error
-        return [results] if isinstance(results, Value | Complex | Handle) else list(results)
+        return lowering.apply(self.b, n, n.items)
 
     def stored(self, item: Item, tensor: Tensor, *, moved: bool = False) -> Item:
         """A result in the type that its tensor declares."""

@@ -56,7 +56,13 @@ def _prior_box(b: GraphBuilder, layer: Layer, features: Value, image: Value) -> 
     visualize_threshold=None,
 )
 def _detection_output(
-    b: GraphBuilder, layer: Layer, offsets: Value, scores: Value, priors: Value, *others: Value
+    b: GraphBuilder,
+    layer: Layer,
+    offsets: Value,
+    scores: Value,
+    priors: Value,
+    fourth: Value | None = None,
+    fifth: Value | None = None,
 ) -> Value:
     """[1, 1, detections, 7], best first within an image, as OpenCV orders them; Caffe itself groups them by class.
 
@@ -81,7 +87,7 @@ def _detection_output(
         by_class=False,
         objectness=layer["objectness_score"],
     )
-    rows, found = detect(b, detector, offsets, scores, priors, (others[0], others[1]) if others[1:] else None)
+    rows, found = detect(b, detector, offsets, scores, priors, (fourth, fifth) if fourth and fifth else None)
     blanks = b.pad(b.iota(offsets.shape[0], F32)[:, None], [0, 0], [0, 6], fill=-1)
     nothing = b.expand(~b.reduce("max", found), blanks.shape[:1])
     return found_rows(b, b.concat([rows, blanks]), b.concat([found, nothing]))[None, None]

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
 from strop.builder.rearranging import widened
+from strop.formats.common.registry import check_rank
 from strop.formats.onnx.operators.linear import transposed
-from strop.formats.onnx.registry import Node, check_shape, operator
+from strop.formats.onnx.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -17,7 +18,7 @@ from strop.ir.types import BOOL, F64
 
 def split_heads(b: GraphBuilder, x: Value, heads: Dim) -> Value:
     """[batch, time, heads × size] as [batch, heads, time, size]."""
-    check_shape(x, "3", "a tensor whose heads are not yet apart")
+    check_rank(x, "3", "a tensor whose heads are not yet apart")
     batch, time, width = x.shape
     return b.move_axis(b.reshape(x, [batch, time, heads, dims.floordiv(width, heads)]), 2, 1)
 
@@ -101,7 +102,7 @@ def with_past(b: GraphBuilder, past: Value | None, new: Value) -> Value:
     return b.concat([past, new], 2) if past else new
 
 
-@operator("Attention", shapes="3|4 3|4 3|4 1|2|3|4 4 4 1")
+@operator("Attention", ranks="3|4 3|4 3|4 1|2|3|4 4 4 1")
 def attention(
     b: GraphBuilder,
     node: Node,
@@ -117,7 +118,7 @@ def attention(
     if flat:
         q, (k, v) = split_heads(b, q, node["q_num_heads"]), (split_heads(b, x, node["kv_num_heads"]) for x in (k, v))
     k, v = with_past(b, past_k, k), with_past(b, past_v, v)
-    check_shape(k, "4", "the keys")
+    check_rank(k, "4", "the keys")
     queries, keys, masks = q.shape[2], k.shape[2], []
     offset: Operand = past_k.shape[2] if past_k else 0
     if mask:
@@ -138,8 +139,8 @@ def attention(
 
 def rotated(b: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: object) -> Value:
     """Turns pairs from the start of each head of x by angles [batch, time, pairs]."""
-    check_shape(cos, "3", "the cosines at each position")
-    check_shape(sin, "3", "the sines at each position")
+    check_rank(cos, "3", "the cosines at each position")
+    check_rank(sin, "3", "the sines at each position")
     pairs, size = cos.shape[-1], x.shape[-1]
     cos, sin, wide = (widened(b, y) for y in (cos[:, None], sin[:, None], x))
     first, second = (b.narrow(wide, -1, *((i, pairs, 2) if interleaved else (i * pairs, pairs))) for i in range(2))
@@ -158,14 +159,15 @@ def _rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, posit
     return y if x.rank == 4 else merge_heads(b, y)
 
 
-@operator("RotaryEmbedding", shapes="3|4 2|3 2|3 2")
+@operator("RotaryEmbedding", ranks="3|4 2|3 2|3 2")
 def rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
     return _rotary(b, node, x, cos, sin, positions)
 
 
-@operator("com.microsoft.RotaryEmbedding", shapes="3|4 0|1|2 2 2")
+@operator("com.microsoft.RotaryEmbedding", ranks="3|4 0|1|2 2 2")
 def rotary_from_offset(b: GraphBuilder, node: Node, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
     node.choice("is_packed_batching", 0, {0: None})
+    node.choice("scale", 1.0, {1.0: None})
     if positions.rank < 2:  # then it is the position of the first step
         positions = (b.iota(x.shape[-2]) + b.reshape(positions, ()))[None]
     return _rotary(b, node, x, cos, sin, positions)

@@ -136,7 +136,7 @@ def normalizer(b: GraphBuilder, node: Node, x: Value) -> Value:
     return x / b.where(b.map("equal", size, 0), 1, size)
 
 
-@operator("ai.onnx.ml.LinearRegressor", "ai.onnx.ml.LinearClassifier", shapes="1|2")
+@operator("ai.onnx.ml.LinearRegressor", "ai.onnx.ml.LinearClassifier", ranks="1|2")
 def linear_model(b: GraphBuilder, node: Node, x: Value) -> Value | tuple[Value, Value]:
     rows, regression = as_rows(b, x), node.op == "LinearRegressor"
     count = node.get("targets", 1) if regression else len(node["intercepts"])
@@ -147,7 +147,7 @@ def linear_model(b: GraphBuilder, node: Node, x: Value) -> Value | tuple[Value, 
     return classified(b, node, b.concat([-scores, scores], 1) if count == 1 else scores)
 
 
-@operator("ai.onnx.ml.ZipMap", python="always", shapes="1|2")
+@operator("ai.onnx.ml.ZipMap", python="always", ranks="1|2")
 def zip_map(b: GraphBuilder, node: Node, x: Value) -> Boxed:
     (maps,) = b.callback("rows_as_maps", [as_rows(b, x)], [BOX], {"keys": listed(node, "classlabels").tolist()})
     return Boxed(maps, Kind(sequence=True))

@@ -6,9 +6,10 @@ from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.builder.rearranging import step_of
 from strop.errors import ModelError
+from strop.formats.common.registry import check_rank
 from strop.formats.onnx.containers import Boxed, Item, Kind, as_item, as_tensor, as_value, boxed
 from strop.formats.onnx.operators.sequences import element_at, inserted, length_of
-from strop.formats.onnx.registry import Node, check_shape, counted, operator, required
+from strop.formats.onnx.registry import Node, counted, operator, required
 from strop.formats.onnx.scope import Subgraph
 from strop.ir.dims import MAX_SIZE, Dim
 from strop.ir.graph import Value
@@ -22,7 +23,7 @@ def _crossing(b: GraphBuilder, items: Sequence[Item], kinds: list[Kind]) -> list
     return [as_value(b, x) if kind.is_tensor else boxed(b, x).value for x, kind in zip(items, kinds, strict=True)]
 
 
-@operator("If", python=_WITH_CONTAINERS, shapes="one")
+@operator("If", python=_WITH_CONTAINERS, ranks="one")
 def branch(b: GraphBuilder, node: Node, condition: Value) -> tuple[Item, ...]:
     then, otherwise = node["then_branch"], node["else_branch"]
     if condition.data is not None:
@@ -102,7 +103,7 @@ def _batched_scan(b: GraphBuilder, node: Node, lengths: Value | None, *given: Va
     """Opset 8 scans axis 1 for each index of axis 0, and pads the outputs of short sequences."""
     count = _state_count(node, given)
     for x in given[count:]:
-        check_shape(x, "2+", "a scanned input")
+        check_rank(x, "2+", "a scanned input")
 
     def one(*row: Value) -> list[Value]:
         longest = row[count].shape[0]

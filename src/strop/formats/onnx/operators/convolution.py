@@ -6,7 +6,8 @@ from dataclasses import replace
 from strop.builder import GraphBuilder, images
 from strop.builder.images import channels_first, channels_last, filter_size
 from strop.errors import ModelError
-from strop.formats.onnx.registry import Node, check_shape, counted, operator
+from strop.formats.common.registry import check_rank
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -46,17 +47,17 @@ def convolved(b: GraphBuilder, node: Node, x: Value, weights: Value) -> Value:
     return b.convolve(x, b.transpose(weights, [*range(2, weights.rank), 1, 0]), windows, groups=node.get("group", 1))
 
 
-@operator("Conv", shapes="3+ 3+ 0|1")
+@operator("Conv", ranks="3+ 3+ 0|1")
 def conv(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     y = convolved(b, node, channels_last(b, x), weights)
     return channels_first(b, y + bias if bias else y)
 
 
-@operator("ConvTranspose", shapes="3+ 3+ 0|1")
+@operator("ConvTranspose", ranks="3+ 3+ 0|1")
 def conv_transpose(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     sizes, groups, mode = filter_size(b, weights), node.get("group", 1), auto_pad(node)
     rank = len(sizes)
-    check_shape(x, str(weights.rank), "the input")
+    check_rank(x, str(weights.rank), "the input")
     extras, wanted = (
         counted(node.get("output_padding") or [0] * rank, rank, "output paddings"),
         node.get("output_shape"),
@@ -77,7 +78,7 @@ def conv_transpose(b: GraphBuilder, node: Node, x: Value, weights: Value, bias: 
     return channels_first(b, y + bias if bias else y)
 
 
-@operator("Col2Im", shapes="3 1 1")
+@operator("Col2Im", ranks="3 1 1")
 def columns_to_image(b: GraphBuilder, node: Node, x: Value, image_shape: Value, block_shape: Value) -> Value:
     blocks = node.integers(block_shape, "the block's shape")
     return images.columns_to_image(b, x, b.dims(image_shape, low=0), stated_windows(node, blocks))

@@ -51,7 +51,7 @@ def arange(b: GraphBuilder, node: Node, start: Value, limit: Value, delta: Value
     return b.range(start, limit, delta) if is_integer(start.dtype) else real_range(b, start, limit, delta)
 
 
-@operator("EyeLike", shapes="2")
+@operator("EyeLike", ranks="2")
 def eye_like(b: GraphBuilder, node: Node, x: Value) -> Value:
     rows, columns = x.shape
     return b.cast(b.map("equal", b.iota(rows)[:, None] + node.get("k", 0), b.iota(columns)), chosen_type(node, x.dtype))

@@ -36,7 +36,7 @@ def quick_gelu(b: GraphBuilder, node: Node, x: Value) -> Value:
     return activated(b, replace(node, op="Swish", attributes={"alpha": node.get("alpha", 1.702)}), x)
 
 
-@operator("com.microsoft.FusedConv", shapes="3+ 3+ 1")
+@operator("com.microsoft.FusedConv", ranks="3+ 3+ 1")
 def fused_conv(
     b: GraphBuilder, node: Node, x: Value, weights: Value, bias: Value | None = None, residual: Value | None = None
 ) -> Value:
@@ -78,7 +78,7 @@ def skip_rms_norm(
     return skip_layer_norm(b, node, x, skip, scale, None, bias)
 
 
-@operator("com.microsoft.EmbedLayerNormalization", shapes="2 2 2 2 2 * * 2 2")
+@operator("com.microsoft.EmbedLayerNormalization", ranks="2 2 2 2 2 * * 2 2")
 def embed_layer_norm(
     b: GraphBuilder,
     node: Node,

@@ -64,7 +64,7 @@ def _self_attention(
     return output, b.stack([k, v]) if node.wants(1) else k
 
 
-@operator("com.microsoft.Attention", shapes="3 2 1 * 5")
+@operator("com.microsoft.Attention", ranks="3 2 1 * 5")
 def attention(
     b: GraphBuilder,
     node: Node,
@@ -78,7 +78,7 @@ def attention(
     return _self_attention(b, node, x @ weights + bias if bias else x @ weights, mask, past, score_bias)
 
 
-@operator("com.microsoft.QAttention", shapes="3 2 1 * * * * * 5")
+@operator("com.microsoft.QAttention", ranks="3 2 1 * * * * * 5")
 def quantized_attention(
     b: GraphBuilder,
     node: Node,
@@ -96,7 +96,7 @@ def quantized_attention(
     return _self_attention(b, node, b.cast(projected, bias.dtype) + bias, mask, past, None)
 
 
-@operator("com.microsoft.MultiHeadAttention", shapes="3+ 3+ 3+ 1 * * 4 4")
+@operator("com.microsoft.MultiHeadAttention", ranks="3+ 3+ 3+ 1 * * 4 4")
 def multi_head_attention(
     b: GraphBuilder,
     node: Node,
@@ -136,7 +136,7 @@ def _cached(b: GraphBuilder, past: Value | None, new: Value, before: Value, tota
     return b.where((slot < before + steps)[:, None, :, None], kept, 0)
 
 
-@operator("com.microsoft.GroupQueryAttention", shapes="3 3 3 4 4 * * 2 2 2")
+@operator("com.microsoft.GroupQueryAttention", ranks="3 3 3 4 4 * * 2 2 2")
 def group_query_attention(
     b: GraphBuilder,
     node: Node,

@@ -5,7 +5,8 @@ from strop.builder.detection import selected_boxes
 from strop.builder.movement import axis_of
 from strop.builder.rearranging import reversed_within
 from strop.errors import ModelError
-from strop.formats.onnx.registry import Node, check_shape, operator
+from strop.formats.common.registry import check_rank
+from strop.formats.onnx.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ir.types import I64, OBJECT, is_float, working_type
 from strop.ops.indexing import Combine
@@ -46,7 +47,7 @@ def scatter(b: GraphBuilder, node: Node, x: Value, indices: Value, updates: Valu
 @operator("TensorScatter")
 def tensor_scatter(b: GraphBuilder, node: Node, cache: Value, update: Value, starts: Value | None = None) -> Value:
     axis = axis_of(node.get("axis", -2), cache.rank)
-    check_shape(update, str(cache.rank), "the update")
+    check_rank(update, str(cache.rank), "the update")
     if not axis:
         raise ModelError("the axis cannot be that of the batch")
     places = b.positions(update.shape, axis) + (b.along(starts, 0, cache.rank) if starts else 0)
@@ -58,7 +59,7 @@ def tensor_scatter(b: GraphBuilder, node: Node, cache: Value, update: Value, sta
     return b.scatter_nd(cache, b.stack(coordinates, -1), update)
 
 
-@operator("ReverseSequence", shapes="2+ 1")
+@operator("ReverseSequence", ranks="2+ 1")
 def reverse_sequence(b: GraphBuilder, node: Node, x: Value, lengths: Value) -> Value:
     return reversed_within(b, x, lengths, node.get("time_axis", 0), node.get("batch_axis", 1))
 
@@ -73,7 +74,7 @@ def _along_axis(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, int]:
     return (x, node["axis"]) if "axis" in node.attributes else (b.reshape(x, [x.size]), 0)
 
 
-@operator("Compress", shapes="* 1")
+@operator("Compress", ranks="* 1")
 def compress(b: GraphBuilder, node: Node, x: Value, condition: Value) -> Value:
     x, axis = _along_axis(b, node, x)
     return b.gather(x, b.true_positions(condition), axis)
@@ -87,13 +88,13 @@ def unique(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]:
     return b.gather(x, first, axis), first, inverse, counts
 
 
-@operator("TopK", shapes="1+")
+@operator("TopK", ranks="1+")
 def top_k(b: GraphBuilder, node: Node, x: Value, k: Value | None = None) -> tuple[Value, Value]:
     count = b.one_dim(k, "k", low=0) if k else node["k"]
     return b.top_k(x, count, node.get("axis", -1), largest=bool(node.get("largest", 1)))
 
 
-@operator("NonMaxSuppression", shapes="3 3 one one one")
+@operator("NonMaxSuppression", ranks="3 3 one one one")
 def non_max_suppression(
     b: GraphBuilder,
     node: Node,

@@ -44,7 +44,7 @@ def einstein_sum(b: GraphBuilder, node: Node, first: Value, *others: Value) -> V
     return einsum(b, node["equation"], [first, *others])
 
 
-@operator("Det", shapes="2+")
+@operator("Det", ranks="2+")
 def determinant(b: GraphBuilder, node: Node, x: Value) -> Value:
     """Gaussian elimination with partial pivoting."""
     *batch, size, columns = x.shape

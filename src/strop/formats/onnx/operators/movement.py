@@ -157,13 +157,13 @@ def center_crop_pad(b: GraphBuilder, node: Node, x: Value, shape: Value) -> Valu
     return b.pad(x, before, after, fill=zero_of(b, x))
 
 
-@operator("DepthToSpace", "SpaceToDepth", shapes="4")
+@operator("DepthToSpace", "SpaceToDepth", ranks="4")
 def move_blocks(b: GraphBuilder, node: Node, x: Value) -> Value:
     move = rearranging.depth_to_space if node.op == "DepthToSpace" else rearranging.space_to_depth
     return move(b, x, node["blocksize"], blocks_first=node.keyword("mode", "DCR", "CRD") == "DCR")
 
 
-@operator("Trilu", "com.microsoft.Trilu", shapes="2+")
+@operator("Trilu", "com.microsoft.Trilu", ranks="2+")
 def triangle(b: GraphBuilder, node: Node, x: Value, k: Value | None = None) -> Value:
     diagonal, limit = b.positions(x.shape, -1) - b.positions(x.shape, -2), b.reshape(k, ()) if k else 0
     return b.where(diagonal >= limit if node.get("upper", 1) else diagonal <= limit, x, zero_of(b, x))

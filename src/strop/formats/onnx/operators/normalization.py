@@ -39,13 +39,13 @@ def batch_norm(
     return b.cast(wide * factor + (bias - mean * factor), x.dtype), *statistics
 
 
-@operator("InstanceNormalization", shapes="3+ 1 1")
+@operator("InstanceNormalization", ranks="3+ 1 1")
 def instance_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     y = b.normalize(widened(b, x), range(2, x.rank), epsilon=node.get("epsilon", _EPSILON))
     return b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
-@operator("GroupNormalization", shapes="2+ 1 1")
+@operator("GroupNormalization", ranks="2+ 1 1")
 def group_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     (batch, channels, *space), groups = x.shape, node["num_groups"]
     y = b.reshape(widened(b, x), [batch, groups, channels // groups, *space])
@@ -98,7 +98,7 @@ def mean_variance_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     return b.cast(y, x.dtype)
 
 
-@operator("LRN", shapes="2+")
+@operator("LRN", ranks="2+")
 def local_response_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     wide, size = b.move_axis(widened(b, x), 1, -1), node["size"]
     total = neighbourhood_sums(b, wide * wide, -1, size)

@@ -7,8 +7,9 @@ from strop.builder import GraphBuilder, images
 from strop.builder.images import channels_first, channels_last
 from strop.builder.rearranging import widened
 from strop.builder.windows import rounded_up
+from strop.formats.common.registry import check_rank
 from strop.formats.onnx.operators.convolution import stated_windows, windows_over
-from strop.formats.onnx.registry import Node, check_shape, counted, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
 from strop.ir.types import I64
@@ -55,7 +56,7 @@ def _places_of_maxima(b: GraphBuilder, node: Node, x: Value, y: Value, windows: 
 @operator("MaxUnpool")
 def max_unpool(b: GraphBuilder, node: Node, x: Value, indices: Value, output_shape: Value | None = None) -> Value:
     windows = stated_windows(node, node["kernel_shape"])
-    check_shape(x, str(len(windows) + 2), "the input")
+    check_rank(x, str(len(windows) + 2), "the input")
     lengths = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in zip(windows, x.shape[2:], strict=True)]
     shape = b.dims(output_shape, low=0) if output_shape else (*x.shape[:2], *lengths)
     counted(shape, x.rank, "sizes of the output")

@@ -210,7 +210,7 @@ def matmul_n_bits(
     return y + bias if bias else y
 
 
-@operator("com.microsoft.GatherBlockQuantized", shapes="1+ * 1+ 1+")
+@operator("com.microsoft.GatherBlockQuantized", ranks="1+ * 1+ 1+")
 def gather_block_quantized(
     b: GraphBuilder, node: Node, table: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:

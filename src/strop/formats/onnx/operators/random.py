@@ -8,7 +8,8 @@ from strop.ir.graph import Value
 from strop.ir.types import F32, I32
 
 
-@operator("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+@operator("RandomUniform", "RandomNormal", most_inputs=0)
+@operator("RandomUniformLike", "RandomNormalLike")
 def draw(b: GraphBuilder, node: Node, like: Value | None = None) -> Value:
     shape, dtype = like.shape if like else node["shape"], chosen_type(node, like.dtype if like else F32)
     if "Normal" in node.op:
@@ -23,12 +24,12 @@ def bernoulli(b: GraphBuilder, node: Node, probability: Value) -> Value:
     return b.cast(b.random_uniform(wide.shape, wide.dtype) < wide, chosen_type(node, probability.dtype))
 
 
-@operator("Multinomial", shapes="2")
+@operator("Multinomial", ranks="2")
 def multinomial(b: GraphBuilder, node: Node, logits: Value) -> Value:
     return b.cast(b.random_choice(logits, node.get("sample_size", 1)), chosen_type(node, I32))
 
 
-@operator("Dropout", shapes="* one one")
+@operator("Dropout", ranks="* one one")
 def dropout(
     b: GraphBuilder, node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> tuple[Value, Value]:

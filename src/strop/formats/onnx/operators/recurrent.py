@@ -92,7 +92,7 @@ def _run(
     return b.move_axis(y, 2, 0) if node.get("layout") else y, *(_time_first(b, node, b.stack(s)) for s in states)
 
 
-@operator("RNN", shapes="3 3 3 2 1 3")
+@operator("RNN", ranks="3 3 3 2 1 3")
 def rnn(
     b: GraphBuilder,
     node: Node,
@@ -111,7 +111,7 @@ def rnn(
     return _run(b, node, x, r, r.shape[2], directions, lengths, [initial])
 
 
-@operator("GRU", shapes="3 3 3 2 1 3")
+@operator("GRU", ranks="3 3 3 2 1 3")
 def gru(
     b: GraphBuilder,
     node: Node,
@@ -135,7 +135,8 @@ def gru(
     return _run(b, node, x, r, r.shape[2], directions, lengths, [initial])
 
 
-@operator("LSTM", "com.microsoft.DynamicQuantizeLSTM", shapes="3 3 3 2 1 3 3 2")
+@operator("LSTM", ranks="3 3 3 2 1 3 3 2", most_inputs=8)
+@operator("com.microsoft.DynamicQuantizeLSTM", ranks="3 3 3 2 1 3 3 2", most_inputs=12)
 def lstm(
     b: GraphBuilder,
     node: Node,

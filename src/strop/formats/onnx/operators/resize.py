@@ -38,7 +38,8 @@ def _by_sizes(b: GraphBuilder, node: Node, x: Value, axes: list[int], sizes: Val
     return [Change(axis, size, scale, b.tensor(1, F64)) for axis, size in zip(axes, kept, strict=True)]
 
 
-@operator("Resize", "Upsample")
+@operator("Resize")
+@operator("Upsample", most_inputs=2)
 def resize(
     b: GraphBuilder,
     node: Node,

@@ -4,8 +4,9 @@ from strop.builder import GraphBuilder, sampling
 from strop.builder.images import filter_size
 from strop.builder.rearranging import widened
 from strop.errors import ModelError
+from strop.formats.common.registry import check_rank
 from strop.formats.onnx.operators.convolution import stated_windows
-from strop.formats.onnx.registry import Node, check_shape, counted, operator
+from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir import dims
 from strop.ir.dims import product
 from strop.ir.graph import Value
@@ -14,13 +15,13 @@ _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _POOLINGS: dict[str, sampling.Pooling] = {"avg": "mean", "max": "largest term"}
 
 
-@operator("GridSample", "com.microsoft.GridSample", shapes="3+")
+@operator("GridSample", "com.microsoft.GridSample", ranks="3+")
 def grid_sample(b: GraphBuilder, node: Node, x: Value, grid: Value) -> Value:
     taps, padding = node.choice("mode", "linear", _TAPS), node.keyword("padding_mode", "zeros", "border", "reflection")
     return sampling.grid_sampled(b, x, grid, taps, padding, aligned=bool(node.get("align_corners")))
 
 
-@operator("AffineGrid", shapes="3 1")
+@operator("AffineGrid", ranks="3 1")
 def affine_grid(b: GraphBuilder, node: Node, theta: Value, size: Value) -> Value:
     space, wide = b.dims(size, low=0)[2:], widened(b, theta)
     if len(space) not in (2, 3):
@@ -34,7 +35,7 @@ def affine_grid(b: GraphBuilder, node: Node, theta: Value, size: Value) -> Value
     return b.cast(b.reshape(points @ b.move_axis(wide, 1, 2), [theta.shape[0], *space, len(space)]), theta.dtype)
 
 
-@operator("DeformConv", shapes="3+ 3+ 3+ 1")
+@operator("DeformConv", ranks="3+ 3+ 3+ 1")
 def deform_conv(
     b: GraphBuilder,
     node: Node,
@@ -45,13 +46,13 @@ def deform_conv(
     mask: Value | None = None,
 ) -> Value:
     windows, groups = stated_windows(node, filter_size(b, weights)), (node.get("group", 1), node.get("offset_group", 1))
-    check_shape(x, str(weights.rank), "the input")
-    check_shape(offsets, str(weights.rank), "the offsets")
+    check_rank(x, str(weights.rank), "the input")
+    check_rank(offsets, str(weights.rank), "the offsets")
     y = sampling.deformed_convolution(b, x, weights, offsets, mask, windows, groups)
     return y + b.along(bias, 1, y.rank) if bias else y
 
 
-@operator("RoiAlign", shapes="4 2 1")
+@operator("RoiAlign", ranks="4 2 1")
 def roi_align(b: GraphBuilder, node: Node, x: Value, regions: Value, image_indices: Value) -> Value:
     default = "half_pixel" if node.version >= 16 else "output_half_pixel"
     shift = node.choice("coordinate_transformation_mode", default, {"half_pixel": 0.5, "output_half_pixel": 0.0})
@@ -61,7 +62,7 @@ def roi_align(b: GraphBuilder, node: Node, x: Value, regions: Value, image_indic
     return sampling.regions_aligned(b, x, corners, image_indices, cells, samples, pooling, thin=bool(shift))
 
 
-@operator("MaxRoiPool", shapes="4 2")
+@operator("MaxRoiPool", ranks="4 2")
 def max_roi_pool(b: GraphBuilder, node: Node, x: Value, regions: Value) -> Value:
     return sampling.regions_pooled(
         b, x, regions, counted(node["pooled_shape"], 2, "pooled sizes"), node.get("spatial_scale", 1.0)

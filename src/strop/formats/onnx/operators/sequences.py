@@ -89,7 +89,7 @@ def erase(b: GraphBuilder, node: Node, sequence: Item, position: Item) -> Item:
     return Boxed(b.callback("sequence_erase", [box.value, place], [BOX])[0], box.kind)
 
 
-@operator("SplitToSequence", python=_DYNAMIC, shapes="1+ 0|1")
+@operator("SplitToSequence", python=_DYNAMIC, ranks="1+ 0|1")
 def split_to_sequence(b: GraphBuilder, node: Node, x: Value, split: Value | None = None) -> Item:
     axis, keep = axis_of(node.get("axis", 0), x.rank), bool(split or node.get("keepdims", 1))
     size, split = x.shape[axis], split or b.tensor(1)

@@ -8,7 +8,7 @@ from strop.ir.graph import Value
 from strop.ir.types import F32, F64, I64
 
 
-@operator("DFT", shapes="2+")
+@operator("DFT", ranks="2+")
 def dft(b: GraphBuilder, node: Node, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
     stated = node.get("axis", 1 if node.version < 20 else -2)
     (chosen,) = counted(node.integers(axis, "the input 'axis'"), 1, "axes") if axis else [stated]
@@ -18,7 +18,7 @@ def dft(b: GraphBuilder, node: Node, x: Value, length: Value | None = None, axis
     return b.cast(fourier.along_axis(b, x, chosen, size, inverse=inverse, onesided=onesided), x.dtype)
 
 
-@operator("STFT", shapes="2|3 * 1")
+@operator("STFT", ranks="2|3 * 1")
 def stft(
     b: GraphBuilder, node: Node, x: Value, step: Value, window: Value | None = None, length: Value | None = None
 ) -> Value:

@@ -21,7 +21,7 @@ def string_split(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]:
     return b.callback("string_split", [x], [(OBJECT, [*x.shape, None]), (I64, x.shape)], attributes)
 
 
-@operator("StringNormalizer", python="always", shapes="1|2")
+@operator("StringNormalizer", python="always", ranks="1|2")
 def string_normalizer(b: GraphBuilder, node: Node, x: Value) -> Value:
     attributes = {
         "stop_words": node.get("stopwords", []),
@@ -41,7 +41,7 @@ def regex_full_match(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]
     return b.callback("string_matches", [x], [(BOOL, x.shape)], {"pattern": pattern})
 
 
-@operator("TfIdfVectorizer", python="always", shapes="1|2")
+@operator("TfIdfVectorizer", python="always", ranks="1|2")
 def tf_idf(b: GraphBuilder, node: Node, x: Value) -> Value:
     pool, starts, columns = node.get("pool_strings") or node["pool_int64s"], node["ngram_counts"], node["ngram_indexes"]
     if not starts or sorted(ends := [*starts, len(pool)]) != ends:
@@ -59,7 +59,7 @@ def tf_idf(b: GraphBuilder, node: Node, x: Value) -> Value:
     return result * node["weights"] if mode != "TF" and node.get("weights") else result
 
 
-@operator("ImageDecoder", python="always", shapes="1")
+@operator("ImageDecoder", python="always", ranks="1")
 def image_decoder(b: GraphBuilder, node: Node, encoded: Value) -> Value:
     layout = node.keyword("pixel_format", "RGB", "BGR", "Grayscale")
     channels = 1 if layout == "Grayscale" else 3

@@ -144,21 +144,21 @@ def _with_base(node: Node, scores: Value) -> Value:
     return scores + base if len(base := _numbers(node, "base_values")) else scores
 
 
-@operator("ai.onnx.ml.TreeEnsemble", shapes="1|2")
+@operator("ai.onnx.ml.TreeEnsemble", ranks="1|2")
 def ensemble(b: GraphBuilder, node: Node, x: Value) -> Value:
     aggregate = node.choice("aggregate_function", 1, dict(enumerate(_AGGREGATES)))
     transform = node.choice("post_transform", 0, dict(enumerate(POST_TRANSFORMS.values())))
     return b.cast(transform(b, _scores(b, _by_positions(node), x, node["n_targets"], aggregate)), x.dtype)
 
 
-@operator("ai.onnx.ml.TreeEnsembleRegressor", shapes="1|2")
+@operator("ai.onnx.ml.TreeEnsembleRegressor", ranks="1|2")
 def regressor(b: GraphBuilder, node: Node, x: Value) -> Value:
     aggregate = node.choice("aggregate_function", "SUM", {name: name for name in _AGGREGATES})
     scores = _with_base(node, _scores(b, _by_identifiers(node, "target"), x, node["n_targets"], aggregate))
     return b.cast(node.choice("post_transform", "NONE", POST_TRANSFORMS)(b, scores), F32)
 
 
-@operator("ai.onnx.ml.TreeEnsembleClassifier", shapes="1|2")
+@operator("ai.onnx.ml.TreeEnsembleClassifier", ranks="1|2")
 def classifier(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, Value]:
     forest, classes = _by_identifiers(node, "class"), listed(node, "classlabels").size
     scores = b.cast(_with_base(node, _scores(b, forest, x, classes, "SUM")), F32)

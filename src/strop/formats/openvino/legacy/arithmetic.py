@@ -9,12 +9,12 @@ from strop.errors import UnsupportedError
 from strop.formats.openvino.operators import indexing
 from strop.formats.openvino.operators.elementwise import REAL_FUNCTIONS
 from strop.formats.openvino.operators.reduction import REDUCTIONS, Reduction
-from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer
+from strop.formats.openvino.registry import Node, also_legacy, legacy_layer
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32
 
 _UNCHANGED = (*REAL_FUNCTIONS, "Abs", "Clamp", "Floor", "Sign", "Select", "FakeQuantize", "GRN", "MVN", "SoftMax")
-LEGACY.update({name: OPERATORS[name] for name in _UNCHANGED})
+also_legacy(*_UNCHANGED)
 
 _RENAMED = {
     **{"Ceil": "Ceiling", "Ceiling": "Ceiling", "Neg": "Negative", "Negative": "Negative", "ELU": "Elu"},
@@ -57,7 +57,11 @@ _UNARY: dict[str, Callable[[GraphBuilder, Node, Value], Value]] = {
     "Reciprocal": lambda b, n, x: 1 / x,
     "Selu": lambda b, n, x: b.elu(x, n.real("alpha", 1.67326)) * n.real("gamma", 1.0507),
 }
-LEGACY.update(_UNARY)
+
+
+@legacy_layer(*_UNARY)
+def unary(b: GraphBuilder, n: Node, x: Value) -> Value:
+    return _UNARY[n.type](b, n, x)
 
 
 @legacy_layer(*_RENAMED)

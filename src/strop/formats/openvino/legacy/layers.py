@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from strop.builder import GraphBuilder
 from strop.errors import UnsupportedError
 from strop.formats.openvino.operators import control, recurrent
-from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer, ranks
+from strop.formats.openvino.registry import Node, also_legacy, legacy_layer
 from strop.ir.dims import product
 from strop.ir.graph import Value
 from strop.ir.types import F32
 
-LEGACY["TensorIterator"] = OPERATORS["TensorIterator"]
+also_legacy("TensorIterator")
 
 
 @legacy_layer("Const")
@@ -38,8 +38,7 @@ def _spatial(n: Node, type_: str, changes: dict[str, object]) -> Node:
     return n.recast(type_, 1, {**lists, **changes})
 
 
-@legacy_layer("Convolution", "Deconvolution")
-@ranks("3+")
+@legacy_layer("Convolution", "Deconvolution", ranks="3+")
 def convolution(b: GraphBuilder, n: Node, x: Value, weights: Value | None = None, bias: Value | None = None) -> Value:
     groups, forward = n.positive("group", 1), n.type == "Convolution"
     node = _spatial(n, "GroupConvolution" if forward else "GroupConvolutionBackpropData", {})
@@ -97,14 +96,12 @@ def _cell_weights(b: GraphBuilder, n: Node, x: Value, directions: Sequence[int])
     return [*b.split(both, [size, hidden], -1), bias]
 
 
-@legacy_layer("RNNCell", "GRUCell", "LSTMCell")
-@ranks("2")
+@legacy_layer("RNNCell", "GRUCell", "LSTMCell", ranks="2")
 def cell(b: GraphBuilder, n: Node, x: Value, *states: Value) -> list[Value]:
     return recurrent.one_step(b, n, x, *states, *_cell_weights(b, n, x, []))
 
 
-@legacy_layer("RNNSequence", "GRUSequence", "LSTMSequence")
-@ranks("3")
+@legacy_layer("RNNSequence", "GRUSequence", "LSTMSequence", ranks="3")
 def sequence(b: GraphBuilder, n: Node, x: Value, *states: Value) -> list[Value]:
     count = 2 if n.type == "LSTMSequence" else 1
     if n.text("direction", "forward").lower() == "bidirectional" or len(states) > count:

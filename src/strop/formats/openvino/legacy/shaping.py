@@ -5,7 +5,7 @@ from strop.builder.movement import axis_of
 from strop.builder.resizing import Method
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.openvino.model import Port
-from strop.formats.openvino.registry import LEGACY, OPERATORS, Node, legacy_layer, ranks
+from strop.formats.openvino.registry import Node, also_legacy, legacy_layer
 from strop.ir.dims import Shape
 from strop.ir.graph import Value
 from strop.ir.types import I32, I64
@@ -24,7 +24,7 @@ _UNCHANGED = (
         "GatherTree",
     ),
 )
-LEGACY.update({name: OPERATORS[name] for name in (*_UNCHANGED, "Proposal", "PSROIPooling")})
+also_legacy(*_UNCHANGED, "Proposal", "PSROIPooling")
 
 
 def _declared(port: Port, x: Value) -> tuple[int, ...]:
@@ -128,16 +128,14 @@ def _new_sizes(n: Node, x: Value) -> Shape:
     return tuple(new if n.integer("height", 0) else size * new // old for size, old, new in sides)
 
 
-@legacy_layer("Resample")
-@ranks("3+")
+@legacy_layer("Resample", ranks="3+")
 def resample(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> Value:
     mode, smooth = n.keyword("type", "nearest", "linear"), n.flag("antialias")
     how = Method(mode, "half_pixel", "round_prefer_ceil", antialias=smooth, exclude_outside=smooth)
     return resizing.resized(b, x, resizing.by_sizes(x, range(2, x.rank), _new_sizes(n, x)), how)
 
 
-@legacy_layer("Interp")
-@ranks("3+")
+@legacy_layer("Interp", ranks="3+")
 def interpolate(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> Value:
     if n.integer("pad_beg", 0) or n.integer("pad_end", 0):
         raise UnsupportedError("it cannot have padding")
@@ -145,8 +143,7 @@ def interpolate(b: GraphBuilder, n: Node, x: Value, _: Value | None = None) -> V
     return resizing.resized(b, x, resizing.by_sizes(x, range(2, x.rank), _new_sizes(n, x)), how)
 
 
-@legacy_layer("PriorBox", "PriorBoxClustered")
-@ranks("4 4")
+@legacy_layer("PriorBox", "PriorBoxClustered", ranks="4 4")
 def prior_box(b: GraphBuilder, n: Node, features: Value, image: Value) -> Value:
     stated = [n.integer(f"img_{side}", 0) or n.integer("img_size", 0) for side in "hw"]
     pixels = [size or own for size, own in zip(stated, image.shape[2:], strict=True)]

@@ -2,13 +2,12 @@
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ir.types import F32, is_float
 
 
-@operator("NV12toRGB", "NV12toBGR", "I420toRGB", "I420toBGR")
-@ranks("4 4 4")
+@operator("NV12toRGB", "NV12toBGR", "I420toRGB", "I420toBGR", ranks="4 4 4")
 def from_yuv(b: GraphBuilder, n: Node, luma: Value, *chroma: Value) -> Value:
     """ITU-R BT.601, with U and V at half the resolution. A single input has them in the rows below Y."""
     batch, rows, width, _ = luma.shape

@@ -6,7 +6,7 @@ from dataclasses import replace
 from strop.builder import GraphBuilder, images, sampling
 from strop.builder.images import channels_first, channels_last, filter_size
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -49,8 +49,7 @@ def _ungrouped(b: GraphBuilder, n: Node, x: Value, weights: Value) -> tuple[Valu
     return b.reshape(weights, [groups * each, *rest]), groups
 
 
-@operator("Convolution", "GroupConvolution")
-@ranks("3+")
+@operator("Convolution", "GroupConvolution", ranks="3+")
 def convolution(b: GraphBuilder, n: Node, x: Value, weights: Value) -> Value:
     weights, groups = _ungrouped(b, n, x, weights)
     windows = windows_over(n, filter_size(b, weights), x.shape[2:])
@@ -63,8 +62,7 @@ def convolution(b: GraphBuilder, n: Node, x: Value, weights: Value) -> Value:
     return channels_first(b, b.convolve(channels_last(b, x), filters, windows, groups=groups))
 
 
-@operator("ConvolutionBackpropData", "GroupConvolutionBackpropData")
-@ranks("3+")
+@operator("ConvolutionBackpropData", "GroupConvolutionBackpropData", ranks="3+")
 def transposed_convolution(b: GraphBuilder, n: Node, x: Value, weights: Value, wanted: Value | None = None) -> Value:
     weights, groups = _ungrouped(b, n, x, weights)
     windows, mode = stated_windows(n, filter_size(b, weights)), auto_pad(n)
@@ -80,8 +78,7 @@ def transposed_convolution(b: GraphBuilder, n: Node, x: Value, weights: Value, w
     return channels_first(b, b.convolve_transposed(channels_last(b, x), filters, windows, groups=groups))
 
 
-@operator("DeformableConvolution")
-@ranks("4 4 4 4")
+@operator("DeformableConvolution", ranks="4 4 4 4")
 def deformable(b: GraphBuilder, n: Node, x: Value, offsets: Value, weights: Value, mask: Value | None = None) -> Value:
     windows = windows_over(n, filter_size(b, weights), x.shape[2:])
     groups = n.positive("group", 1), n.positive("deformable_group", 1)
@@ -91,16 +88,14 @@ def deformable(b: GraphBuilder, n: Node, x: Value, offsets: Value, weights: Valu
     return sampling.deformed_convolution(b, x, weights, offsets, mask, windows, groups, fading=fading)
 
 
-@operator("Col2Im")
-@ranks("2-3")
+@operator("Col2Im", ranks="2|3")
 def columns_to_image(b: GraphBuilder, n: Node, x: Value, size: Value, block: Value) -> Value:
     windows = stated_windows(n, n.axes(block, "the block's shape", count=2))
     y = images.columns_to_image(b, x if x.rank == 3 else x[None], n.sizes(size, low=0, count=2), windows)
     return y if x.rank == 3 else y[0]
 
 
-@operator("ExtractImagePatches")
-@ranks("4")
+@operator("ExtractImagePatches", ranks="4")
 def image_patches(b: GraphBuilder, n: Node, x: Value) -> Value:
     n = n.recast(n.type, n.opset, {"dilations": n.integers("rates")})
     windows = windows_over(n, n.integers("sizes"), x.shape[2:])

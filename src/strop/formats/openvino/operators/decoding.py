@@ -3,7 +3,7 @@
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.builder.core import Operand
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import I64
@@ -20,8 +20,7 @@ def _greedy(b: GraphBuilder, scores: Value, lengths: Value, blank: Operand, merg
     return b.narrow(b.scatter_elements(b.full([batch, time + 1], -1), places, best, 1), 1, 0, time), b.sum(ones, 1)
 
 
-@operator("CTCGreedyDecoder")
-@ranks("3 2")
+@operator("CTCGreedyDecoder", ranks="3 2")
 def greedy_by_mask(b: GraphBuilder, n: Node, scores: Value, mask: Value) -> Value:
     """Time comes first, and a sequence ends at the mask's first zero."""
     lengths = b.sum(b.cumulate("min", b.cast(~b.map("equal", mask, 0), I64), 0), 0)
@@ -29,8 +28,7 @@ def greedy_by_mask(b: GraphBuilder, n: Node, scores: Value, mask: Value) -> Valu
     return b.cast(labels[..., None, None], scores.dtype)
 
 
-@operator("CTCGreedyDecoderSeqLen")
-@ranks("3 1")
+@operator("CTCGreedyDecoderSeqLen", ranks="3 1")
 def greedy_by_length(
     b: GraphBuilder, n: Node, scores: Value, lengths: Value, blank: Value | None = None
 ) -> list[Value]:
@@ -40,8 +38,7 @@ def greedy_by_length(
     return list(map(b.cast, (labels, counts), types))
 
 
-@operator("GatherTree")
-@ranks("3 3 1")
+@operator("GatherTree", ranks="3 3 1")
 def gather_tree(b: GraphBuilder, n: Node, labels: Value, parents: Value, lengths: Value, end: Value) -> Value:
     """Follows each beam [time, batch, beam] back from its last step. All after its first `end` is `end` too."""
     time, batch, beams = labels.shape

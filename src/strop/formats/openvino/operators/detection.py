@@ -6,7 +6,7 @@ from typing import Literal
 from strop.builder import GraphBuilder, detection
 from strop.builder.detection import Detector, Prior
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
@@ -81,8 +81,7 @@ def _class_count(b: GraphBuilder, n: Node, scores: Value, priors: Dim) -> int:
     return count
 
 
-@operator("DetectionOutput")
-@ranks("1+ 1+ 3+")
+@operator("DetectionOutput", ranks="1+ 1+ 3+")
 def detection_output(
     b: GraphBuilder,
     n: Node,
@@ -117,8 +116,7 @@ def detection_output(
     return b.reshape(found, [1, 1, rows, 7])
 
 
-@operator("NonMaxSuppression")
-@ranks("3 3")
+@operator("NonMaxSuppression", ranks="3 3")
 def non_max_suppression(
     b: GraphBuilder,
     n: Node,
@@ -143,8 +141,7 @@ def non_max_suppression(
     return [b.cast(rows, dtype), b.concat([b.cast(rows[:, :2], F32), found[:, None]], 1), b.tensor([found.size], dtype)]
 
 
-@operator("RegionYolo")
-@ranks("2+")
+@operator("RegionYolo", ranks="2+")
 def region_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Each anchor has channels for its coordinates, its objectness and the classes."""
     coordinates, classes, soft = n.integer("coords", least=2), n.integer("classes", least=0), n.flag("do_softmax", True)
@@ -156,8 +153,7 @@ def region_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
     return b.flatten(y, n.integer("axis", 1), n.integer("end_axis", -1)) if soft else y
 
 
-@operator("ReorgYolo")
-@ranks("4")
+@operator("ReorgYolo", ranks="4")
 def reorg_yolo(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Darknet's order, which reads the input as if it were `stride` times as high and as wide."""
     (batch, channels, height, width), stride = x.shape, max(strides := n.integers("stride", least=1), default=0)

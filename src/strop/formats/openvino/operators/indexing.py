@@ -3,7 +3,7 @@
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import Dim, minimum, product
 from strop.ir.graph import Value
 from strop.ir.types import I64, float_info, is_float
@@ -104,8 +104,7 @@ def _places(b: GraphBuilder, bounds: Value, values: Value, *, after_equals: bool
     return b.sum(b.cast(bounds <= values[..., None] if after_equals else bounds < values[..., None], I64), -1)
 
 
-@operator("Bucketize")
-@ranks("0+ 1")
+@operator("Bucketize", ranks="* 1")
 def bucketize(b: GraphBuilder, n: Node, x: Value, bounds: Value) -> Value:
     if x.dtype != bounds.dtype:
         x, bounds = b.cast(x, "float64"), b.cast(bounds, "float64")
@@ -113,8 +112,7 @@ def bucketize(b: GraphBuilder, n: Node, x: Value, bounds: Value) -> Value:
     return b.cast(places, n.element_type("output_type", "i64"))
 
 
-@operator("SearchSorted")
-@ranks("1+")
+@operator("SearchSorted", ranks="1+")
 def search_sorted(b: GraphBuilder, n: Node, bounds: Value, x: Value) -> Value:
     places = _places(b, bounds[..., None, :] if bounds.rank > 1 else bounds, x, after_equals=n.flag("right_mode"))
     return b.cast(places, n.element_type("output_type", "i64"))
@@ -130,8 +128,7 @@ def _by_segment(b: GraphBuilder, rows: Value, segments: Value, count: Dim, combi
     return b.narrow(combined, 0, 0, count), b.along(b.narrow(sizes, 0, 0, count), 0, rows.rank)
 
 
-@operator("SegmentMax")
-@ranks("1+ 1")
+@operator("SegmentMax", ranks="1+ 1")
 def segment_max(b: GraphBuilder, n: Node, x: Value, segments: Value, count: Value | None = None) -> Value:
     total = n.size(count or b.relu(b.reduce("max", segments) + 1), low=0)
     lowest = float(float_info(x.dtype).min) if is_float(x.dtype) else identity("max", x.dtype)
@@ -155,15 +152,13 @@ def _bags(b: GraphBuilder, n: Node, table: Value, rows: Value, bags: Value, coun
     return b.where((sizes > 0) | (default < 0), total, b.gather(table, b.relu(default)))
 
 
-@operator("EmbeddingBagPacked", "EmbeddingBagPackedSum")
-@ranks("1+ 2")
+@operator("EmbeddingBagPacked", "EmbeddingBagPackedSum", ranks="1+ 2")
 def packed_bags(b: GraphBuilder, n: Node, table: Value, indices: Value, weights: Value | None = None) -> Value:
     rows = _embeddings(b, table, indices, weights)
     return b.mean(rows, 1) if n.keyword("reduction", "sum", "mean") == "mean" else b.sum(rows, 1)
 
 
-@operator("EmbeddingBagOffsets", "EmbeddingBagOffsetsSum")
-@ranks("1+ 1 1")
+@operator("EmbeddingBagOffsets", "EmbeddingBagOffsetsSum", ranks="1+ 1 1")
 def offset_bags(
     b: GraphBuilder,
     n: Node,
@@ -178,8 +173,7 @@ def offset_bags(
     return _bags(b, n, table, _embeddings(b, table, indices, weights), bags, offsets.size, default)
 
 
-@operator("EmbeddingSegmentsSum")
-@ranks("1+ 1 1")
+@operator("EmbeddingSegmentsSum", ranks="1+ 1 1")
 def segment_bags(
     b: GraphBuilder,
     n: Node,

@@ -4,7 +4,7 @@ import math
 
 from strop.builder import GraphBuilder
 from strop.builder.einsum import einsum
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F64
 
@@ -23,8 +23,7 @@ def einstein_sum(b: GraphBuilder, n: Node, first: Value, *others: Value) -> Valu
     return einsum(b, n.text("equation"), [first, *others])
 
 
-@operator("ScaledDotProductAttention")
-@ranks("2+ 2+ 2+")
+@operator("ScaledDotProductAttention", ranks="2+ 2+ 2+")
 def attention(
     b: GraphBuilder,
     n: Node,

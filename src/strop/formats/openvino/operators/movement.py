@@ -3,7 +3,7 @@
 from strop.builder import GraphBuilder, rearranging
 from strop.builder.movement import axes_of, axis_of, distinct_axes
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ops.base import replaced
@@ -180,8 +180,7 @@ def shuffle_channels(b: GraphBuilder, n: Node, x: Value) -> Value:
     return b.reshape(b.move_axis(grouped, axis, axis + 1), x.shape)
 
 
-@operator("DepthToSpace", "SpaceToDepth")
-@ranks("3+")
+@operator("DepthToSpace", "SpaceToDepth", ranks="3+")
 def trade_depth(b: GraphBuilder, n: Node, x: Value) -> Value:
     trade = rearranging.depth_to_space if n.type == "DepthToSpace" else rearranging.space_to_depth
     blocks_first = n.keyword("mode", "blocks_first", "depth_first") == "blocks_first"
@@ -195,15 +194,13 @@ def _blocks(n: Node, x: Value, blocks: Value) -> list[int]:
     return others
 
 
-@operator("SpaceToBatch")
-@ranks("2+")
+@operator("SpaceToBatch", ranks="2+")
 def space_to_batch(b: GraphBuilder, n: Node, x: Value, blocks: Value, before: Value, after: Value) -> Value:
     padded = b.pad(x, n.sizes(before, low=0), n.sizes(after, low=0))
     return rearranging.space_to_batch(b, padded, _blocks(n, x, blocks))
 
 
-@operator("BatchToSpace")
-@ranks("2+")
+@operator("BatchToSpace", ranks="2+")
 def batch_to_space(b: GraphBuilder, n: Node, x: Value, blocks: Value, before: Value, after: Value) -> Value:
     y = rearranging.batch_to_space(b, x, _blocks(n, x, blocks))
     return b.pad(y, [-size for size in n.sizes(before, low=0)], [-size for size in n.sizes(after, low=0)])

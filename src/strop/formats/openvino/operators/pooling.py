@@ -7,7 +7,7 @@ from strop.builder.images import channels_first, channels_last
 from strop.builder.movement import axis_of
 from strop.builder.windows import rounded_up
 from strop.formats.openvino.operators.convolution import windows_over
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import Dim, maximum, product
 from strop.ir.graph import Value
 from strop.ops.spatial import Window
@@ -25,8 +25,7 @@ def _windows(n: Node, x: Value) -> tuple[list[Window], bool]:
     return windows, padded
 
 
-@operator("AvgPool")
-@ranks("3+")
+@operator("AvgPool", ranks="3+")
 def average_pool(b: GraphBuilder, n: Node, x: Value) -> Value:
     """Where there is padding and it counts, OpenVINO counts a last window's overhang with it."""
     windows, padded = _windows(n, x)
@@ -35,8 +34,7 @@ def average_pool(b: GraphBuilder, n: Node, x: Value) -> Value:
     return channels_first(b, b.average_pool(channels_last(b, x), windows, counted=counted))
 
 
-@operator("MaxPool")
-@ranks("3+")
+@operator("MaxPool", ranks="3+")
 def max_pool(b: GraphBuilder, n: Node, x: Value) -> list[Value]:
     windows, _ = _windows(n, x)
     y = channels_first(b, b.pool("max", channels_last(b, x), windows))
@@ -63,8 +61,7 @@ def _even_windows(x: Value, counts: tuple[Dim, ...]) -> list[Window] | None:
     return [Window(size, size) for size in whole] if len(whole) == len(counts) else None
 
 
-@operator("AdaptiveAvgPool")
-@ranks("3+")
+@operator("AdaptiveAvgPool", ranks="3+")
 def adaptive_average_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> Value:
     counts = n.sizes(size, low=1, count=x.rank - 2)
     if counts == (1,) * (x.rank - 2):
@@ -77,8 +74,7 @@ def adaptive_average_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> Va
     return x
 
 
-@operator("AdaptiveMaxPool")
-@ranks("3+")
+@operator("AdaptiveMaxPool", ranks="3+")
 def adaptive_max_pool(b: GraphBuilder, n: Node, x: Value, size: Value) -> list[Value]:
     area = product(x.shape[2:])
     places = b.expand(b.reshape(b.iota(area), x.shape[2:]), x.shape)

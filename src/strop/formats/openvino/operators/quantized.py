@@ -6,7 +6,7 @@ import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
-from strop.formats.openvino.compression import DECOMPRESS
+from strop.formats.openvino.known import DECOMPRESS
 from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import product
 from strop.ir.graph import Value

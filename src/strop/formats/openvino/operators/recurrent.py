@@ -6,7 +6,7 @@ from strop.builder import GraphBuilder, recurrent
 from strop.builder.recurrent import Cell, Function
 from strop.builder.symbolic import content
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ops.movement import Expand
 
@@ -73,16 +73,14 @@ def _operands(
     return rest[:count], w, r, more[0] if more else None
 
 
-@operator("RNNCell", "GRUCell", "LSTMCell")
-@ranks("2")
+@operator("RNNCell", "GRUCell", "LSTMCell", ranks="2")
 def one_step(b: GraphBuilder, n: Node, x: Value, *rest: Value) -> list[Value]:
     states, w, r, bias = _operands(n, rest, 2)
     gates, cell = _direction(b, n, x, w, r, bias)
     return cell(gates, *(b.expand(state, [x.shape[0], r.shape[-1]]) for state in states))
 
 
-@operator("RNNSequence", "GRUSequence", "LSTMSequence")
-@ranks("3")
+@operator("RNNSequence", "GRUSequence", "LSTMSequence", ranks="3")
 def sequence(b: GraphBuilder, n: Node, x: Value, *rest: Value) -> list[Value]:
     """x is [batch, time, size], states are [batch, direction, hidden], and the output has time before hidden."""
     states, w, r, bias = _operands(n, rest, 3, between=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from strop.builder import GraphBuilder
 from strop.builder.images import neighbourhood_sums
 from strop.builder.movement import axes_of
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F64, is_float
 
@@ -69,8 +69,7 @@ def global_response_norm(b: GraphBuilder, n: Node, x: Value) -> Value:
     return x / b.map("sqrt", b.sum(x * x, 1, keep=True) + n.real("bias", 0.0))
 
 
-@operator("GroupNormalization")
-@ranks("2+")
+@operator("GroupNormalization", ranks="2+")
 def group_norm(b: GraphBuilder, n: Node, x: Value, scale: Value, bias: Value) -> Value:
     (batch, channels, *space), groups = x.shape, n.positive("num_groups")
     grouped = b.reshape(x, [batch, groups, channels // groups, *space])

@@ -9,7 +9,7 @@ from strop.builder.control import Step
 from strop.builder.detection import check_prior_count
 from strop.builder.rearranging import step_of
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import Dim, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, Array
@@ -45,8 +45,7 @@ def _proposed(b: GraphBuilder, n: Node, offsets: Value, extent: Value, tensorflo
     return centre - half, centre + half
 
 
-@operator("Proposal")
-@ranks("4 4")
+@operator("Proposal", ranks="4 4")
 def proposal(b: GraphBuilder, n: Node, scores: Value, offsets: Value, image: Value) -> list[Value]:
     """`image` is the height, the width, and one scale or two. TensorFlow's boxes have y before x."""
     tensorflow, info = n.text("framework", "") == "tensorflow", b.reshape(b.cast(image, F32), [-1])
@@ -75,8 +74,7 @@ def _until_the_end(b: GraphBuilder, regions: Value, pooled: Value) -> Value:
     return b.where(b.along(listed, 0, pooled.rank), pooled, 0)
 
 
-@operator("ROIPooling")
-@ranks("4 2")
+@operator("ROIPooling", ranks="4 2")
 def roi_pooling(b: GraphBuilder, n: Node, x: Value, regions: Value) -> Value:
     cells = n.positive("pooled_h"), n.positive("pooled_w")
     n.expect(regions, [regions.shape[0], 5], "the regions")
@@ -85,8 +83,7 @@ def roi_pooling(b: GraphBuilder, n: Node, x: Value, regions: Value) -> Value:
     return _until_the_end(b, regions, sampling.regions_cropped(b, x, regions, cells))
 
 
-@operator("PSROIPooling")
-@ranks("4 2")
+@operator("PSROIPooling", ranks="4 2")
 def position_sensitive_pooling(b: GraphBuilder, n: Node, x: Value, regions: Value) -> Value:
     """Each cell of a region is the mean of channels of its own."""
     n.keyword("mode", "average")

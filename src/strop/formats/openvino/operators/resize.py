@@ -4,7 +4,7 @@ from strop.builder import GraphBuilder, resizing, sampling
 from strop.builder.movement import distinct_axes
 from strop.builder.resizing import Method
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
 
 _MODES = {
@@ -47,8 +47,7 @@ def interpolate(
     return resizing.resized(b, x, changes, _method(n))
 
 
-@operator("GridSample")
-@ranks("4 4")
+@operator("GridSample", ranks="4 4")
 def grid_sample(b: GraphBuilder, n: Node, x: Value, grid: Value) -> Value:
     n.expect(grid, [x.shape[0], *grid.shape[1:3], 2], "the grid")
     taps = n.choice("mode", {"nearest": 1, "bilinear": 2, "bicubic": 4}, "bilinear")
@@ -56,8 +55,7 @@ def grid_sample(b: GraphBuilder, n: Node, x: Value, grid: Value) -> Value:
     return sampling.grid_sampled(b, x, grid, taps, padding, aligned=n.flag("align_corners"))
 
 
-@operator("ROIAlign")
-@ranks("4 2 1")
+@operator("ROIAlign", ranks="4 2 1")
 def roi_align(b: GraphBuilder, n: Node, x: Value, regions: Value, which: Value) -> Value:
     n.expect(regions, [which.size, 4], "the regions")
     aligned = n.keyword("aligned_mode", "asymmetric", "half_pixel_for_nn", "half_pixel")

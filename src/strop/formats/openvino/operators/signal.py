@@ -3,7 +3,7 @@
 from strop.builder import GraphBuilder, fourier
 from strop.builder.movement import axis_of
 from strop.errors import ModelError
-from strop.formats.openvino.registry import Node, operator, ranks
+from strop.formats.openvino.registry import Node, operator
 from strop.ir.dims import Dim, maximum, positive
 from strop.ir.graph import Value
 from strop.ir.types import F64
@@ -26,8 +26,7 @@ def transform(b: GraphBuilder, n: Node, x: Value, axes: Value, sizes: Value | No
     return b.cast(y[..., 0] if n.type == "IRDFT" else y, x.dtype)
 
 
-@operator("STFT")
-@ranks("1+ 1")
+@operator("STFT", ranks="1+ 1")
 def short_time(b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, step: Value) -> Value:
     size, hop = n.size(frame, low=1), n.size(step, low=1)
     starts = b.iota((x.shape[-1] - size) // hop + 1)[:, None] * hop
@@ -36,8 +35,7 @@ def short_time(b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, 
     return b.move_axis(y, -2, -3) if n.flag("transpose_frames") else y
 
 
-@operator("ISTFT")
-@ranks("3-4 1")
+@operator("ISTFT", ranks="3|4 1")
 def inverse_short_time(
     b: GraphBuilder, n: Node, x: Value, window: Value, frame: Value, step: Value, length: Value | None = None
 ) -> Value:

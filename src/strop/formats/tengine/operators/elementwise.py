@@ -37,7 +37,9 @@ def _applied(b: GraphBuilder, function: str, x: Value) -> Value:
     return _COMPOSED[function](b, x) if function in _COMPOSED else b.map(function, x)
 
 
-@lowers(" ".join(_SPELLINGS) + " Sigmoid Tanh GELU Ceil Reciprocal ReLU1 ReLU6 Mish Softplus HardSwish ZerosLike")
+@lowers("AbsVal Ceil Dropout GELU Logistic Mish Noop Reciprocal ReLU1 ReLU6 Sigmoid Softplus Tanh ZerosLike")
+@lowers("Cast", "", "source target")  # its tensors have the same types
+@lowers("HardSwish", "", "alpha:float beta:float")
 def _plain(b: GraphBuilder, n: Call, x: Value) -> Value:
     return _applied(b, _SPELLINGS.get(n.type, n.type.lower()), x)
 
@@ -57,7 +59,7 @@ def _prelu(b: GraphBuilder, n: Call, x: Value, slope: Value) -> Value:
     return b.prelu(x, slope)
 
 
-@lowers("Clip", "max:float min:float")
+@lowers("Clip", "max:float min:float", most_inputs=3)
 def _clip(b: GraphBuilder, n: Call, x: Value, *limits: Value) -> Value:
     return b.clip(x, n["min"], n["max"])
 
@@ -132,7 +134,8 @@ def _comparison(b: GraphBuilder, n: Call, x: Value, y: Value) -> Value:
     return n.choice("type", dict(enumerate([equal, ~equal, x > y, x >= y, x < y, x <= y])))
 
 
-@lowers("AddN Mean Maximum Minimum")
+@lowers("Mean Maximum Minimum")
+@lowers("AddN", "", "axis")  # Tengine does not read it
 def _across_inputs(b: GraphBuilder, n: Call, *inputs: Value) -> Value:
     if n.type in ("Maximum", "Minimum"):
         return functools.reduce(functools.partial(b.map, n.type[:3].lower()), b.alike(inputs))

@@ -51,12 +51,12 @@ def _batch_norm(b: GraphBuilder, n: Call, x: Value, gamma: Value, beta: Value, m
     return running_norm(b, x, [mean, variance], n["rescale"], n["epsilon"], [] if n["caffe"] else [gamma, beta])
 
 
-@lowers("Scale")
+@lowers("Scale", "", "axis axes bias")  # Tengine reads none of them
 def _scale(b: GraphBuilder, n: Call, x: Value, gamma: Value, beta: Value | None = None) -> Value:
     return b.scale(x, gamma, beta)
 
 
-@lowers("LRN", "size alpha:float beta:float region k:float")
+@lowers("LRN", "size alpha:float beta:float region k:float", "+ bias:float onnx:bool")
 def _local_response_norm(b: GraphBuilder, n: Call, x: Value) -> Value:
     if n["region"]:
         raise UnsupportedError("Tengine normalises only across channels")

@@ -35,7 +35,7 @@ def _flatten(b: GraphBuilder, n: Call, x: Value) -> Value:
     return b.flatten(x, n["first"], min(n["last"], x.rank - 1))
 
 
-@lowers("Reshape", "mxnet reverse shape:ints", "+ onnx", "a b c d count axis")
+@lowers("Reshape", "mxnet reverse shape:ints", "+ onnx", "a b c d count axis", most_inputs=2)
 def _reshape(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     if n.get("reverse"):
         raise UnsupportedError("strop does not read a shape from its end")
@@ -76,7 +76,9 @@ def _swap_axis(b: GraphBuilder, n: Call, x: Value) -> Value:
     return b.transpose(x, [{i: j, j: i}.get(axis, axis) for axis in range(x.rank)])
 
 
-@lowers("Split", "", "axis parts caffe:bool onnx:bool sizes:ints", "axis parts squeeze caffe:bool sizes:ints")
+@lowers(
+    "Split", "", "axis parts caffe:bool onnx:bool sizes:ints", "axis parts squeeze caffe:bool sizes:ints", most_inputs=2
+)
 def _split(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> list[Value]:
     """Caffe's copies. Where there is a flag for ONNX, only that makes the axis count."""
     if n.get("caffe", True):
@@ -92,6 +94,7 @@ def _split(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> list[Value]
     "+ mxnet begin end",
     "axis points:ints begins:ints sizes:ints caffe mxnet onnx begin end",
     "+ step",
+    most_inputs=5,
 )
 def _slice(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value | list[Value]:
     """The flags after the first true one may be garbage."""
@@ -106,7 +109,7 @@ def _slice(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value | lis
     return x
 
 
-@lowers("StridedSlice", _per_axis("begin end stride"))
+@lowers("StridedSlice", _per_axis("begin end stride"), most_inputs=4)
 def _strided_slice(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     """`end` is no index: its distance from `begin` is how much of the axis is left out."""
     for axis, length in enumerate(x.shape[:4]):
@@ -132,13 +135,13 @@ def _crop(b: GraphBuilder, n: Call, x: Value, like: Value | None = None) -> Valu
     return cropped(b, x, like.shape, n.each("top left" if n["mxnet"] else n.choice("axis", _CROPPED)))
 
 
-@lowers("Pad", _per_axis("before after") + " mode value:float")
+@lowers("Pad", _per_axis("before after") + " mode value:float", most_inputs=4)
 def _pad(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     before, after = (n.each(_per_axis(side))[: x.rank] for side in ("before", "after"))
     return b.pad(b.dequantize(x), before, after, mode=n.choice("mode", _PAD_MODES), fill=n["value"])
 
 
-@lowers("Squeeze", "a b c d")
+@lowers("Squeeze", "a b c d", most_inputs=2)
 def _squeeze(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     """Tengine takes the axes as NHWC's. Those of a file from another format fit only as they are."""
     axes = _used(n) or [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -146,12 +149,12 @@ def _squeeze(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     return b.squeeze(x, moved if moved != axes and all(x.shape[axis] == 1 for axis in moved) else axes)
 
 
-@lowers("Unsqueeze", "axes:ints")
+@lowers("Unsqueeze", "axes:ints", most_inputs=2)
 def _unsqueeze(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     return b.unsqueeze(x, n["axes"])
 
 
-@lowers("ExpandDims", "axis")
+@lowers("ExpandDims", "axis", most_inputs=2)
 def _expand_dims(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     return b.unsqueeze(x, [n["axis"]])
 

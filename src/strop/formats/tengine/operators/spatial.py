@@ -131,7 +131,7 @@ def _resized(b: GraphBuilder, x: Value, kind: int, scales: Sequence[float], size
     return b.move_axis(image, -1, 1)
 
 
-@lowers("Interp", "type scale_w:float scale_h:float width height")
+@lowers("Interp", "type scale_w:float scale_h:float width height", most_inputs=4)
 def _interp(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     """Scales overrule sizes."""
     kind, scales = n.choice("type", {k: k for k in (_NEAREST, _BILINEAR, _ALIGNED)}), n.each("scale_h scale_w")
@@ -142,7 +142,7 @@ def _interp(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     return _resized(b, x, kind, scales, sizes)
 
 
-@lowers("Upsample", "scale:float")
+@lowers("Upsample", "scale:float", most_inputs=4)
 def _upsample(b: GraphBuilder, n: Call, x: Value, *leftovers: Value) -> Value:
     return _resized(b, x, _NEAREST, [n["scale"]] * 2)
 

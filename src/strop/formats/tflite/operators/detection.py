@@ -5,7 +5,7 @@ import math
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.errors import ModelError
-from strop.formats.tflite.registry import Node, lowers
+from strop.formats.tflite.registry import CUSTOM, Node, lowers
 from strop.ir.dims import MAX_SIZE, Dim, maximum, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I32
@@ -65,7 +65,7 @@ def _best(b: GraphBuilder, boxes: Value, scores: Value, limits: tuple[float, flo
     return [best, places // anchors, b.gather_elements(b.reshape(order, left.shape), places, 1)]
 
 
-@lowers("TFLite_Detection_PostProcess", custom=True)
+@CUSTOM.register("TFLite_Detection_PostProcess")
 def _detection_post_process(b: GraphBuilder, n: Node) -> list[Value]:
     """Boxes, classes, scores and their number. The fast kind suppresses once, by each anchor's best score."""
     options = {"detections_per_class": 100, "use_regular_nms": False, **n.attributes}

@@ -6,9 +6,10 @@ import struct
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
+from strop.formats.common.registry import refuse_unknown
 from strop.formats.tflite.operators.convolution import cropping, padded, windows_of
 from strop.formats.tflite.operators.layers import ACTIVATIONS, rearranged
-from strop.formats.tflite.registry import Node, lowers
+from strop.formats.tflite.registry import CUSTOM, Node
 from strop.ir.dims import ceildiv, maximum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I32, I64
@@ -23,10 +24,11 @@ def _fields(n: Node, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{count}i", n.operator.custom_options)
 
 
-@lowers("Convolution2DTransposeBias", custom=True)
+@CUSTOM.register("Convolution2DTransposeBias")
 def _transposed_convolution(b: GraphBuilder, n: Node) -> Value:
     x, weights = n.ranked(0, 4), rearranged(b, n.ranked(1, 4), [1, 2, 3, 0])
     padding, across, down = _fields(n, 3)
+    refuse_unknown("options", ["a fused activation"] if any(n.operator.custom_options[12:16]) else [])
     windows = windows_of(weights.shape[:2], [down, across])
     if padding == _SAME:  # several sizes would suit: the declared one if it does, as in XNNPACK, or else the largest
         declared = n.output.shape[1:3] if len(n.output.shape) == 4 else (0, 0)
@@ -45,7 +47,7 @@ def _pool_options(n: Node) -> tuple[list[Window], bool, int]:
     return windows_of([height, width], [down, across]), padding == _SAME, activation
 
 
-@lowers("MaxPoolingWithArgmax2D", custom=True)
+@CUSTOM.register("MaxPoolingWithArgmax2D")
 def _max_pool_with_argmax(b: GraphBuilder, n: Node) -> list[Value]:
     """The second result says which tap of the window came first with the maximum, as that number plus 0.1."""
     x, (windows, same, activation) = n.ranked(0, 4), _pool_options(n)
@@ -60,7 +62,7 @@ def _max_pool_with_argmax(b: GraphBuilder, n: Node) -> list[Value]:
     return [ACTIVATIONS[activation](b, best), taps]
 
 
-@lowers("MaxUnpooling2D", custom=True)
+@CUSTOM.register("MaxUnpooling2D")
 def _max_unpool(b: GraphBuilder, n: Node) -> Value:
     """Each element goes to its tap's place in an image of zeros, which is larger by the window's size."""
     x, taps, ((down, across), _, _) = n.ranked(0, 4), b.cast(n.ranked(1, 4), I32), _pool_options(n)
