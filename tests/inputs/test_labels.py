@@ -43,7 +43,16 @@ def test_usual_forms(read, text):
 
 
 @pytest.mark.parametrize(
-    "lines", [["1 star", "2 stars", "3 stars"], ["0 km", "10 km", "20 km"], list("0#1"), ["a", "", "b"]]
+    "lines",
+    [
+        ["1 star", "2 stars", "3 stars"],
+        ["0 km", "10 km", "20 km"],
+        list("0#1"),
+        list("-[:"),
+        ["[PAD]", "[UNK]", "a"],
+        ["size: S", "size: M", "size: L"],
+        ["a", "", "b"],
+    ],
 )
 def test_labels_that_only_look_like_something_else(read, lines):
     assert read("\n".join(lines)) == dict(enumerate(lines))
@@ -77,10 +86,59 @@ def test_a_wrong_count_is_not_guessed_at(read, text):
     assert read(text) is None
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_other_encodings_are_named_as_the_cause(read, encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_what_windows_calls_unicode(read, encoding):
+    assert read("cat\r\ncafé\r\n狗", encoding=encoding) == {0: "cat", 1: "café", 2: "狗"}
+
+
+def test_a_code_page_is_not_guessed_at(read):
     with pytest.raises(InputError, match="not UTF-8"):
-        read("cat\ncafé\ndog", encoding=encoding)
+        read("cat\ncafé\ndog", encoding="cp1252")
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "labels.YML", "labels.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0: zero  # checked\n1: no\n2: 'it''s #2'\n",
+        '%YAML 1.1\n---\n- zero\n- no  # not false\n- "it\'s \\x232"\n...\n',
+        "---\npath: ../data\ntrain: [a, b, c]\nnames:\n  1: no\n  0: zero\n  2: >-\n    it's\n    #2\nnc: 3\n",
+        'imgsz: [640, 640, 3]\nmine: &mine [zero, no, "it\'s #2"]\nnames: *mine\n---\n',
+        'names: {0: zero, 1: no, 2: "it\'s #2"}\ndownload: |\n  - x\n  0: y\n',
+        '\ufeffzero: 0\r\nno: 1\r\n"it\'s #2": 2\r\n',
+        'categories:\n- {id: 2, name: "it\'s #2"}\n- {id: 0, name: zero}\n- {id: 1, name: no}\n',
+    ],
+)
+def test_yaml(read, text, name):
+    assert read(text, name=name) == {0: "zero", 1: "no", 2: "it's #2"}
+    assert read(text, 4, name) is None
+
+
+def test_names_in_a_document_stay_as_they_are(read):
+    assert read("[007, 1.10, null]", name="a.yaml") == {0: "007", 1: "1.10", 2: "null"}
+    assert read('{"0": "{x}", "1": "a,", "2": "\'b\'"}', name="a.json") == {0: "{x}", 1: "a,", 2: "'b'"}
+    assert read("# mine\nCLASSES = ('it\\'s',  # first\n 'b', \"c\")\n") == {0: "it's", 1: "b", 2: "c"}
+
+
+def test_a_map_may_count_from_one_but_its_gaps_are_never_closed(read):
+    assert read("{1: a, 2: b, 3: c}", name="a.yaml") == {0: "a", 1: "b", 2: "c"}
+    assert read("{1: a, 2: b, 7: c}", name="a.yaml") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("names:\n  0: a\n 1: b\n", "line 3"),
+        ("path: here\nnc: 3\n", "no list under"),
+        ("- a\n---\n- b\n", "2 documents"),
+        ("- a: b\n", "itself a list or a map"),
+        ("[" * 5000, "not a YAML list"),
+    ],
+    ids=range(5),
+)
+def test_yaml_without_labels(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, name="data.yaml")
 
 
 def test_damaged_json(read):

@@ -1,6 +1,8 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from strop import InputError
 from strop.inputs.preprocessing import Preprocessing
@@ -45,6 +47,7 @@ def half_transparent():
         (GREY.astype(np.uint16) * 257, "16.png", {}, np.dstack([GREY] * 3)),
         ((GREY.astype(np.uint16) * 257).astype(">u2"), "16.tiff", {}, np.dstack([GREY] * 3)),
         (GREY.astype(np.uint16) * 257, "16.pgm", {}, np.dstack([GREY] * 3)),
+        (np.eye(5, 6, dtype=np.uint16), "clear 16.png", {"transparency": 1}, np.dstack([np.eye(5, 6) * 255] * 3)),
         (GREY > 127, "bits.png", {}, np.dstack([GREY > 127] * 3) * 255),
         (Image.fromarray(RGB).convert("CMYK"), "印刷.tiff", {}, RGB),
         (RGB, "no extension", {"format": "WEBP", "lossless": True}, RGB),
@@ -75,8 +78,25 @@ def test_every_orientation(prepare, name):
         np.testing.assert_allclose(pixels[8::16, 8::16], RGB[:2, :3], atol=8)
 
 
-def test_a_cmyk_jpeg_is_not_inverted(prepare):
-    pixels = prepare(Image.new("RGB", (8, 8), (200, 30, 90)).convert("CMYK"), spec(8, 8, 3), "p.jpg", scale=(1,))
+@pytest.mark.parametrize("name", ["p.jpg", "p.png", "p.webp"])
+def test_odd_exif_data_does_not_stop_a_picture(prepare, name):
+    turned = struct.pack("<HHI4s", 0x112, 3, 1, b"\6")
+    resolution_as_text, pointer_to_nowhere = (
+        struct.pack("<HHI4s", 0x11A, 2, 3, b"72"),
+        struct.pack("<HHIf", 0x8769, 11, 1, 0.5),
+    )
+    for odd in (resolution_as_text, pointer_to_nowhere):
+        exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + turned + odd + bytes(4)
+        assert prepare(RGB, spec("h", "w", 3), name, {"exif": exif}).shape == (6, 5, 3)
+    assert prepare(RGB, spec("h", "w", 3), name, {"exif": b"Exif\0\0no TIFF header"}).shape == (5, 6, 3)
+
+
+@pytest.mark.parametrize(
+    "profile", [None, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), b"damaged"], ids=range(3)
+)
+def test_a_cmyk_jpeg_without_a_usable_profile(prepare, profile):
+    picture = Image.new("RGB", (8, 8), (200, 30, 90)).convert("CMYK")
+    pixels = prepare(picture, spec(8, 8, 3), "p.jpg", {"icc_profile": profile}, scale=(1,))
     np.testing.assert_allclose(pixels[4, 4], [200, 30, 90], atol=3)
 
 

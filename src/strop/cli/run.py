@@ -23,7 +23,9 @@ from strop.session import Session
 def run(
     model: options.Model,
     inputs: options.Inputs = None,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, as text or JSON.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names, as text, CSV, JSON or YAML.")
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the outputs, as .npz or .npy.")
