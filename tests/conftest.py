@@ -2,16 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.campaigns"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

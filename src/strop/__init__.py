@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from strop.saving import save
     from strop.session import Session
 
+__version__ = "0.2.0"
 __all__ = [
     "Graph",
     "GraphBuilder",

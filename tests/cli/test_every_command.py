@@ -10,6 +10,7 @@ import soundfile
 import typer
 from PIL import Image
 
+import strop
 from strop.cli import app, main
 from tests.formats.models import model_bytes
 
@@ -65,3 +66,9 @@ def test_a_full_disk_under_standard_output(shell, monkeypatch, buffering):
         patch.setattr(sys, "stdout", full)
         assert main(["cache"]) == 1
     assert shell.capsys.readouterr().err == "strop: [Errno 28] No space left on device\n"
+
+
+def test_the_version_is_the_changelogs_latest(shell):
+    assert shell.text("--version") == f"strop {strop.__version__}\n"
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
+    assert changelog.split("\n## ")[1].split()[0] == strop.__version__

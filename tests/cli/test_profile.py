@@ -3,8 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 from strop.analysis import roofline
+from strop.cli import app
+from strop.runtime.runner import Runner
 from tests.formats.models import model_bytes
 
 
@@ -43,3 +46,13 @@ def test_the_table_names_kernels_whose_assembly_can_be_shown(shell, monkeypatch)
     assert "fmla" in text
     assert "softmax" not in text
     assert kernel in shell.error("inspect", "net.onnx", "--asm", "nothing")
+
+
+def test_it_takes_the_options_of_bench(shell, monkeypatch):
+    commands = typer.main.get_command(app).commands
+    assert {x.name for x in commands["bench"].params} <= {x.name for x in commands["profile"].params}
+    timed, ticks = [], Runner.ticks
+    monkeypatch.setattr(Runner, "ticks", lambda *arguments: timed.append(1) or ticks(*arguments))
+    assert shell.json("profile", "net.onnx", "--runs", 2, "--backend", "native")["kernels"]
+    assert len(timed) == 2
+    assert "only native code" in shell.error("profile", "net.onnx", "--backend", "reference")

@@ -146,7 +146,7 @@ def test_windows_cover_every_sample_and_state_is_carried(shell, hear):
         (wav(), "int64[n, t]", [], "does not take samples of sound"),
         (wav(bytes(60), channels=3), "float[2, t]", [], "it has 3 channels"),
         (wav()[:-6], "float[t]", [], "cut short: it has 16 of 22 bytes"),
-        (wav()[:30], "float[t]", [], "cannot read the sound"),
+        (wav()[:30], "float[t]", [], "it ends before its sound begins"),
         (wav(code=0x99), "float[t]", [], "cannot read the sound"),
         (wav(b""), "float[t]", [], "no samples"),
         (wav(rate=1), "float[t]", [], "its sample rate is 1 Hz"),

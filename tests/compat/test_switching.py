@@ -85,8 +85,37 @@ def test_exec_passes_everything_through(tmp_path):
         text=True,
         env={**os.environ, "PYTHONPATH": str(tmp_path)},
     )
-    assert (done.returncode, done.stderr) == (7, "")
+    assert done.returncode == 7
     assert json.loads(done.stdout) == [arguments, "typed", True, str(tmp_path)]
+
+
+@pytest.mark.parametrize(
+    ("script", "used"),
+    [
+        ("import os; os._exit(3)", False),
+        ("import subprocess, sys; subprocess.run([sys.executable, '-c', 'import onnxruntime']); exit(3)", True),
+        ("import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', 'import onnxruntime']); exit(3)", False),
+        ("from tflite_runtime.interpreter import Interpreter; exit(3)", True),
+        ("from strop import Session; exit(3)", True),
+    ],
+    ids=["no engine", "in a worker", "in an isolated worker", "litert", "directly"],
+)
+def test_exec_says_if_strop_was_not_used(tmp_path, script, used):
+    (folder := tmp_path / "temporary").mkdir()
+    environment = os.environ | {"TMPDIR": str(folder)}
+    done = subprocess.run([*EXEC, sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (3, "", 0 if used else 1)
+    assert used or "ended without using strop" in done.stderr
+    assert list(folder.glob("strop*")) == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+def test_exec_says_so_of_any_program_but_one_that_could_not_start(tmp_path):
+    assert "without using strop" in subprocess.run([*EXEC, "sh", "-c", "wait"], capture_output=True, text=True).stderr
+    (tmp_path / "junk").write_bytes(bytes(9))
+    (tmp_path / "junk").chmod(0o700)
+    (line,) = subprocess.run([*EXEC, tmp_path / "junk"], capture_output=True, text=True).stderr.splitlines()
+    assert "cannot run" in line
 
 
 @pytest.mark.slow

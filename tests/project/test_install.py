@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,18 @@ def test_it_runs_a_model_with_no_compiler_and_no_checkout(source, tmp_path):
     command = [shutil.which("strop", path=programs), "run", *files, "--json"]
     result = json.loads(subprocess.check_output(command, cwd=tmp_path, env=settings))
     assert result["outputs"][0]["top"][0][0]["index"] == 7
+
+
+@pytest.mark.slow
+def test_the_readmes_first_command_installs_only_what_strop_needs(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "shared")
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=ignored)
+    _, *arguments = re.search(r"```sh\n(.*)", (ROOT / "README.md").read_text("utf-8"))[1].split()
+    settings = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    assert "#7  seven" in subprocess.check_output([sys.executable, *arguments], cwd=clone, env=settings, text=True)
+    installed = {path.name.split("-")[0] for path in (clone / ".venv").rglob("*.dist-info")}
+    assert "llvmlite" in installed and not installed & {"onnxruntime", "openvino", "ray", "pytest", "pyarrow"}
+    shutil.rmtree(clone)
 
 
 def test_the_pins_name_no_host_and_no_telemetry():

@@ -46,13 +46,16 @@ class Timing:
         return None
 
 
-def time_steps(runner: Runner, inputs: Sequence[Array], seconds: float) -> list[Timing]:
-    """The median time of each step that ran. One in a loop has the sum over the iterations."""
+def time_steps(runner: Runner, inputs: Sequence[Array], seconds: float, count: int | None) -> list[Timing]:
+    """The median time of each step that ran, over `count` runs or else for `seconds`.
+
+    A step in a loop has the sum over the iterations.
+    """
     program, state = runner.program, runner.new_state(0)
     runner.run(inputs, state)
     runs: list[Array] = []
     end = time.perf_counter() + seconds
-    while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
+    while len(runs) < (count or _FEWEST_RUNS) or (count is None and time.perf_counter() < end):
         runs.append(runner.ticks(inputs, state))
     times = np.median(runs, axis=0) / Pool(1, program).tick_rate(0.02) * 1e6
     sizes = bind_shapes((x.name, x.type, array.shape) for x, array in zip(program.inputs, inputs, strict=True))

@@ -4,9 +4,11 @@ import io
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
+from strop import __version__
 from strop.cli.batch import BatchCommand, batch
 from strop.cli.bench import bench
 from strop.cli.cache import cache
@@ -16,7 +18,7 @@ from strop.cli.exec import PARSING, exec_
 from strop.cli.export import export
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
-from strop.cli.output import warn
+from strop.cli.output import say, warn
 from strop.cli.profile import profile
 from strop.cli.quantize import quantize
 from strop.cli.run import run
@@ -28,6 +30,21 @@ for command in (run, inspect, bench, convert, quantize, profile, compare, export
 app.command(cls=BatchCommand)(expanded(batch))
 app.command("exec", context_settings=PARSING)(exec_)
 app.add_typer(cache, name="cache")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"strop {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declares the options that belong to no command."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

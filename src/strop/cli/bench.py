@@ -1,10 +1,8 @@
 """`strop bench`."""
 
 import time
-from typing import Annotated
 
 import numpy as np
-import typer
 
 from strop.cli import options
 from strop.cli.output import feeds_as_json, say, say_feeds, say_json
@@ -18,8 +16,8 @@ _FEWEST_RUNS = 3
 def bench(
     model: options.Model,
     inputs: options.Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2.0,
-    runs: Annotated[int | None, typer.Option(min=1, help="Run this many times instead.")] = None,
+    seconds: options.Seconds = 2.0,
+    runs: options.Runs = None,
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,

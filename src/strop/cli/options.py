@@ -31,6 +31,8 @@ Inputs = Annotated[
     typer.Argument(metavar="INPUT", help="A picture, sound, .npy or .npz; or NAME=FILE; or NAME=VALUE, in JSON."),
 ]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts.")]
+Seconds = Annotated[float, typer.Option(min=0, help="How long to keep running.")]
+Runs = Annotated[int | None, typer.Option(min=1, help="Run this many times instead.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Shapes = Annotated[

@@ -24,19 +24,23 @@ _NODES_SHOWN = 2
 def profile(
     model: options.Model,
     inputs: options.Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 1.0,
+    seconds: options.Seconds = 1.0,
+    runs: options.Runs = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")] = None,
     html: options.Html = None,
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,
     threads: options.Threads = None,
+    backend: options.Backend = "native",
     *,
     preprocessing: options.Pictures,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
     from strop.analysis import profiling, roofline  # they import LLVM, which the other commands may not need
 
+    if backend != "native":
+        raise typer.BadParameter("only native code has kernels to time", param_hint="--backend")
     threads = threads or allowed_cores()
     parsed = options.parse_shapes(shapes, model, signature)
     session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)  # it keeps no steps
@@ -44,7 +48,7 @@ def profile(
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     with explaining_made_up(feeds):
-        timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds)
+        timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds, runs)
     gflops, bandwidth = roofline.peak_gflops(threads), roofline.peak_bandwidth(threads)
     callbacks = [call.source for call in runner.program.callbacks]
     if trace:

@@ -6,6 +6,8 @@ strop. So it needs only the standard library, and strop is imported when one of 
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -33,6 +35,7 @@ _STAND_INS = {
 }
 # Python tools that run no model themselves. They come from the real package, if that is installed.
 ONNXRUNTIME_TOOLS = ("backend", "datasets", "quantization", "tools", "transformers")
+MARKER_VARIABLE = "STROP_EXEC_MARKER"  # names the file that watcher.py looks at
 
 
 def install() -> None:
@@ -46,6 +49,11 @@ def install() -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _mark_use() -> None:
+    with contextlib.suppress(KeyError, OSError), open(os.environ[MARKER_VARIABLE], "r+b") as marker:  # noqa: PTH123
+        marker.write(b"used")
+
+
 def _real_folders(package: str) -> list[str]:
     spec = PathFinder.find_spec(package)
     return list(spec.submodule_search_locations or ()) if spec else []
@@ -56,6 +64,8 @@ class _Finder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")
+        if name == "strop.session":  # which each stand-in imports, and so does a program that calls strop itself
+            _mark_use()
         if package == "onnxruntime" and rest in ONNXRUNTIME_TOOLS:
             return PathFinder.find_spec(name, _real_folders(package))
         if name not in _STAND_INS:
