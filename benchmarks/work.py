@@ -3,8 +3,8 @@
 import strop
 from benchmarks.cases import Case
 from strop.builder.core import NeedsInputs
+from strop.files.model_file import ModelFile
 from strop.formats import read
-from strop.formats.files import ModelFile
 from strop.ir.dims import product, typical
 from strop.ir.graph import Node
 from strop.ir.structure import without_dead_code

@@ -1,13 +1,11 @@
 """Networks as users have them on disk, and damaged ones."""
 
-import mmap
-
 import numpy as np
 import pytest
 
 import strop
+from strop.files.model_file import ModelFile
 from strop.formats.caffe.weights import blobs_by_layer
-from strop.formats.files import ModelFile
 from tests.caffe.helpers import blob, caffemodel, declared, field, layer, normal, one_layer, run, saved, varint
 
 X, W, BIAS = normal((1, 3, 2, 2), (4, 12), (4,))
@@ -106,10 +104,9 @@ def test_every_encoding_of_a_blob(tmp_path):
         assert run(one_layer(tmp_path, "Scale", "", [x], [shape + encoded]), [x])[0].tolist() == [[1.5, -2, 3]]
 
 
-def test_weights_stay_mapped(tmp_path):
+def test_weights_are_views_of_the_file_s_bytes(tmp_path):
     saved(tmp_path, NEW, WEIGHTS)
     data = ModelFile.open(tmp_path / "net.caffemodel").data
-    assert isinstance(data.obj, mmap.mmap)
     assert np.shares_memory(blobs_by_layer(data)["fc"][0], np.frombuffer(data, np.uint8))
 
 

@@ -254,7 +254,9 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
         ours.InferenceSession(PICK, options)
 
 
-def test_a_changed_file_is_not_taken_for_the_open_one(tmp_path):
+def test_a_changed_file_is_not_taken_for_the_open_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.files.contents.SMALL", 0)  # a small file is simply kept
+    monkeypatch.setenv("STROP_CACHE_DIR", str(tmp_path / "cache"))
     (path := tmp_path / "model.onnx").write_bytes(onnx_model(DEFAULTED))
     session = ours.InferenceSession(path)
     path.write_bytes(onnx_model(DEFAULTED.replace("Add", "Mean")))

@@ -75,7 +75,7 @@ def test_paths_that_are_not_files(tmp_path):
         strop.Session(tmp_path)
     with pytest.raises(strop.ModelError, match=r"other\.onnx: there is no such file"):
         strop.Session(tmp_path / "other.onnx")
-    with pytest.raises(strop.InputError, match=r"must be a path, bytes or a strop\.Graph, got int"):
+    with pytest.raises(strop.InputError, match=r"must be a path, bytes, .* got int"):
         strop.load(3)
 
 

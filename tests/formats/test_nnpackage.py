@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop import nnpackage
+from strop.files import nnpackage
 from tests.campaigns import seeds
 from tests.mutations.mutants import damaged
 from tests.tflite.models import fed, op, written

@@ -16,8 +16,8 @@ import numpy as np
 import strop
 import strop.compiler  # now, since an import that is interrupted leaves its modules broken
 import strop.session.reference
+from strop.files.model_file import ModelFile
 from strop.formats import read
-from strop.formats.files import ModelFile
 from strop.ir.types import is_float
 
 LOAD_SECONDS, REFERENCE_SECONDS, NATIVE_SECONDS = 2, 0.2, 30  # of CPU time, since a busy machine stretches the other

@@ -10,8 +10,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import strop
+from strop.files.model_file import ModelFile
 from strop.formats import read
-from strop.formats.files import ModelFile
 from tests.onnx.helpers import Fixed, floats, ints, one_node, parsed, real, run
 
 WEIGHTS, X = real(40, 30), real(2, 40)

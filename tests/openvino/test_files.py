@@ -42,7 +42,7 @@ def test_layers_in_any_order_and_unaligned_weights(backend, tmp_path):
     assert_alike([strop.Session(net.save(tmp_path), backend=backend)(X)], [X - W])
 
 
-def test_weights_are_mapped_and_watched(tmp_path):
+def test_weights_are_read_only_and_watched(tmp_path):
     path = single("Add", x := floats(500), Const(x)).save(tmp_path)
     (weights,) = (value.data for value in strop.load(path).nodes[0].inputs if value.data is not None)
     assert not weights.flags.writeable

@@ -8,7 +8,7 @@ import onnxruntime
 
 import strop
 from strop.builder import GraphBuilder
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.tflite.parsing import parse
 from tests.tflite.oracle import OPTIMIZED, run_litert, run_session
 

@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,12 +11,14 @@ import onnx
 import pytest
 
 import strop
+from strop.cli import main
+from strop.files import contents
 from strop.runtime import cache, cpu, runner
 from strop.runtime.cache import folder as folders
-from strop.session import compiling, files
+from strop.session import compiling, options
 from tests.formats.models import model_bytes
 from tests.kernels.cases import TILINGS
-from tests.session.models import WEIGHTS, assert_dense, dense_model, hits, in_new_process, linux_only, with_side_file
+from tests.session.models import WEIGHTS, assert_dense, hits, in_new_process, linux_only, with_side_file
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +43,7 @@ def test_a_warm_start_imports_no_reader_and_no_compiler(tmp_path):
     assert warm == [True, cold([1, 2, 3]).tolist(), repr(cold), cold.metadata]
     assert cold.metadata["author"] == "é"
     own = {name.split(".")[1] for name in modules if name.startswith("strop.")}
-    assert own == {"errors", "ir", "limits", "locations", "runtime", "session"}
+    assert own == {"errors", "ir", "limits", "files", "runtime", "session"}
     assert {"llvmlite", "onnx", "google", "flatbuffers", "ml_dtypes", "huggingface_hub", "logging"}.isdisjoint(modules)
 
 
@@ -52,8 +55,8 @@ def test_a_cached_program_takes_plain_arrays_as_they_are(path, monkeypatch):
 
 
 def test_what_changes_the_program_changes_the_entry(path, monkeypatch):
-    for options in ({}, {"outputs": ["product"]}, *({"shapes": {"x": (n, 64)}} for n in (3, "3", None, "None"))):
-        assert hits(path, **options) == [False, True]
+    for given in ({}, {"outputs": ["product"]}, *({"shapes": {"x": (n, 64)}} for n in (3, "3", None, "None"))):
+        assert hits(path, **given) == [False, True]
     assert hits(path, threads=3, seed=1) == hits(path, shapes={"x": np.array([3, 64])}) == [True, True]
     for change in (
         lambda: monkeypatch.setenv("STROP_TARGET", TILINGS[-1]),
@@ -64,17 +67,36 @@ def test_what_changes_the_program_changes_the_entry(path, monkeypatch):
         assert hits(path) == [False, True]
 
 
-@pytest.mark.parametrize("remembered", [False, True])
-def test_a_model_that_changes_within_the_same_size_and_date(path, folder, monkeypatch, remembered):
-    if remembered:
-        monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
-        monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() + 10**10)
-    before = path.stat()
+@pytest.mark.parametrize("small", [0, 1 << 20])
+@pytest.mark.parametrize("changed", ["dense.onnx", "weights.bin"])
+def test_a_change_that_no_timestamp_shows(path, monkeypatch, small, changed):
+    """Writing through a mapping whose pages are already dirty sets no time, on any system."""
+    monkeypatch.setattr(contents, "SMALL", small)
+    if changed == "weights.bin":
+        with_side_file(path, WEIGHTS)
+    mapped = np.memmap(path.with_name(changed), np.uint8)
+    weights = mapped[bytes(mapped).index(WEIGHTS.tobytes()) :][: WEIGHTS.nbytes].view(np.float32)
+    weights *= 1
     assert hits(path) == [False, True]
-    assert len(list(folder.glob("*.note"))) == remembered
-    path.write_bytes(dense_model(-WEIGHTS).SerializeToString())
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    weights *= -1
     assert_dense(strop.Session(path), weights=-WEIGHTS)
+
+
+def test_entries_are_read_only_and_clearing_goes_past_one_that_is_locked(path, folder, monkeypatch, capsys):
+    for size in (1, 2, 3):
+        strop.Session(path, shapes={"x": (size, 64)})
+    locked, *_ = entries = list(folder.iterdir())
+    assert [entry.stat().st_mode & 0o222 for entry in entries] == [0, 0, 0]
+
+    def unlink(self, original=Path.unlink, **options):
+        if self == locked:
+            raise PermissionError(errno.EACCES, "another process is using it")
+        original(self, **options)
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    assert main(["cache", "clear"]) != 0
+    assert list(folder.iterdir()) == [locked] and not locked.stat().st_mode & 0o222
+    assert "dense.onnx: another process is using it" in " ".join(capsys.readouterr().err.split())
 
 
 def test_side_files_are_watched(path, tmp_path):
@@ -107,6 +129,7 @@ def test_a_side_file_that_is_replaced_during_compilation(path, monkeypatch):
 
 def overwrite_unnoticed(file, data):
     before = file.stat()
+    file.chmod(0o600)
     file.write_bytes(data)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
@@ -123,7 +146,7 @@ def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged)
     places = [*range(32), *range(32, len(good), 397), len(good) - 1]
     with monkeypatch.context() as patch:
         patch.setattr(compiling, "for_this_cpu", lambda *_: 1 / 0)
-        patch.setattr(files.Files, "read", lambda *_, **__: 1 / 0)
+        patch.setattr(options.Options, "graph", lambda *_, **__: 1 / 0)
         for data in (
             b"",
             good[:20],
@@ -141,6 +164,7 @@ def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged)
     assert_dense(strop.Session(path))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, they are checked at every start")
 def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder, monkeypatch):
     monkeypatch.setattr(cache, "_QUICK_TO_SUM", 0)
     assert hits(path) == [False, True]
@@ -148,7 +172,7 @@ def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder
     with monkeypatch.context() as patch:
         patch.delattr(cache.Entry, "weights_are_intact")
         assert hits(path) == [True, True]
-    note.write_bytes(flipped(note.read_bytes(), 0))
+    folders.remove(note)
     assert hits(path) == [True, True]
     time.sleep(0.02)  # a tick of the file system's clock
     overwrite_unnoticed(entry, flipped(entry.read_bytes(), entry.stat().st_size - 9))
@@ -158,7 +182,7 @@ def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder
 def test_an_entry_under_another_entry_s_name_is_refused(path, folder):
     strop.Session(path), strop.Session(path, outputs=["product"])
     first, second = folder.iterdir()
-    first.write_bytes(second.read_bytes())
+    overwrite_unnoticed(first, second.read_bytes())
     assert_dense(strop.Session(path))
     assert [spec.name for spec in strop.Session(path, outputs=["product"]).outputs] == ["product"]
 
@@ -168,7 +192,7 @@ def test_a_full_disk_only_costs_time(path, folder, monkeypatch, logged):
         class Parts(list):
             def __iter__(self):
                 yield self[0]
-                if any(folder.glob("*.draft")):
+                if any(folder.glob("*.part")):
                     raise OSError(errno.ENOSPC, "No space left on device")
 
         return Parts(original(*arguments))
@@ -209,12 +233,13 @@ def test_a_folder_of_choice_or_none(path, folder, tmp_path):
 def test_what_was_read_longest_ago_makes_way(path, folder, monkeypatch):
     assert hits(path, shapes={"x": (1, 64)}) == [False, True]
     (old,) = folder.iterdir()
-    stale = [old, folder / f"{'0' * 32}.draft", folder / f"{'0' * 32}.note", folder / "someone else's.program"]
+    stale = [old, folder / f"{'0' * 32}.part", folder / f"{'0' * 32}.note", folder / "someone else's.program"]
     for file in stale:
-        file.touch()
+        if file != old:
+            file.touch()
         os.utime(file, (0, 0))
     os.utime(old, (1, 1))
-    (folder / f"{'1' * 32}.draft").touch()
+    (folder / f"{'1' * 32}.part").touch()
     monkeypatch.setenv("STROP_MAX_CACHE", str(old.stat().st_size * 3 // 2))
     assert hits(path, shapes={"x": (2, 64)}) == [False, True]
     assert [file.exists() for file in stale] == [False, False, False, True]
@@ -234,11 +259,11 @@ def default_folder(tmp_path, monkeypatch):
 def test_the_default_folder_is_made_private(path, default_folder, logged):
     assert hits(path) == [False, True]
     (entry,) = default_folder.iterdir()
-    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o400)
     default_folder.chmod(0o777), entry.chmod(0o660)
     assert hits(path) == [False, True]
     assert "another user could have written it" in logged()
-    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o400)
 
 
 @linux_only

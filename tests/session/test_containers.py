@@ -129,7 +129,7 @@ def test_emulated_cpus_get_only_code_that_they_can_run(path, tmp_path):
 def test_the_command_shows_and_clears_only_strop_s_files(path, tmp_path, capsys):
     warm(path, tmp_path)
     strop.Session(path, outputs=["x"], cache=tmp_path)
-    (tmp_path / "mine.program").touch(), (tmp_path / f"{'0' * 32}.draft").touch(), capsys.readouterr()
+    (tmp_path / "mine.program").touch(), (tmp_path / f"{'0' * 32}.part").touch(), capsys.readouterr()
     assert main(["cache", "--folder", str(tmp_path), "--json"]) == 0
     entries = json.loads(capsys.readouterr().out)["entries"]
     assert [(entry["model"], bool(entry["warmed_for"])) for entry in entries] == [(path.name, x) for x in (False, True)]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import strop
-from strop import locations
+from strop.files import contents, locations
 from strop.runtime import cpu
-from strop.session import files, opening
+from strop.session import opening
 from tests.formats.models import model_bytes
 from tests.session.models import WEIGHTS, assert_dense, counter, dense_model, in_new_process, rows, with_side_file
 
@@ -24,7 +24,7 @@ def landed(session):
 def size(request, monkeypatch):
     """Of a large file, a session keeps only the hash."""
     if request.param == "large":
-        monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
+        monkeypatch.setattr(contents, "SMALL", 0)
     return request.param
 
 
@@ -90,7 +90,7 @@ def test_a_variable_s_start_outlives_its_file(tmp_path, backend):
 
 
 def test_code_that_travels_for_a_lost_model_never_meets_an_older_cpu(path, monkeypatch):
-    monkeypatch.setattr(files, "QUICK_TO_HASH", 0)
+    monkeypatch.setattr(contents, "SMALL", 0)
     session = strop.Session(path)
     path.write_bytes(dense_model(-WEIGHTS).SerializeToString())
     monkeypatch.setattr(cpu, "features", frozenset)

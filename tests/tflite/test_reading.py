@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter
 from numpy.testing import assert_allclose, assert_array_equal
 
 import strop
+from strop.files.model_file import ModelFile
 from strop.formats import custom, read
-from strop.formats.files import ModelFile
 from tests.campaigns import seeds
 from tests.tflite.cases.control import accumulator, function
 from tests.tflite.models import Graph, Tensor, const, fed, op, packed, state, table, tables, written

@@ -22,6 +22,7 @@ from strop.batch.store import Store, is_output
 from strop.batch.tables import Tables, tables_among
 from strop.batch.worker import Method, Worker
 from strop.errors import InputError
+from strop.files.model_file import ModelFile
 from strop.inputs.feeds import Feed, read_feeds, split_name
 from strop.inputs.preprocessing import Preprocessing
 from strop.inputs.streaming import parse_carries
@@ -63,20 +64,21 @@ class Job:
     ray: str | None
 
     def run(self, watcher: Watcher) -> None:
-        inputs, method, identity = self._prepare()
+        file = ModelFile.open(self.model)  # once, so that the digest in the parts is that of the model that runs
+        inputs, method, identity = self._prepare(file)
         with Store(self.output, identity, method.schema) as store, ExitStack() as cleanup:
             done = store.resume(inputs, self.overwrite)
             finished = sum(int(rows.sum()) for rows in done.values())
-            stream = self._start(method, inputs, done, inputs.count - finished, cleanup)
+            stream = self._start(file, method, inputs, done, inputs.count - finished, cleanup)
             watcher.begin(method.plan, inputs.count, finished)
             for results in stream:
                 store.add(results)
                 watcher.advance(len(results.table), results.failures)
             store.finish()
 
-    def _prepare(self) -> tuple[Inputs, Method, dict[str, Any]]:
+    def _prepare(self, file: ModelFile) -> tuple[Inputs, Method, dict[str, Any]]:
         """The last is what a job must share with this one to resume it."""
-        model = Model(self.model, self.shapes, self.signature)
+        model = Model(file, self.shapes, self.signature)
         carries = parse_carries(self.carries, model.inputs, model.outputs)
         waveform = replace(self.waveform, rate=self.waveform.rate or stated_rate(model.metadata))
         constants = read_feeds(self.constants, model.inputs, self.preprocessing, waveform)
@@ -96,10 +98,12 @@ class Job:
         method = Method(decoder, plan, columns, schema, self.batch_size, carries if waveform.window else None)
         return inputs, method, {"model": model.digest, "options": self._options(constants) | inputs.options}
 
-    def _start(self, method: Method, inputs: Inputs, done: Done, left: int, cleanup: ExitStack) -> Iterator[Results]:
+    def _start(
+        self, file: ModelFile, method: Method, inputs: Inputs, done: Done, left: int, cleanup: ExitStack
+    ) -> Iterator[Results]:
         if not left:
             return iter(())
-        worker, rows = Worker(cleanup.enter_context(self._session(method.plan)), method), _chunk_rows(method)
+        worker, rows = Worker(cleanup.enter_context(self._session(file, method.plan)), method), _chunk_rows(method)
         if self.ray is None:
             return itertools.chain.from_iterable(map(worker.process, inputs.chunks(done, rows)))
         ray = cleanup.enter_context(cluster.connected(self.ray, self.threads or 1))
@@ -124,10 +128,10 @@ class Job:
         values = {name: hashlib.sha256(repr(x.array.tolist()).encode()).hexdigest() for name, x in constants.items()}
         return {name: x for name, x in (options | {"set": values, "dequantize": self.dequantize}).items() if x}
 
-    def _session(self, plan: Plan) -> Session:
+    def _session(self, file: ModelFile, plan: Plan) -> Session:
         threads = self.threads or (None if self.ray is None else 1)
         return Session(
-            self.model, shapes=plan.shapes, signature=self.signature, threads=threads, backend=self.backend, seed=0
+            file, shapes=plan.shapes, signature=self.signature, threads=threads, backend=self.backend, seed=0
         )
 
 

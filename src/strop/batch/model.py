@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from strop.batch.independence import Rows, Tracer
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, StropError
+from strop.files.model_file import ModelFile
 from strop.formats import read
-from strop.formats.files import ModelFile
 from strop.ir.dims import Dim, Symbol, as_symbol
 from strop.ir.graph import Graph
 from strop.ir.spec import Spec
 from strop.ir.structure import without_dead_code
 from strop.ir.substitution import substituted
 from strop.ir.types import Array
-from strop.locations import locate
 from strop.session.options import Shapes
 
 _RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a large item fills the kernels' tiles, and the CPU's caches, by itself
@@ -38,19 +37,19 @@ class Plan:
 
 
 class Model:
-    def __init__(self, model: str, shapes: Shapes, signature: str | None) -> None:
-        self._file, self._shapes, self._signature = ModelFile.open(locate(model)), shapes, signature
+    def __init__(self, file: ModelFile, shapes: Shapes, signature: str | None) -> None:
+        self.file, self._shapes, self._signature = file, shapes, signature
         self._graph: Graph | None
         try:
             self._graph = self._read(shapes)
             self.inputs, self.outputs, self.metadata = self._graph.inputs, self._graph.outputs, self._graph.metadata
         except NeedsInputs as need:
             self._graph, self.inputs, self.outputs, self.metadata = None, need.inputs, need.outputs, need.metadata
-        digests = sorted(hashlib.sha256(data).digest() for data in self._file.side_files.values() if len(data))
-        self.digest = hashlib.sha256(b"".join([hashlib.sha256(self._file.data).digest(), *digests])).hexdigest()
+        digests = sorted(hashlib.sha256(x.data).digest() for x in self.file.side_files.values() if x.size)
+        self.digest = hashlib.sha256(b"".join([hashlib.sha256(self.file.data).digest(), *digests])).hexdigest()
 
     def _read(self, shapes: Shapes) -> Graph:
-        return without_dead_code(read(self._file, shapes=shapes, signature=self._signature))
+        return without_dead_code(read(self.file, shapes=shapes, signature=self._signature))
 
     def plan(self, samples: Sequence[Mapping[str, Array]], batch_size: int | None) -> Plan:
         """A file does not say whether a first axis counts items, or the frames of one, so some items must."""

@@ -1,5 +1,6 @@
 """The output folder. Its parts are the only record of what is done, and each appears whole or not at all."""
 
+import hashlib
 import json
 import re
 import time
@@ -15,14 +16,13 @@ import pyarrow.parquet as pq
 
 from strop.batch.chunks import ROW, SOURCE, Done, Failure, Inputs, Results
 from strop.batch.tables import open_parquet
-from strop.drafts import replacing
 from strop.errors import InputError
+from strop.files.writing import replacing
 from strop.ir.types import Array
-from strop.runtime.cache.folder import file_digest
 
 FAILURES = "_failures.jsonl"  # readers of Parquet folders pass over a name that starts so
 _KEY = b"strop.batch"
-_PART, _DRAFT = re.compile(r"part-(\d{6,})\.parquet"), re.compile(r"\.[0-9a-f]{16}\.part")
+_PART, _TEMPORARY = re.compile(r"part-(\d{6,})\.parquet"), re.compile(r"\.[0-9a-f]{16}\.part")
 _PART_BYTES, _PART_SECONDS = 64 << 20, 60
 
 
@@ -83,7 +83,7 @@ class Store:
         digests: dict[str, str | None] = {}
         with self._writing():
             paths = sorted(self._folder.iterdir())
-            obsolete = [path for path in paths if _DRAFT.fullmatch(path.name) or path.name == FAILURES]
+            obsolete = [path for path in paths if _TEMPORARY.fullmatch(path.name) or path.name == FAILURES]
             for path in paths:
                 if match := _PART.fullmatch(path.name):
                     self._number = max(self._number, int(match[1]) + 1)
@@ -159,7 +159,8 @@ def _other_inputs(record: Mapping[str, Any], inputs: Inputs, digests: dict[str, 
             return f"for {name}, which is not among the inputs"
         if name not in digests:
             try:
-                digests[name] = file_digest(inputs.sources[name])
+                with inputs.sources[name].open("rb") as file:
+                    digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
             except OSError as error:
                 raise InputError(f"cannot check that {inputs.sources[name]} is unchanged: {error.strerror}") from None
         if digests[name] != digest:

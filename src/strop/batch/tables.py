@@ -1,8 +1,9 @@
 """Parquet files as inputs, with an item in each row."""
 
-import functools
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from strop.batch.cells import cells, holds_tensors
 from strop.batch.chunks import CHUNK_BYTES, ROW, SOURCE, Chunk, Done, Failure, Item, taken, unused
 from strop.errors import InputError
 from strop.ir.types import Array
-from strop.runtime.cache.folder import file_digest
 
 _SUFFIXES = ".parquet", ".parq", ".pq", ".pqt"
 _ITEM_SUFFIXES = ".npy", ".npz", ".wav", ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"
@@ -54,9 +54,13 @@ def _reading() -> Iterator[None]:
 
 @contextmanager
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
-    """It is read a page at a time, however large its row groups are."""
     with _reading(), path.open("rb") as file:
-        yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        yield _parquet(file)
+
+
+def _parquet(file: BufferedReader) -> pq.ParquetFile:
+    """It is read a page at a time, however large its row groups are."""
+    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
 
 def _portable(type_: pa.DataType) -> pa.DataType:
@@ -75,7 +79,7 @@ class Tables:
         columns: Mapping[str, str],
         keep: Sequence[str] | None,
     ) -> None:
-        self.sources, self.count, self._digest = sources, 0, functools.cache(file_digest)
+        self.sources, self.count = sources, 0
         types: dict[str, dict[pa.DataType, None]] = {}
         errors = []
         for name, path in sources.items():
@@ -114,24 +118,27 @@ class Tables:
     def chunks(self, done: Done, most_rows: int) -> Iterator[Chunk]:
         for name, path in self.sources.items():
             try:
-                with open_parquet(path) as file:
+                with _reading(), path.open("rb") as stream:
+                    file = _parquet(stream)
                     pending = np.ones(file.metadata.num_rows, bool)
                     pending[: len(done.get(name, ()))] = np.logical_not(done.get(name, ()))
                     if pending.any():
-                        yield from self._file(name, file, pending, most_rows)
+                        stream.seek(0)
+                        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+                        yield from self._file(name, file, digest, pending, most_rows)
             except InputError as error:
                 yield self._failed([Failure(name, None, str(error))])
 
     def _failed(self, failures: list[Failure]) -> Chunk:
         return Chunk(self.schema.empty_table(), [], {}, failures)
 
-    def _file(self, name: str, file: pq.ParquetFile, pending: Array, most_rows: int) -> Iterator[Chunk]:
+    def _file(self, name: str, file: pq.ParquetFile, digest: str, pending: Array, most_rows: int) -> Iterator[Chunk]:
         present = file.schema_arrow.names
         wanted = [column for column in dict.fromkeys([*self._columns.values(), *self._kept]) if column in present]
         for column in (*self._columns.values(), *wanted):
             if present.count(column) != 1:
                 raise InputError(f"it has {present.count(column) or 'no'} columns named {column!r}")
-        digests, end = {name: self._digest(self.sources[name])}, 0
+        digests, end = {name: digest}, 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             start, end = end, end + group.num_rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -33,9 +34,10 @@ def _channel_axis(layout: str) -> int:
     return _CHANNEL_AXES[layout]
 
 
-def _mapped(path: str | os.PathLike[str]) -> Array:
+def _read_npy(path: str | os.PathLike[str]) -> Array:
     try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        with Path(path).open("rb") as file:
+            return np.lib.format.read_array(file)
     except OSError as error:
         raise ModelError(f"cannot read the weights {os.fspath(path)}: {error.strerror}") from None
     except ValueError as error:
@@ -59,7 +61,7 @@ class Layers(Shorthands):
         """A constant from an array, a .npy file (which is mapped, not read) or a function that gives an array."""
         if isinstance(source, Value):
             return self.tensor(source)
-        data = _mapped(source) if isinstance(source, str | os.PathLike) else source() if callable(source) else source
+        data = _read_npy(source) if isinstance(source, str | os.PathLike) else source() if callable(source) else source
         if (array := np.asarray(data)).dtype.kind not in "biufV":
             raise ModelError(f"weights must be numbers, got {type(data).__name__}")
         return self.constant(array, dtype)

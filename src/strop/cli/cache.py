@@ -10,10 +10,9 @@ import typer
 from strop.cli import options
 from strop.cli.output import say, say_json, say_table
 from strop.errors import InputError
-from strop.locations import locate
+from strop.files.model_file import ModelFile
 from strop.runtime.cache.entries import Key, own_code
-from strop.runtime.cache.folder import SIZE, Folder
-from strop.session.files import Files
+from strop.runtime.cache.folder import SIZE, Folder, remove
 from strop.session.options import Options
 
 cache = typer.Typer()
@@ -81,13 +80,21 @@ def clear(context: typer.Context, folder: FolderOption = None, as_json: options.
     """Remove strop's files from the cache's folder, and no others."""
     with _opened(context, folder) as chosen:
         files = chosen.own_files()
-        for path in files:
-            path.unlink(missing_ok=True)
-    size = sum(status.st_size for status in files.values())
+    size, kept = 0, []
+    for path, status in files.items():
+        try:
+            remove(path)
+            size += status.st_size
+        except OSError as error:  # Windows keeps a file that a process has mapped
+            key = Key.of(path.name)
+            kept.append({"file": path.name, "model": key and key.label, "reason": error.strerror})
     if as_json:
-        say_json({"folder": str(chosen.path), "bytes": size})
+        say_json({"folder": str(chosen.path), "bytes": size, "kept": kept})
     else:
         say(f"removed {_megabytes(size)} from {chosen.path}")
+    if kept:
+        causes = "; ".join(dict.fromkeys(f"{file['model'] or file['file']}: {file['reason']}" for file in kept))
+        raise InputError(f"{len(kept)} of the cache's files are in use or protected, and stay ({causes})")
 
 
 @cache.command()
@@ -103,14 +110,14 @@ def warm(
 ) -> None:
     """Compile a model now, so that any CPU at or above a level starts it without compiling."""
     from strop.codegen.targets import host_target, target_for_cpu
-    from strop.compat import source
+    from strop.compat import declarations
     from strop.session import warming
 
     targets = list(dict.fromkeys(map(target_for_cpu, cpus))) if cpus else [host_target()]
     wanted = Options.of(options.parse_shapes(shapes, model, signature), outputs or None, signature)
     with _opened(context, folder) as chosen:
-        warming.warm(Files(model), wanted, targets, chosen)
-        source.warm(locate(model), chosen)
+        warming.warm(file := ModelFile.open(model), wanted, targets, chosen)
+        declarations.warm(file, chosen)
     if as_json:
         say_json({"folder": str(chosen.path), "targets": [target.name for target in targets]})
         return

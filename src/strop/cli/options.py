@@ -15,7 +15,6 @@ from strop.inputs.images import Fit
 from strop.inputs.preprocessing import ChannelOrder, Layout, Preprocessing
 from strop.inputs.sounds import RATES
 from strop.inputs.waveforms import Waveform
-from strop.locations import locate
 from strop.session import Session
 
 if TYPE_CHECKING:
@@ -103,10 +102,10 @@ def read_graph(
     model: str, shapes: Sequence[str] | None, signature: str | None, *, may_make_up_weights: bool = False
 ) -> "Graph":
     """Made-up weights are for a file that has none. As a Graph, it stays out of the cache that others use."""
+    from strop.files.model_file import ModelFile
     from strop.formats import read
-    from strop.formats.files import ModelFile
 
-    file = ModelFile.open(locate(model))
+    file = ModelFile.open(model)
     file.may_make_up_weights = may_make_up_weights
     return read(file, shapes=parse_shapes(shapes, model, signature), signature=signature)
 

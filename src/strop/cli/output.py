@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.display.text import printable
-from strop.drafts import replacing
+from strop.files.writing import replacing
 from strop.inputs.feeds import Feed
 
 

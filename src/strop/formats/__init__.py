@@ -1,27 +1,25 @@
 """Model files in, graphs out. Each format is a package with one `read(file, builder, signature)` function."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 
 import numpy as np
 
-from strop import nnpackage
 from strop.builder import GraphBuilder
 from strop.errors import InputError, ModelError, StropError
-from strop.formats.files import ModelFile
-from strop.formats.identify import identify, matches
+from strop.files import nnpackage
+from strop.files.model_file import FileLike, ModelFile
+from strop.formats.identify import HEAD, identify, matches
 from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Graph
 from strop.ir.types import Array
-from strop.locations import locate
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
 
-def load(model: str | os.PathLike[str] | bytes, *, shapes: Shapes | None = None) -> Graph:
-    """Reads a model from a path, bytes or "hf://owner/repo/file". `shapes` fixes or changes input shapes."""
-    return read(ModelFile.open(locate(model)), shapes=shapes)
+def load(model: FileLike, *, shapes: Shapes | None = None) -> Graph:
+    """Reads a model in any form that a Session takes. `shapes` fixes or changes input shapes."""
+    return read(ModelFile.open(model), shapes=shapes)
 
 
 def read(
@@ -34,12 +32,12 @@ def read(
     """`values` makes inputs constant. Errors name the file."""
     shapes = {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
     try:
-        if matches(rb"PK\x03\x04", file.data) and (packed := nnpackage.in_zip(file.path or file.data)) is not None:
+        if matches(rb"PK\x03\x04", file.head(HEAD)) and (packed := nnpackage.in_zip(file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
-        reader = import_module(f"strop.formats.{identify(file.data)}")
+        reader = import_module(f"strop.formats.{identify(file.head(HEAD))}")
         with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
             return GraphBuilder.from_reader(
-                lambda builder: reader.read(file, builder, signature), shapes, values, lambda: _size(file)
+                lambda builder: reader.read(file, builder, signature), shapes, values, lambda: file.size
             )
     except MemoryError as error:
         raise ModelError(f"{file.name}: there is not enough memory to read it") from error
@@ -48,10 +46,6 @@ def read(
     except StropError as error:
         error.args = (f"{file.name}: {error}",)
         raise
-
-
-def _size(file: ModelFile) -> int:
-    return sum(map(len, [file.data, *file.side_files.values()]))
 
 
 def _checked(name: str, shape: Sequence[int | str | None]) -> Sequence[int | str | None]:

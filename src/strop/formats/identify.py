@@ -3,12 +3,10 @@
 import re
 
 from strop.errors import ModelError, StropError, UnsupportedError
+from strop.files.model_file import LFS_ADVICE, LFS_POINTER
 
-_HEAD = 512
+HEAD = 512
 _TEXT = rb"(\xef\xbb\xbf)?\s*"
-
-LFS_POINTER = _TEXT + rb"version https://git-lfs"
-LFS_ADVICE = "a Git LFS pointer, and not the file that it stands for: run `git lfs pull`"
 
 # A net's name and then a layer, new or old; or a layer at once.
 CAFFEMODEL = rb"\n[\0-\x7f][^\0-\x1f]*(\xa2\x06|[\x12\x1a])|\xa2\x06|\x12[\x80-\xff]*[\x01-\x7f][\x12\x1a\x22]"
@@ -64,7 +62,7 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
 
 
 def matches(pattern: bytes, data: memoryview) -> bool:
-    return re.match(pattern, bytes(data[:_HEAD]), re.DOTALL) is not None
+    return re.match(pattern, bytes(data[:HEAD]), re.DOTALL) is not None
 
 
 def identify(data: memoryview) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from strop.drafts import replacing
 from strop.errors import InputError
+from strop.files.writing import replacing
 from strop.inputs.sources import Source, starts_with
 from strop.ir.feeds import boxed
 from strop.ir.types import OBJECT, Array, working_type

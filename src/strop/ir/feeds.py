@@ -20,8 +20,12 @@ def in_order(feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
             return [*map(feeds.__getitem__, names)]
         except KeyError:
             pass
-    problems = [f"input {name!r} is missing" for name in names if name not in feeds]
+    missing, problems = [repr(name) for name in names if name not in feeds], []
+    if missing:
+        problems.append(f"inputs {', '.join(missing)} are missing" if missing[1:] else f"input {missing[0]} is missing")
     problems += [f"there is no input {name!r}" for name in feeds if name not in names]
+    if missing:
+        raise InputError("; ".join(problems))
     raise InputError(f"{'; '.join(problems)}. The model takes: {', '.join(map(repr, names)) or 'nothing'}")
 
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from strop.drafts import replacing_several
 from strop.errors import InputError, StropError
+from strop.files.writing import replacing_several
 from strop.ir.graph import Graph
 
 _SUFFIXES = (".onnx", ".tflite", ".circle")

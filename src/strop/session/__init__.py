@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
 
 import numpy as np
 
@@ -14,12 +14,14 @@ from strop.ir.feeds import in_order
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
-from strop.session.opening import Backend, Recipe
+from strop.session import wrong_calls
+from strop.session.opening import Backend, Recipe, failures_explained
 from strop.session.options import Options, Shapes
 from strop.session.sources import source_of
 from strop.session.stream import Stream
 
 if TYPE_CHECKING:
+    from strop.files.model_file import FileLike
     from strop.ir.graph import Graph
     from strop.session.specialising import Specialising
 
@@ -29,10 +31,10 @@ _REMADE = ("_backend", "_recipe", "_stream", "_has_cases", "from_cache")  # wher
 class Session:
     """A model, compiled for this CPU. It may be called from many threads at once.
 
-    `model` is a path, bytes, a Graph, or "hf://owner/repo/file". `threads` defaults to the cores that the process may
-    use. `shapes` fixes or changes input shapes, `outputs` names any tensors to return instead, and `signature` picks
-    one of a TFLite file's. `seed` makes random operators repeatable. `backend="reference"` is plain NumPy. `cache` is
-    a folder, or False for none.
+    `model` is a path, bytes, an open file, an onnx.ModelProto, a Graph, or "hf://owner/repo/file". `threads` defaults
+    to the cores that the process may use. `shapes` fixes or changes input shapes, `outputs` names any tensors to return
+    instead, and `signature` picks one of a TFLite file's. `seed` makes random operators repeatable.
+    `backend="reference"` is plain NumPy. `cache` is a folder, or False for none.
 
     A pickle holds the model, the options and the state, and is compiled for the CPU where it is loaded.
     """
@@ -44,7 +46,7 @@ class Session:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | bytes | Graph,
+        model: FileLike | Graph,
         *,
         threads: int | None = None,
         shapes: Shapes | None = None,
@@ -53,7 +55,10 @@ class Session:
         seed: int | None = None,
         backend: str = "native",
         cache: bool | str | os.PathLike[str] = True,
+        **refused: Never,
     ) -> None:
+        if refused:
+            raise wrong_calls.unknown_option(next(iter(refused)))
         if backend not in ("native", "reference"):
             raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
         if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= 1024):
@@ -62,7 +67,9 @@ class Session:
             raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
         folder = Path(cache).absolute() if cache and cache is not True else bool(cache)
         options = Options.of(shapes, outputs, signature)
-        self._open(Recipe(source_of(model), options, backend == "native", threads and int(threads), folder), seed, {})
+        with failures_explained():
+            source = source_of(model)
+        self._open(Recipe(source, options, backend == "native", threads and int(threads), folder), seed, {})
 
     def _open(self, recipe: Recipe, seed: int | None, variables: dict[str, Array]) -> None:
         backend: Backend | Specialising
@@ -75,6 +82,8 @@ class Session:
             if not isinstance(error, NeedsInputs) or recipe.options.outputs is not None:
                 raise
             backend, self.from_cache = Specialising(recipe, error), False
+        finally:
+            recipe.release_files()
         self._recipe: Recipe | None = recipe
         self._backend: Any = backend  # None once closed
         self._seed, self._has_cases = seed, hasattr(backend, "case")
@@ -82,8 +91,12 @@ class Session:
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         self._start(variables)
 
-    def run(self, feeds: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Array]:
+    def run(
+        self, feeds: Mapping[str, Any], *refused: Never, timeout: float | None = None, **refused_names: Never
+    ) -> dict[str, Array]:
         """The outputs by name, in the model's order. They belong to the caller."""
+        if refused or refused_names:
+            raise wrong_calls.extra_arguments_of_run(self._input_names, refused_names)
         if timeout is None:
             results = self._run(in_order(feeds, self._input_names), None)
             names = self._output_names
@@ -101,14 +114,25 @@ class Session:
             finally:
                 cancel.request("the run was cancelled")
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **refused: Never) -> Any:
         """Inputs by position; gives the only output, or a tuple of them."""
-        if len(inputs) != len(self._input_names):
-            raise InputError(
-                f"the model takes {len(self.inputs)} inputs ({', '.join(self._input_names)}), got {len(inputs)}"
-            )
-        results = self._run(inputs, None)
+        if refused:
+            raise wrong_calls.named_inputs_in_call(self._input_names)
+        try:
+            if len(inputs) != len(self._input_names):
+                raise InputError(
+                    f"the model takes {len(self.inputs)} inputs ({', '.join(self._input_names)}), got {len(inputs)}"
+                )
+            results = self._run(inputs, None)
+        except InputError:
+            if len(inputs) == 1 and isinstance(inputs[0], Mapping) and not self._takes_one_object():
+                raise wrong_calls.named_inputs_in_call(self._input_names) from None
+            raise
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _takes_one_object(self) -> bool:
+        """As a model whose only input is an ONNX map does."""
+        return len(self.inputs) == 1 and self.inputs[0].dtype.hasobject and not self.inputs[0].shape
 
     def _named(self, feeds: Mapping[str, Any], cancel: Cancel | None) -> dict[str, Array]:
         return dict(zip(self._output_names, self._run(in_order(feeds, self._input_names), cancel), strict=False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from strop.errors import ModelError, StropError
+from strop.files.model_file import ModelFile
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cache import Cache
@@ -19,9 +21,10 @@ from strop.runtime.cancel import Cancel
 from strop.runtime.program import Program, PythonCall
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
-from strop.session.files import Files
 from strop.session.options import Options
 from strop.session.sources import Built, Compiled, Source
+
+_WORTH_COLLECTING = 1 << 24  # bytes
 
 
 class Backend(Protocol):
@@ -52,24 +55,35 @@ class Recipe:
         with failures_explained():
             if isinstance(self.source, Compiled):
                 return self._runner(self.source.program()), False
-            target, folder, cache = os.environ.get("STROP_TARGET") or None, None, None
-            if self.native and isinstance(self.source, Files) and (folder := self._folder()):
+            target, cache = os.environ.get("STROP_TARGET") or None, None
+            if self.native and isinstance(self.source, ModelFile) and (folder := self._folder()):
                 cache = Cache(folder, self.source, self.options.key, target)
                 if entry := cache.load():
-                    self.source.add_side_files(entry.side_files)
                     return self._runner(entry.program), True
-            from strop.session import compiling
+            backend = self._build(target, cache)
+            if isinstance(self.source, ModelFile) and self.source.size > _WORTH_COLLECTING:
+                gc.collect()  # graphs have cycles, and their constants keep the file's bytes in memory
+            return backend, False
 
-            with compiling.forks_wait():
-                graph = self.options.graph(self.source, folder)
-                if not self.native:
-                    from strop.session.reference import ReferenceRunner
+    def _build(self, target: str | None, cache: Cache | None) -> Backend:
+        from strop.session import compiling
 
-                    return ReferenceRunner(graph), False
-                program = compiling.for_this_cpu(graph, target)
-            if cache and isinstance(self.source, Files) and self.source.untouched() and not program.calls_user:
-                cache.store(program, self.source.side_files)
-            return self._runner(program), False
+        assert not isinstance(self.source, Compiled)
+        with compiling.forks_wait():
+            graph = self.options.graph(self.source)
+            if not self.native:
+                from strop.session.reference import ReferenceRunner
+
+                return ReferenceRunner(graph)
+            program = compiling.for_this_cpu(graph, target)
+        if cache and not program.calls_user:
+            cache.store(program)
+        return self._runner(program)
+
+    def release_files(self) -> None:
+        if isinstance(self.source, ModelFile):
+            with contextlib.suppress(ModelError):  # a file that cannot be read has raised that error already
+                self.source.release()
 
     def _folder(self) -> Folder | None:
         try:

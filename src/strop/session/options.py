@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from strop.errors import InputError
+from strop.files.model_file import ModelFile
 from strop.ir.feeds import bind_shapes
 from strop.ir.types import Array
-from strop.runtime.cache.folder import Folder
-from strop.session.files import Files
 from strop.session.sources import Built
 
 if TYPE_CHECKING:
@@ -41,11 +40,13 @@ class Options:
         values = sorted((name, x.dtype.name, x.shape, x.tolist()) for name, x in self.values.items())
         return sorted(map(repr, self.shapes.items())), values, self.outputs, self.signature
 
-    def graph(self, source: Files | Built, folder: Folder | None = None) -> Graph:
+    def graph(self, source: ModelFile | Built) -> Graph:
         from strop.ir.structure import without_dead_code
 
-        if isinstance(source, Files):
-            graph = source.read(folder, shapes=self.shapes, values=self.values, signature=self.signature)
+        if isinstance(source, ModelFile):
+            from strop.formats import read
+
+            graph = read(source, shapes=self.shapes, values=self.values, signature=self.signature)
         else:
             graph = _with_shapes(source.graph, self.shapes)
         return without_dead_code(graph if self.outputs is None else _with_outputs(graph, self.outputs))

@@ -41,7 +41,7 @@ class ReferenceRunner:
 
 
 def _own_copy(graph: Graph) -> Graph:
-    """Constants are views of the model's file, which may be overwritten while the session lives."""
+    """Constants may be a user's arrays, which may be overwritten while the session lives."""
     buffers: list[pickle.PickleBuffer] = []
     structure = pickle.dumps(replace(graph, named={}), 5, buffer_callback=buffers.append)
     copy: Graph = pickle.loads(structure, buffers=[bytearray(buffer.raw()) for buffer in buffers])

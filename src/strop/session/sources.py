@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import mmap
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from strop.errors import InputError, ModelError, UnsupportedError
+from strop.errors import ModelError, UnsupportedError
+from strop.files.locations import not_a_model
+from strop.files.model_file import ModelFile, is_file_like
 from strop.ir.types import OBJECT, U8, Array
 from strop.runtime import cpu
 from strop.runtime.cache.entries import own_code
 from strop.runtime.memory import aligned, checksum
 from strop.runtime.program import Program
-from strop.session.files import Files
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
 
 
 class Built:
-    """A Graph. Its constants are not its own: they are a user's arrays, or views of a mapped file."""
+    """A Graph. Its constants are not its own: they may be a user's arrays, even ones that map a file."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._sums = graph, _checksums(graph)
         if self._sums is None:
-            raise ModelError("the file that this graph was loaded from has been cut short since: load it again")
+            raise ModelError("a constant of this graph maps a file that has been cut short since")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Built, (self.graph,)  # a pickle may reorder an array's bytes
@@ -83,14 +83,14 @@ class Compiled:
         return self
 
 
-Source: TypeAlias = Files | Built | Compiled
+Source: TypeAlias = ModelFile | Built | Compiled
 
 
-def source_of(model: object) -> Files | Built:
-    if isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
-        return Files(model)  # type: ignore[arg-type]
+def source_of(model: object) -> ModelFile | Built:
+    if is_file_like(model):
+        return ModelFile.open(model)  # type: ignore[arg-type]
     from strop.ir.graph import Graph
 
     if not isinstance(model, Graph):
-        raise InputError(f"a model is a path, bytes, a Graph or an hf:// address, got {type(model).__name__}")
+        raise not_a_model(model)
     return Built(model)

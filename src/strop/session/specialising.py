@@ -8,11 +8,11 @@ from typing import Any
 
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, ModelError
+from strop.files.model_file import ModelFile
 from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.threads import ForkSafeLock, yield_while_held
-from strop.session.files import Files
 from strop.session.opening import Backend, Recipe
 
 _MOST_CASES = 32
@@ -33,8 +33,8 @@ class Specialising:
 
     def _keep_files(self) -> None:
         """Later cases must come from the same model, whatever happens to its files."""
-        if isinstance(source := self._recipe.source, Files) and not source.keep_all():
-            raise ModelError(f"{source.name}: it changed while it was being read")
+        if isinstance(self._recipe.source, ModelFile):
+            self._recipe.source.keep_data()
 
     def case(self, given: Sequence[Any]) -> Backend:
         feeds = {spec.name: _as_array(spec, x) for spec, x in zip(self.inputs, given, strict=True)}

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 
 from strop.builder.core import NeedsInputs
 from strop.codegen.target import Target
-from strop.errors import InputError, ModelError, UnsupportedError
+from strop.errors import InputError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.runtime.cache import Cache
 from strop.runtime.cache.folder import Folder
 from strop.session import compiling
-from strop.session.files import Files
 from strop.session.opening import failures_explained
 from strop.session.options import Options
 
 
-def warm(model: Files, options: Options, targets: Iterable[Target], folder: Folder) -> None:
+def warm(model: ModelFile, options: Options, targets: Iterable[Target], folder: Folder) -> None:
     """Unlike a Session, it raises if nothing can be stored: an image should not be built with a cold cache."""
     with failures_explained():
         cache = Cache(folder, model, options.key, None)
@@ -25,9 +25,7 @@ def warm(model: Files, options: Options, targets: Iterable[Target], folder: Fold
             program = compiling.for_target(graph, target, target.name)
             if program.calls_user:
                 raise UnsupportedError(f"{model.name}: a model with an operator from register_op is never cached")
-            if not model.untouched():
-                raise ModelError(f"{model.name}: it changed while it was being compiled")
             try:
-                cache.warm(program, model.side_files)
+                cache.warm(program)
             except OSError as error:
                 raise InputError(f"cannot write to {folder.path}: {error.strerror}") from None

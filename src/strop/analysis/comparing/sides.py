@@ -7,11 +7,10 @@ from strop.analysis.comparing.inputs import axis_order
 from strop.analysis.comparing.measures import real
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError
+from strop.files.model_file import ModelFile
 from strop.formats import read
-from strop.formats.files import ModelFile
 from strop.ir.graph import Graph
 from strop.ir.types import Array, is_integer
-from strop.locations import locate
 from strop.session import Session
 from strop.session.options import Shapes
 
@@ -31,7 +30,7 @@ class Side:
     def read(model: str, shapes: Shapes, signature: str | None, backend: str, threads: int | None) -> "Side":
         known: Graph | NeedsInputs
         try:
-            known = read(ModelFile.open(locate(model)), shapes=shapes, signature=signature)
+            known = read(ModelFile.open(model), shapes=shapes, signature=signature)
         except NeedsInputs as need:
             known = need
         return Side(model, shapes, signature, backend, threads, known)

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from strop.compat import declarations
 from strop.compat.errors import BadValue
 from strop.compat.litert.declared import Declared, Entry
 from strop.compat.litert.subgraph import Subgraph
 from strop.compat.litert.variables import Variables
-from strop.compat.source import Source
 from strop.errors import StropError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.ir.types import I32, Array
 from strop.session import Session
 
@@ -69,16 +70,15 @@ class Interpreter:
         if model_path and "\0" in os.fsdecode(model_path):
             raise BadValue("`model_path` is no path: a model's bytes go in `model_content`")
         try:
-            source = Source(
-                Path(os.fsdecode(model_path)).absolute() if model_path else bytes(model_content or b""), hold=True
-            )
-            self._declared: Declared = source.declared("litert")
+            file = ModelFile.open(Path(os.fsdecode(model_path)) if model_path else bytes(model_content or b""))
+            file.keep_open()  # as LiteRT does, so a program may delete the file before it allocates tensors
+            self._declared: Declared = declarations.declared(file, "litert")
         except StropError as error:
             raise BadValue(f"Could not open {repr(str(model_path)) if model_path else 'the model'}: {error}") from None
-        self._source = source
+        self._file = file
         self._subgraphs = _subgraphs(
             self._declared,
-            lambda **options: Session(source.model(), threads=num_threads or 1, **options),
+            lambda **options: Session(file, threads=num_threads or 1, **options),
             experimental_preserve_all_tensors,
         )
         self._main = self._subgraphs[None]
@@ -111,7 +111,7 @@ class Interpreter:
         if tensors[index].is_constant and not (subgraph and index in subgraph.entry.inputs.values()):
             from strop.compat.litert.reading import constant
 
-            array = constant(self._source.model(), subgraph_index, index)
+            array = constant(self._file, subgraph_index, index)
             array.flags.writeable = False  # the compiled model would not see a change
             return array
         if subgraph is None:

@@ -1,7 +1,6 @@
 """Reads a TFLite file's declarations and constants. Only a cache miss, or a request for a constant, imports this."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from strop.builder import GraphBuilder
 from strop.builder.budget import FileBudget
 from strop.compat.litert.declared import Declared, Entry, Tensor
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.identify import identify
 from strop.formats.tflite import constants
 from strop.formats.tflite import model as records
@@ -20,23 +19,23 @@ from strop.formats.tflite.reader import entry_of
 from strop.ir.types import F32, I32, Array
 
 
-def _parsed(source: Path | bytes) -> tuple[records.Model, GraphBuilder]:
+def _parsed(file: ModelFile) -> tuple[records.Model, GraphBuilder]:
     """The builder only holds the file to the limits."""
-    file, b = ModelFile.open(source), GraphBuilder()
+    b = GraphBuilder()
     b.budget = FileBudget(lambda: len(file.data))
     if identify(file.data) != "tflite":
         raise ModelError("it is not a TFLite model; strop.Session opens it")
     return parse(file, b), b
 
 
-def constant(source: Path | bytes, subgraph: int, index: int) -> Array:
-    model, b = _parsed(source)
+def constant(file: ModelFile, subgraph: int, index: int) -> Array:
+    model, b = _parsed(file)
     tensors = model.subgraphs[subgraph].tensors
     return constants.decode(b, tensors[index], tensors)[0].copy()
 
 
-def declared(source: Path | bytes) -> Declared:
-    model, _ = _parsed(source)
+def declared(file: ModelFile) -> Declared:
+    model, _ = _parsed(file)
     indices = {x: index for graph in model.subgraphs for index, x in enumerate(graph.tensors)}
     operators = [op for graph in model.subgraphs for op in graph.operators]
     return Declared(

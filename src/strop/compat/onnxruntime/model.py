@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from strop.compat import declarations
 from strop.compat.errors import BadValue
 from strop.compat.onnxruntime import process
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as status
 from strop.compat.onnxruntime.declared import Declared, NodeArg, Shape
 from strop.compat.onnxruntime.options import SessionOptions
 from strop.compat.onnxruntime.values import tensor_type, unwrapped
-from strop.compat.source import Source
 from strop.errors import InputError, ModelError, StropError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.ir.feeds import as_input, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import TensorType
@@ -35,8 +36,8 @@ class Model:
         if isinstance(source, Path) and not os.path.exists(source):  # noqa: PTH110, it never raises
             raise status.NoSuchFile._of(f"{place}File doesn't exist")
         try:
-            self._source = Source(source, hold=False)
-            self.declared: Declared = self._source.declared("onnxruntime")
+            self.file = ModelFile.open(source)
+            self.declared: Declared = declarations.declared(self.file, "onnxruntime")
         except StropError as error:
             raise status._Unreadable._of(f"{place}{error}") from None
         threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
@@ -58,7 +59,7 @@ class Model:
         key = tuple((name, tuple(shape)) for name, shape in {**self._fixed, **shapes}.items())
         if key not in self._sessions:
             try:
-                self._sessions[key] = self._open(self._source.model(), shapes=dict(key))
+                self._sessions[key] = self._open(self.file, shapes=dict(key))
             except UnsupportedError as error:
                 raise status._GraphUnsupported._of(error) from None
             except (ModelError, InputError) as error:

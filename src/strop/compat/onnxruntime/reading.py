@@ -1,10 +1,8 @@
 """Reads an ONNX file's declarations. Only a cache miss imports this."""
 
-from pathlib import Path
-
 from strop.compat.onnxruntime.declared import Declared, ModelMetadata, NodeArg, Shape
 from strop.errors import ModelError
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.identify import identify
 from strop.formats.onnx.proto import parse, pb, readable
 
@@ -13,8 +11,8 @@ _FIRST_WITH_OVERRIDES = 4  # earlier IR versions had to list every initializer a
 _TYPE_NAMES = {number: name.lower() for name, number in pb.TensorProto.DataType.items()}
 
 
-def declared(source: Path | bytes) -> Declared:
-    data = ModelFile.open(source).data
+def declared(file: ModelFile) -> Declared:
+    data = file.data
     if identify(data) != "onnx":
         raise ModelError("it is not an ONNX model; strop.Session opens it")
     model = parse(data)

@@ -18,8 +18,8 @@ from strop.compat.onnxruntime.model import Model
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
 from strop.compat.onnxruntime.process import CPU
 from strop.compat.onnxruntime.values import OrtValue
-from strop.drafts import replacing
-from strop.errors import InputError, StropError
+from strop.errors import InputError, ModelError, StropError
+from strop.files.writing import replacing
 
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
@@ -50,7 +50,7 @@ class InferenceSession:
             warnings.warn("enable_profiling writes no profile on strop: use `strop profile`", stacklevel=2)
         self._strop_model = model = Model(source, options)
         if options.optimized_model_filepath:
-            _save_copy(source, model, options)
+            _save_copy(model, options)
 
     def get_inputs(self) -> list[NodeArg]:
         return _copies(self._strop_model.inputs)
@@ -164,7 +164,7 @@ def _warn_of_others(providers: Providers | None) -> None:
             warnings.warn(message, stacklevel=3)
 
 
-def _save_copy(source: Path | bytes, model: Model, options: SessionOptions) -> None:
+def _save_copy(model: Model, options: SessionOptions) -> None:
     """Programs load the optimized model next time. strop's cache does that job, so the model as it is will do."""
     path = Path(options.optimized_model_filepath)
     if options._entries.get("session.save_model_format", path.suffix[1:]).upper() == "ORT":
@@ -173,6 +173,8 @@ def _save_copy(source: Path | bytes, model: Model, options: SessionOptions) -> N
         raise status.NotImplemented._of("optimized_model_filepath: strop does not copy a model with external data")
     try:
         with replacing(path) as file:
-            file.write(source if isinstance(source, bytes) else source.read_bytes())
-    except InputError as error:
+            file.write(model.file.data)
+    except (InputError, ModelError) as error:
         raise status.Fail._of(error) from None
+    finally:
+        model.file.release()

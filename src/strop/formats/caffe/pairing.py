@@ -4,35 +4,34 @@ import contextlib
 from pathlib import Path
 
 from strop.errors import ModelError
-from strop.formats.files import ModelFile
-from strop.locations import beside
+from strop.files.locations import beside
+from strop.files.model_file import ModelFile
 
 NETWORK, WEIGHTS = ".prototxt", ".caffemodel"
 
 
 def partner(file: ModelFile, suffix: str) -> memoryview | None:
-    if file.path is None:
-        return None
+    if (known := file.known_side(suffix)) is not None or file.path is None:
+        return known
     with contextlib.suppress(ModelError):
         beside(file.path, file.path.stem + suffix)  # downloads it, for a model from the hub
     for home in file.homes():
         try:
-            found = _candidates(home, suffix)
+            found = _candidates(home, file.listing(home.parent), suffix)
         except OSError as error:
             raise ModelError(f"cannot list {home.parent}: {error.strerror}") from None
         if len(found) > 1:
             names = ", ".join(path.name for path in found)
             raise ModelError(f"its {suffix} file could be any of {names}: rename the right one to {home.stem}{suffix}")
         if not found or found[0].stem != home.stem:
-            file.watch(home.parent)
+            file.watch_folders()
         if found:
             return file.side_at(found[0])
     return None
 
 
-def _candidates(given: Path, suffix: str) -> list[Path]:
+def _candidates(given: Path, neighbours: list[Path], suffix: str) -> list[Path]:
     """The file of the same name; or else, as deploy.prototxt is usually kept, those with no twin of their own."""
-    neighbours = sorted(given.parent.iterdir())
     found = [path for path in neighbours if path.suffix.lower() == suffix and path != given]
     if twins := [path for path in found if path.stem == given.stem]:
         return twins

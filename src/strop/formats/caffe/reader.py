@@ -7,6 +7,7 @@ from typing import Any
 from strop.builder import GraphBuilder
 from strop.builder.made_up import NOTICE
 from strop.errors import ModelError, NoWeights, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.formats import custom
 from strop.formats.caffe.operators.shaping import declared_inputs
 from strop.formats.caffe.pairing import NETWORK, WEIGHTS, partner
@@ -14,7 +15,6 @@ from strop.formats.caffe.registry import OPERATORS, SHAPE, Layer
 from strop.formats.caffe.text import Message, parse, typed
 from strop.formats.caffe.weights import blobs_by_layer
 from strop.formats.common.registry import refuse_signature, refuse_unknown
-from strop.formats.files import ModelFile
 from strop.formats.identify import CAFFEMODEL, matches
 from strop.ir.graph import Value
 from strop.ir.types import Array

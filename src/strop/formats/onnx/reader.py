@@ -7,8 +7,8 @@ from importlib import import_module
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
-from strop.formats.files import ModelFile
 from strop.formats.onnx.containers import Boxed, Item, Kind, as_value
 from strop.formats.onnx.known import NEWEST_OPSETS
 from strop.formats.onnx.proto import parse, pb, readable

@@ -10,9 +10,9 @@ from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.formats import custom
 from strop.formats.common.registry import refuse_extra_inputs, refuse_unknown
-from strop.formats.files import ModelFile
 from strop.formats.onnx import functions
 from strop.formats.onnx.containers import Item, Kind, as_tensor
 from strop.formats.onnx.proto import pb, readable

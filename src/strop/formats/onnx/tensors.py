@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.onnx.proto import pb, readable
 from strop.ir.types import BOOL, OBJECT, U8, Array, DType, dtype_named
 

@@ -7,8 +7,8 @@ from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
-from strop.formats.files import ModelFile
 from strop.formats.openvino.compression import mark_decompression
 from strop.formats.openvino.legacy.means import without_mean
 from strop.formats.openvino.model import Attributes, Layer, Network, Source

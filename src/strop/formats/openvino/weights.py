@@ -12,10 +12,10 @@ import numpy as np
 from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.files import ModelFile
+from strop.files.locations import beside
+from strop.files.model_file import ModelFile
 from strop.formats.openvino.model import Attributes
 from strop.ir.types import BOOL, F32, I8, U8, Array, DType, dtype_named
-from strop.locations import beside
 
 # A type's name in NumPy, and its spellings in attributes and in ports.
 _SPELLINGS = {
@@ -82,6 +82,8 @@ class Weights:
     @cached_property
     def _data(self) -> memoryview:
         """The file of the same stem. A model without constants needs none."""
+        if (known := self.file.known_side(".bin")) is not None:
+            return known
         if self.file.path is None:
             return self.file.side("model.bin")
         places = (home.with_name(name) for home in self.file.homes() for name in _bin_names(home))

@@ -3,8 +3,8 @@
 from strop.builder import GraphBuilder
 from strop.builder.made_up import NOTICE, made_up_weights
 from strop.errors import ModelError, NoWeights, UnsupportedError
+from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
-from strop.formats.files import ModelFile
 from strop.formats.tengine.records import Bytes, Model, Node, Tensor, parse
 from strop.formats.tengine.registry import NAMES, OPERATORS, Call
 from strop.ir.graph import Value

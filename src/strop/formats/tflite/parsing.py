@@ -15,7 +15,7 @@ from flatbuffers.table import Table
 from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.tflite import schema
 from strop.formats.tflite.model import Affine, Blockwise, Level, Model, Operator, Signature, Sparsity, Subgraph, Tensor
 from strop.ir.types import I64, U8, Array

@@ -6,7 +6,7 @@ from contextlib import suppress
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, ModelError, UnsupportedError
-from strop.formats.files import ModelFile
+from strop.files.model_file import ModelFile
 from strop.formats.tflite import constants
 from strop.formats.tflite.model import Model, Signature, Subgraph, Tensor
 from strop.formats.tflite.parsing import parse

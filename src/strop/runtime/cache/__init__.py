@@ -5,14 +5,15 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
+from strop.errors import ModelError
+from strop.files.model_file import ModelFile
 from strop.runtime import cpu
 from strop.runtime.cache.entries import TUNED, Entry, Key, label_for, own_code, packed, short_hash
 from strop.runtime.cache.folder import SIZE, Folder, log
 from strop.runtime.program import Program
 
-_QUICK_TO_SUM = 4 << 20  # bytes of weights. More are summed only at the first start after the file was touched
+_QUICK_TO_SUM = 4 << 20  # bytes of weights. More are summed only at the first start after the entry was touched
 _DAMAGED = "is damaged"
 _DIFFERENCES = {  # by the field of a key, from the farthest miss to the nearest
     "content": "was compiled from other model content",
@@ -22,13 +23,6 @@ _DIFFERENCES = {  # by the field of a key, from the farthest miss to the nearest
 }
 
 
-class Model(Protocol):
-    name: str
-
-    def digest(self, name: str, folder: Folder | None) -> str:
-        """Of the model's file, or of one beside it."""
-
-
 class _Miss(Exception):
     """Why an entry will not do."""
 
@@ -36,9 +30,9 @@ class _Miss(Exception):
 class Cache:
     """The entries for one model with one set of options. `target` is the only one that will do, if it is named."""
 
-    def __init__(self, folder: Folder, model: Model, options: object, target: str | None) -> None:
+    def __init__(self, folder: Folder, model: ModelFile, options: object, target: str | None) -> None:
         self._folder, self._model, self._target = folder, model, target
-        content, tuned = model.digest(model.name, folder)[:32], TUNED + short_hash(cpu.identity(), target)
+        content, tuned = model.digest[:32], TUNED + short_hash(cpu.identity(), target)
         self._key = Key(content, short_hash(options), own_code(), cpu.convention(), tuned, "", label_for(model.name))
 
     def load(self) -> Entry | None:
@@ -54,8 +48,10 @@ class Cache:
         entry = self._best(tuned, reasons) or self._best(others, reasons)
         if not entry:
             self._log_miss(reasons or [self._nearest_miss(keys)], keys)
-        elif damage := [reason for reason in reasons if _DAMAGED in reason]:
+            return None
+        if damage := [reason for reason in reasons if _DAMAGED in reason]:
             log().warning("strop starts %r from other code, maybe slower: %s", self._model.name, "; ".join(damage))
+        self._model.adopt(entry.side_files)
         return entry
 
     def _best(self, keys: Sequence[Key], reasons: list[str]) -> Entry | None:
@@ -68,11 +64,11 @@ class Cache:
                 reasons.append(str(miss))
         for key, entry, status in sorted(opened, key=lambda candidate: -len(candidate[1].program.features)):
             large = entry.program.weights.size > _QUICK_TO_SUM
-            if large and self._folder.recall(status):
+            if large and self._folder.was_checked(status):
                 return entry
             if entry.weights_are_intact():
                 if large:
-                    self._folder.remember(status, "intact")
+                    self._folder.mark_checked(status)
                 return entry
             reasons.append(f"{_title(key)} {_DAMAGED}: its weights fail their checksum")
         return None
@@ -93,13 +89,13 @@ class Cache:
         try:
             if self._side_hash(entry.side_files) == key.side_files:
                 return entry, status
-        except OSError:
+        except (OSError, ModelError):
             pass
         raise _Miss(f"{_title(key)} was compiled from other side files ({', '.join(entry.side_files)})")
 
     def _side_hash(self, names: Iterable[str]) -> str:
         """The model's name counts here, since its side files may be named after it."""
-        digests = [(name, self._model.digest(name, self._folder)) for name in names]
+        digests = [(name, self._model.side_digest(name)) for name in names]
         return short_hash(self._model.name, digests, length=32) if digests else ""
 
     def _difference(self, key: Key) -> str | None:
@@ -118,8 +114,9 @@ class Cache:
         reason = "; ".join(dict.fromkeys(reasons))
         write("strop compiles %r, as the cache in %s misses: %s", self._model.name, self._folder.path, reason)
 
-    def store(self, program: Program, side_files: tuple[str, ...]) -> None:
+    def store(self, program: Program) -> None:
         """For this very CPU."""
+        side_files = self._model.dependencies()
         try:
             key = self._key._replace(side_files=self._side_hash(side_files))
             parts = packed(key, program, side_files)
@@ -130,8 +127,9 @@ class Cache:
         except OSError as error:
             log().info("strop cannot keep %r in the cache in %s: %s", self._model.name, self._folder.path, error)
 
-    def warm(self, program: Program, side_files: tuple[str, ...]) -> None:
+    def warm(self, program: Program) -> None:
         """For every CPU that has the program's features, and for every user unless the folder is private."""
+        side_files = self._model.dependencies()
         key = self._key._replace(cpu=program.target, side_files=self._side_hash(side_files))
         self._folder.write(key.file_name, packed(key, program, side_files), for_all=not self._folder.private)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from strop.files.writing import removable
 from strop.limits import Limit
 from strop.runtime.cache.entries import Key, own_code, short_hash
 from strop.runtime.system import user
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
 
 SIZE = Limit("STROP_MAX_CACHE", 8 << 30)  # bytes
 _MOST_FILES = 4000  # every start lists them
-_ABANDONED = 3600  # seconds after which a draft's writer is taken to be dead
-_OWN_FILE = r"[0-9a-f]{32}(\.note|\.draft|(\+[^+]*){6}\.program)"
+_ABANDONED = 3600  # seconds after which a temporary file's writer is taken to be dead
+_OWN_FILE = r"[0-9a-f]{32}(\.note|\.part|(\+[^+]*){6}\.program)"
 _ALL_MAY_LIST = 0o555
+_HAS_TIME_OF_CHANGE = sys.platform != "win32"  # there, st_ctime is the time of creation
 
 
 def log() -> logging.Logger:
@@ -32,8 +34,10 @@ def log() -> logging.Logger:
     return logging.getLogger("strop.cache")
 
 
-def last_change(status: os.stat_result) -> int:
-    return max(status.st_mtime_ns, status.st_ctime_ns)  # on Windows the second is the time of creation
+def remove(path: Path) -> None:
+    """Removes one of the cache's files, if it is still there."""
+    with removable(path):
+        path.unlink(missing_ok=True)
 
 
 class Folder:
@@ -83,37 +87,41 @@ class Folder:
     def keys(self) -> list[Key]:
         return [key for name in os.listdir(self.path) if (key := Key.of(name))]  # noqa: PTH208, it is slow
 
-    def _note(self, file: os.stat_result) -> Path:
-        """A note lasts for as long as the file is not touched: no program can set its time of change."""
-        stamp = file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+    def _mark(self, entry: os.stat_result) -> Path:
+        stamp = entry.st_dev, entry.st_ino, entry.st_size, entry.st_mtime_ns, entry.st_ctime_ns
         return self.path / f"{short_hash(stamp, length=32)}.note"
 
-    def recall(self, file: os.stat_result) -> str:
-        """What was noted about the file, if anything."""
-        with contextlib.suppress(OSError, ValueError), self._note(file).open("rb") as note:
-            self.require_trust(os.fstat(note.fileno()))
-            text, _, check = note.read().decode().partition(" ")
-            if check == short_hash(text):
-                return text
-        return ""
+    def was_checked(self, entry: os.stat_result) -> bool:
+        """Whether the entry has passed its checksum since it was last touched.
 
-    def remember(self, file: os.stat_result, text: str) -> None:
+        This holds only for the cache's own files. They are read-only, and making one writable sets its time of change.
+        """
         with contextlib.suppress(OSError):
-            self.write(self._note(file).name, [f"{text} {short_hash(text)}".encode()])
-            self.trim()
+            return _HAS_TIME_OF_CHANGE and self._trusts(self._mark(entry).stat())
+        return False
+
+    def mark_checked(self, entry: os.stat_result) -> None:
+        if _HAS_TIME_OF_CHANGE:
+            with contextlib.suppress(OSError):
+                self.write(self._mark(entry).name, [])
+                self.trim()
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], *, for_all: bool = False) -> None:
-        """Whole or not at all. Unlike a user's file, it need not reach the disk first, as it has a checksum."""
+        """Whole or not at all. Unlike a user's file, it need not reach the disk first, as it has a checksum.
+
+        It is read-only, since a copy onto an entry would truncate it under the processes that have it mapped.
+        """
         self._make(for_all)
-        draft, mode = self.path / f"{os.urandom(16).hex()}.draft", 0o600 if self.private else 0o644
+        temporary, mode = self.path / f"{os.urandom(16).hex()}.part", 0o400 if self.private else 0o444
         try:
-            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 file.writelines(parts)
             if for_all:
-                draft.chmod(mode)  # whatever the umask
-            draft.replace(self.path / name)
+                temporary.chmod(mode)  # whatever the umask
+            with removable(self.path / name):
+                temporary.replace(self.path / name)
         finally:
-            draft.unlink(missing_ok=True)
+            remove(temporary)
 
     def _make(self, for_all: bool) -> None:
         new = [parent for parent in self.path.parents if not parent.exists()]
@@ -132,29 +140,16 @@ class Folder:
         return files
 
     def trim(self) -> None:
-        """Removes abandoned drafts, and what was read longest ago. What was warmed for this strop stays."""
+        """Removes abandoned temporary files, and what was read longest ago. What was warmed for this strop stays."""
         room, count = SIZE.value, 0
         for path, status in sorted(self.own_files().items(), key=lambda file: -max(file[1].st_atime, file[1].st_mtime)):
             if (key := Key.of(path.name)) and key.warmed and key.code == own_code():
                 continue
-            if path.suffix == ".draft":
+            if path.suffix == ".part":
                 stays = time.time() - status.st_mtime < _ABANDONED
             else:
                 room, count = room - status.st_size, count + 1
                 stays = room >= 0 and count <= _MOST_FILES
             if not stays:
                 with contextlib.suppress(OSError):  # Windows keeps a file that is in use
-                    path.unlink()
-
-
-def file_digest(path: Path, folder: Folder | None = None) -> str:
-    """The file's SHA-256, of which the folder keeps a note."""
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if folder and (digest := folder.recall(status)):
-            return digest
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    # A file that has only just changed could change again within one tick of the file system's clock.
-    if folder and time.time_ns() - last_change(status) > 2e9:
-        folder.remember(status, digest)
-    return digest
+                    remove(path)

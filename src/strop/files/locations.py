@@ -4,6 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from strop.errors import InputError, ModelError
+from strop.files.containment import real
 
 _USUAL_SUFFIXES = (".onnx", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt")
 _HUB_FORM = "a hub address has the form hf://owner/repo/file"
@@ -12,12 +13,17 @@ _HUB_FORM = "a hub address has the form hf://owner/repo/file"
 _ORIGINS: dict[Path, tuple[str, str, str, PurePosixPath]] = {}
 
 
+def not_a_model(given: object) -> InputError:
+    forms = "a path, bytes, an open file, an onnx.ModelProto, a strop.Graph or an hf:// address"
+    return InputError(f"a model must be {forms}, got {type(given).__name__}")
+
+
 def locate(model: str | os.PathLike[str] | bytes) -> Path | bytes:
     """The model's bytes, or the path of a file that exists."""
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"a model must be a path, bytes or a strop.Graph, got {type(model).__name__}")
+        raise not_a_model(model)
     if isinstance(model, str) and model.startswith("hf://"):
         return _from_hub(model)
     if isinstance(model, str) and model.startswith(("http://", "https://")):
@@ -28,7 +34,7 @@ def locate(model: str | os.PathLike[str] | bytes) -> Path | bytes:
             return path
         if not path.is_dir():
             raise ModelError(f"{path}: {'it is not a regular file' if path.exists() else 'there is no such file'}")
-        from strop import nnpackage
+        from strop.files import nnpackage
 
         if (path / nnpackage.MANIFEST).is_file():
             return nnpackage.in_folder(path)
@@ -43,7 +49,7 @@ def beside(model: Path, relative: str | PurePosixPath) -> Path:
     path = model.parent / relative
     if model in _ORIGINS and not os.path.lexists(path):
         kind, repository, commit, name = _ORIGINS[model]
-        return _download(kind, repository, commit, name.parent / relative)
+        _download(kind, repository, commit, name.parent / relative)
     return path
 
 
@@ -62,7 +68,8 @@ def _from_hub(address: str) -> Path:
         path = _download(uri.type, uri.id, uri.revision, name)
     except ModelError as error:
         raise ModelError(f"{address}: {error}") from None
-    _ORIGINS[path] = (uri.type, uri.id, path.parents[len(name.parts) - 1].name, name)  # in snapshots/<commit>/<name>
+    commit = path.parents[len(name.parts) - 1].name  # in snapshots/<commit>/<name>
+    _ORIGINS[real(path.parent) / path.name] = (uri.type, uri.id, commit, name)
     return path
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from strop import limits
 from strop.errors import ModelError, StropError, UnsupportedError
-from strop.side_files import relative_path, require_inside
+from strop.files.containment import relative_path, require_inside
 
 MANIFEST = "metadata/MANIFEST"
 
@@ -43,11 +43,10 @@ def in_folder(folder: Path) -> Path:
     return model
 
 
-def in_zip(source: Path | memoryview) -> bytes | None:
+def in_zip(data: memoryview) -> bytes | None:
     """None if the archive is no nnpackage. The package may be the archive's top level, or a folder in it."""
     try:
-        size = source.stat().st_size if isinstance(source, Path) else len(source)
-        archive = zipfile.ZipFile(source if isinstance(source, Path) else BytesIO(source))
+        archive = zipfile.ZipFile(BytesIO(data))
     except _ZIP_ERRORS:
         return None
     with archive:
@@ -56,10 +55,10 @@ def in_zip(source: Path | memoryview) -> bytes | None:
         if not manifests:
             return None
         manifest = min(manifests, key=lambda path: len(path.parts))
-        model = manifest.parent.parent / _model_named_in(_unpacked(archive, members[manifest], size))
+        model = manifest.parent.parent / _model_named_in(_unpacked(archive, members[manifest], len(data)))
         if model not in members:
             raise ModelError(f"its manifest names {str(model)!r}, which is not in the archive")
-        return _unpacked(archive, members[model], size)
+        return _unpacked(archive, members[model], len(data))
 
 
 def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, archive_size: int) -> bytes:
