@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop import limits
+from strop.files import limits
 from tests.mutations.bombs import BOMBS, sparse_initializer
 from tests.onnx.helpers import Fixed, ints, one_node, parsed
 

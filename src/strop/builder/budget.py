@@ -1,4 +1,4 @@
-"""Holds a file to `strop.limits`, by watching what its reader asks the builder for."""
+"""Holds a file to `strop.files.limits`, by watching what its reader asks the builder for."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from strop import limits
 from strop.errors import ModelError
+from strop.files import limits
 from strop.ir.dims import Atom, Call, Dim, bounds
 from strop.ir.types import Array, TensorType, show_shape
 from strop.ops.base import Op, ints

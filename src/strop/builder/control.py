@@ -14,11 +14,11 @@ import numpy.typing as npt
 from strop.builder.arithmetic import Arithmetic
 from strop.builder.core import Operand, Scope
 from strop.errors import ModelError
+from strop.files.limits import PastLimit
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Graph, Guard, Value
 from strop.ir.types import BOOL, I64, TensorType
-from strop.limits import PastLimit
 from strop.ops.base import literal
 from strop.ops.control import If, Loop
 from strop.ops.foreign import Callback

@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from strop import limits
 from strop.builder import symbolic
 from strop.builder.budget import Budget
 from strop.errors import InputError, ModelError, UnsupportedError
+from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
 from strop.ir.graph import Graph, Guard, Node, Value, Variable

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from strop import limits
 from strop.builder import symbolic
 from strop.builder.core import Operand
 from strop.builder.reading import Reading
 from strop.errors import ModelError
+from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Shape, clamp, maximum, minimum, positive, product
 from strop.ir.graph import Value

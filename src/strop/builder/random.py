@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from strop import limits
 from strop.builder.selection import Selection
 from strop.errors import ModelError
+from strop.files import limits
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
 from strop.ir.types import F32, F64, U64, TensorType, float_info, is_float

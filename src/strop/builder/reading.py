@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from strop import limits
 from strop.builder.core import Core, NeedsInputs
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import Symbol
 from strop.ir.graph import Value

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from strop import limits
 from strop.builder import GraphBuilder, symbolic
 from strop.builder.movement import distinct_axes
 from strop.errors import ModelError
+from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, product
 from strop.ir.graph import Value

@@ -14,7 +14,7 @@ from strop.runtime.cache.folder import Folder
 
 
 def declared(file: ModelFile, engine: str) -> Any:
-    """What the engine's `reading` finds in the file."""
+    """What the engine's `parser` finds in the file."""
     folder, note = None, _note_name(file, engine)
     with contextlib.suppress(OSError, zlib.error, ImportError):  # the last: another NumPy's pickle
         folder = Folder.chosen()
@@ -36,7 +36,7 @@ def warm(file: ModelFile, folder: Folder) -> None:
 
 
 def _read(file: ModelFile, engine: str) -> Any:
-    return import_module(f"strop.compat.{engine}.reading").declared(file)
+    return import_module(f"strop.compat.{engine}.parser").declared(file)
 
 
 def _note_name(file: ModelFile, engine: str) -> str:

@@ -6,8 +6,8 @@ import zlib
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 
-from strop import limits
 from strop.errors import ModelError, StropError, UnsupportedError
+from strop.files import limits
 from strop.files.containment import relative_path, require_inside
 
 MANIFEST = "metadata/MANIFEST"

@@ -109,7 +109,7 @@ class Interpreter:
         subgraph, index = self._subgraph(subgraph_index), self._checked(index, subgraph_index)
         tensors = self._declared.tensors[subgraph_index]
         if tensors[index].is_constant and not (subgraph and index in subgraph.entry.inputs.values()):
-            from strop.compat.litert.reading import constant
+            from strop.compat.litert.parser import constant
 
             array = constant(self._file, subgraph_index, index)
             array.flags.writeable = False  # the compiled model would not see a change

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.made_up import made_up_weights
 from strop.errors import ModelError
+from strop.files import limits
 from strop.formats.caffe.text import Message, typed
 from strop.formats.common.registry import Lowering, Operator, Registry
 from strop.ir import dims

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from strop import limits
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.formats.common.registry import refuse_unknown
 
 Message: TypeAlias = dict[str, list["str | Message"]]

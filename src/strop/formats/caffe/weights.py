@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from strop import limits
 from strop.errors import ModelError
+from strop.files import limits
 from strop.ir.types import F32, Array
 
 # Field numbers. A net holds layers in the new form or the old, and each has its own for the name and the blobs.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from strop import limits
 from strop.errors import ModelError
+from strop.files import limits
 from strop.formats import custom
 from strop.formats.common.registry import refuse_newer
 from strop.formats.onnx.functions import is_defined

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from strop import limits
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from strop import limits
 from strop.errors import ModelError
+from strop.files import limits
 from strop.formats.openvino.model import Attributes, Body, Layer, Link, Network, Port, Source
 from strop.formats.openvino.registry import usual_spelling
 from strop.ir.dims import MAX_SIZE

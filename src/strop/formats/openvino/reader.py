@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.core import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
 from strop.formats.openvino.compression import mark_decompression

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
+from strop.files import limits
 from strop.formats.common.registry import Operator, Registry
 from strop.formats.openvino.known import legacy_specification, specification
 from strop.formats.openvino.model import Attributes, Layer

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.files.locations import beside
 from strop.files.model_file import ModelFile
 from strop.formats.openvino.model import Attributes

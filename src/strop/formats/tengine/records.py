@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from strop import limits
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.ir.types import F16, F32, I8, I16, I32, U8, Array, DType, Quantization, integer_range
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from strop import limits
+from strop.files import limits
 
 # The decoder has no error of its own.
 _DAMAGED = (struct.error, TypeError, ValueError, LookupError, ArithmeticError, AssertionError)

@@ -12,9 +12,9 @@ import numpy as np
 from flatbuffers.number_types import Int8Flags, Int32Flags, Uint32Flags, Uint64Flags
 from flatbuffers.table import Table
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.errors import ModelError, UnsupportedError
+from strop.files import limits
 from strop.files.model_file import ModelFile
 from strop.formats.tflite import schema
 from strop.formats.tflite.model import Affine, Blockwise, Level, Model, Operator, Signature, Sparsity, Subgraph, Tensor

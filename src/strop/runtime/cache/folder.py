@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from strop.files.limits import Limit
 from strop.files.writing import removable
-from strop.limits import Limit
 from strop.runtime.cache.entries import Key, own_code, short_hash
 from strop.runtime.system import user
 

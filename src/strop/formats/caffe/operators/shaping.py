@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from strop import limits
 from strop.builder import GraphBuilder
 from strop.builder.caffe_family import cropped, cut_at, shuffled_channels
 from strop.builder.movement import axis_of
 from strop.errors import ModelError
+from strop.files import limits
 from strop.formats.caffe.registry import SHAPE, Layer, lowers
 from strop.ir.graph import Value
 from strop.ir.types import I64
