@@ -61,7 +61,7 @@ def test_what_changes_the_program_changes_the_entry(path, monkeypatch):
     for change in (
         lambda: monkeypatch.setenv("STROP_TARGET", TILINGS[-1]),
         lambda: monkeypatch.setattr(cpu, "identity", lambda: "an older CPU"),
-        lambda: monkeypatch.setattr(cache, "own_code", lambda: "another release"),
+        lambda: monkeypatch.setattr(cache, "source_hash", lambda: "another release"),
     ):
         change()
         assert hits(path) == [False, True]

@@ -76,7 +76,7 @@ MISSES = {
     "other model content": lambda path, *_: path.write_bytes(dense_model().SerializeToString()),
     "other side files (weights.bin)": lambda path, *_: with_side_file(path, -WEIGHTS),
     "other options": lambda *_: {"outputs": ["product"]},
-    "another version of strop": lambda _, __, patch: patch.setattr(cache, "own_code", lambda: "newer"),
+    "another version of strop": lambda _, __, patch: patch.setattr(cache, "source_hash", lambda: "newer"),
     "another operating system": lambda _, __, patch: patch.setattr(cpu, "convention", lambda: "plan9"),
     "another STROP_TARGET": lambda _, __, patch: patch.setenv("STROP_TARGET", "portable-neon"),
     "damaged": damage,
@@ -106,7 +106,7 @@ def test_another_user_with_no_home_starts_without_llvm(path):
         become = """
     import os, strop.runtime.cache.entries, strop.session
 
-    strop.runtime.cache.entries.own_code()  # the checkout may be closed to others
+    strop.runtime.cache.entries.source_hash()  # the checkout may be closed to others
     os.environ.clear(), os.setgid(54321), os.setuid(54321)"""
         assert started(become + START, model, folder)[1:] == [True, False]
 

@@ -6,6 +6,7 @@ import pickle
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import strop
@@ -106,6 +107,16 @@ def test_a_model_with_cases_outlives_its_file(path, backend, size, change):
     CHANGES[change](path)
     for axis, each in enumerate((session, landed(session))):
         np.testing.assert_allclose(each(rows(64), [axis]), (rows(64) * WEIGHTS).sum(axis), atol=1e-4)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_with_cases_outlives_a_side_file_that_comes_after_the_open_question(path, size, change):
+    text = "(float[64, 64] x, int64[1] axes) => (float[m] y) { s = ReduceSum<keepdims = 0>(x, axes) y = MatMul(s, w) }"
+    onnx.save(onnx.load_from_string(model_bytes(text, w=WEIGHTS)), path, save_as_external_data=True, location="w.bin")
+    session = strop.Session(path)
+    CHANGES[change](path.with_name("w.bin"))
+    for axis, each in enumerate((session, landed(session))):
+        np.testing.assert_allclose(each(rows(64), [axis]), rows(64).sum(axis) @ WEIGHTS, atol=1e-3)
 
 
 @pytest.mark.parametrize("duplicate", [landed, copy.deepcopy])

@@ -15,7 +15,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import DType, show_shape
-from strop.runtime.pool import LINE, PATIENCE, PoolWord, WorkerWord
+from strop.runtime.pool import LINE, SPIN_SECONDS, PoolWord, WorkerWord
 
 MARK = "Written by strop export"
 
@@ -122,8 +122,8 @@ def c_holes(assembly: Assembly, name: str) -> dict[str, object]:
         "POOL_ALIGNMENT": POOL_ALIGNMENT,
         "SEED_MASK": SEED_MASK,
         "POOL_LINE": LINE,
-        "SEAT_LOCK": WorkerWord.LOCK.value,
-        "PATIENCE_MICROSECONDS": round(PATIENCE * 1e6),
+        "WORKER_LOCK": WorkerWord.LOCK.value,
+        "SPIN_MICROSECONDS": round(SPIN_SECONDS * 1e6),
     }
 
 

@@ -11,7 +11,7 @@ from strop.cli import options
 from strop.cli.output import say, say_json, say_table
 from strop.errors import InputError
 from strop.files.model_file import ModelFile
-from strop.runtime.cache.entries import Key, own_code
+from strop.runtime.cache.entries import Key, source_hash
 from strop.runtime.cache.folder import SIZE, Folder, remove
 from strop.session.options import Options
 
@@ -52,7 +52,7 @@ def show(context: typer.Context, folder: FolderOption = None, as_json: options.J
             "model": key.label,
             "bytes": size,
             "warmed_for": key.cpu if key.warmed else None,
-            "current": key.code == own_code(),
+            "current": key.code == source_hash(),
         }
         for name, size in sizes.items()
         if (key := Key.of(name))

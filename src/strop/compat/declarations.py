@@ -9,7 +9,7 @@ from typing import Any
 
 from strop.errors import StropError
 from strop.files.model_file import ModelFile
-from strop.runtime.cache.entries import own_code, short_hash
+from strop.runtime.cache.entries import short_hash, source_hash
 from strop.runtime.cache.folder import Folder
 
 
@@ -40,7 +40,7 @@ def _read(file: ModelFile, engine: str) -> Any:
 
 
 def _note_name(file: ModelFile, engine: str) -> str:
-    return f"{short_hash(file.digest, engine, own_code(), length=32)}.note"
+    return f"{short_hash(file.digest, engine, source_hash(), length=32)}.note"
 
 
 def _packed(declared: object) -> list[bytes]:

@@ -36,7 +36,7 @@ def _open(f: Function) -> tuple[Pointer, Dim]:
 
 
 def _worker_words(pool: Pointer, thread: Dim) -> Pointer:
-    return pool + PoolWord.SEATS + thread * LINE
+    return pool + PoolWord.WORKERS + thread * LINE
 
 
 def _wake(f: Function, pool: Pointer, worker: Pointer) -> None:
@@ -102,7 +102,7 @@ def _serve(target: Target, work: str) -> Function:
         with f.when((worker + WorkerWord.UNCLAIMED).load_atomic() > 0):
             f.perform(work, pool.address, f.parameters[1])
             since.value = f.ticks()
-        with f.when(f.ticks() - since.value > pool[PoolWord.PATIENCE]):
+        with f.when(f.ticks() - since.value > pool[PoolWord.SPIN_TICKS]):
             (worker + WorkerWord.ASLEEP).update_atomic("xchg", 1)
             with f.when((pool + PoolWord.STOP).load_atomic().equals(0)):
                 f.call(

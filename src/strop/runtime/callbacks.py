@@ -16,7 +16,7 @@ _MOST_RECORDED = 1 << 28  # bytes, or an endless loop would fill the memory
 _RECORD_OVERHEAD = 256  # bytes
 
 
-class PythonSide:
+class PythonContext:
     """Generated code moves indices into `objects`, and never the objects themselves.
 
     A run starts again if its arena was short. A user's function may have effects, so its answers are then replayed.
@@ -32,18 +32,18 @@ class PythonSide:
     def rewind(self) -> None:
         self._played = 0
 
-    def lowered(self, array: Array) -> Array:
+    def to_handles(self, array: Array) -> Array:
         if array.dtype != OBJECT:
             return array
         self._objects += list(array.flat)
         return np.arange(len(self._objects) - array.size, len(self._objects), dtype=I64).reshape(array.shape)
 
-    def raised(self, array: Array, type_: TensorType) -> Array:
+    def from_handles(self, array: Array, type_: TensorType) -> Array:
         if type_.dtype != OBJECT:
             return array
         return np.fromiter((self._objects[i] for i in array.flat), OBJECT, array.size).reshape(array.shape)
 
-    def answer(self, words: Any) -> None:
+    def handle_call(self, words: Any) -> None:
         """The words hold the call's number, each input's address and shape, and room for the same of each result."""
         call = self._calls[number := words[0]]
         self._latest[number] = results = self._once(number, words) if call.is_users else self._results(call, words)
@@ -65,10 +65,10 @@ class PythonSide:
         inputs, at = [], 1
         for type_ in call.inputs:
             shape, dtype = tuple(words[at + 1 : at + 1 + type_.rank]), I64 if type_.dtype == OBJECT else type_.dtype
-            inputs.append(self.raised(copied_from(words[at], dtype, shape), type_))
+            inputs.append(self.from_handles(copied_from(words[at], dtype, shape), type_))
             at += 1 + type_.rank
         try:
             results = self._call_python(call, inputs)
         except InputError as error:
             raise InputError(f"{call.source}: {error}") from None
-        return [np.array(self.lowered(result), order="C") for result in results]
+        return [np.array(self.to_handles(result), order="C") for result in results]

@@ -31,7 +31,7 @@ class Cancel:
             raise StropError(self.reason)
 
     @contextmanager
-    def through(self, interrupt: Callable[[], None]) -> Iterator[None]:
+    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
         """While inside, a request calls `interrupt`."""
         with self._lock:
             self.check()
@@ -43,7 +43,7 @@ class Cancel:
                 self._interrupt = None
 
     @contextmanager
-    def holding(self, lock: threading.Lock) -> Iterator[None]:
+    def acquiring(self, lock: threading.Lock) -> Iterator[None]:
         """As `with lock`, except that a request ends the wait."""
         while not lock.acquire(timeout=_POLL):
             self.check()
@@ -54,7 +54,7 @@ class Cancel:
             lock.release()
 
     @contextmanager
-    def after(self, seconds: float | None) -> Iterator[None]:
+    def timeout(self, seconds: float | None) -> Iterator[None]:
         if seconds is None:
             yield
             return

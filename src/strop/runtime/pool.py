@@ -19,19 +19,19 @@ from strop.runtime.system import Executable, at_fork
 from strop.runtime.threads import ForkSafeLock, start_thread
 
 LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
-PATIENCE = 0.0005  # seconds that a worker spins before it sleeps
+SPIN_SECONDS = 0.0005  # seconds that a worker spins before it sleeps
 
 
 class PoolWord(IntEnum):
     """The pool's words."""
 
     THREADS = 0
-    PATIENCE = 1  # in ticks
+    SPIN_TICKS = 1
     ACQUIRE = 2  # int (lock, 1)
     RELEASE = 3  # void (lock)
     STOP = 4
     BUSY = LINE
-    SEATS = 2 * LINE  # a line for each thread; the caller has the first
+    WORKERS = 2 * LINE  # a line for each thread; the caller has the first
 
 
 class WorkerWord(IntEnum):
@@ -66,7 +66,7 @@ class Pool:
     def __init__(self, threads: int, program: Program) -> None:
         self._code, self._threads = Executable(program.pool_image), threads
         self._functions = {name: self._code.address + offset for name, offset in program.pool_functions.items()}
-        self._words = aligned(8 * (PoolWord.SEATS + threads * LINE)).view(I64)
+        self._words = aligned(8 * (PoolWord.WORKERS + threads * LINE)).view(I64)
         self.address, self.parallel = address_of(self._words), self._functions["parallel"]
         self.started = False
         self._starting = ForkSafeLock()
@@ -88,14 +88,14 @@ class Pool:
     def _start(self) -> None:
         words = self._words
         words[:] = 0
-        words[PoolWord.THREADS], words[PoolWord.PATIENCE] = self._threads, PATIENCE * self.tick_rate(1e-4)
+        words[PoolWord.THREADS], words[PoolWord.SPIN_TICKS] = self._threads, SPIN_SECONDS * self.tick_rate(1e-4)
         words[PoolWord.ACQUIRE], words[PoolWord.RELEASE] = (
             ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_acquire, _release)
         )
         locks = [_new_lock() for _ in range(self._threads)]
         for lock in locks:
             _acquire(lock, 1)
-        words[PoolWord.SEATS + WorkerWord.LOCK :: LINE] = locks
+        words[PoolWord.WORKERS + WorkerWord.LOCK :: LINE] = locks
         serve = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_int64)(self._functions["serve"])
         joins: list[Callable[[], object]] = []
         weakref.finalize(self, _stop, os.getpid(), self._code, self._functions["stop"], words, joins, locks)

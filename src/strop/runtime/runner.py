@@ -15,7 +15,7 @@ from strop.ir import dims
 from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, random_key, unboxed
 from strop.ir.spec import Spec
 from strop.ir.types import I64, OBJECT, U64, Array, DType
-from strop.runtime.callbacks import CallPython, PythonSide
+from strop.runtime.callbacks import CallPython, PythonContext
 from strop.runtime.cancel import Cancel
 from strop.runtime.memory import address_of, aligned, copied_from
 from strop.runtime.pool import Pool
@@ -43,7 +43,7 @@ class _Call:
         if pool:
             self.words[Call.PARALLEL], self.words[Call.POOL] = pool.parallel, pool.address
         # The inputs and outputs of the last call, for which the sizes are set, each with the position of its word.
-        self.usual: list[tuple[int, int, DType, tuple[int, ...]]] = []
+        self.inputs: list[tuple[int, int, DType, tuple[int, ...]]] = []
         self.outputs: list[tuple[int, tuple[int, ...], DType]] = []
         self.arena, self.trampoline = aligned(0), Trampoline(self.words)
 
@@ -104,9 +104,9 @@ class Runner:
             if state is not None:
                 call.words[_STATE] = address_of(state)
             # The usual call, spelled out: on a tiny model each line here shows in the time.
-            if call.usual and cancel is None:
+            if call.inputs and cancel is None:
                 words, results = call.words, []
-                for i, position, dtype, shape in call.usual:
+                for i, position, dtype, shape in call.inputs:
                     x = given[i]
                     if type(x) is not _ndarray or x.dtype is not dtype or x.shape != shape or ~x.flags.num & _PLAIN:
                         break
@@ -128,10 +128,10 @@ class Runner:
     def _run_in_full(self, call: _Call, given: Sequence[Any], cancel: Cancel | None) -> list[Array]:
         arrays = [as_input(x.name, x.type, array) for x, array in zip(self._inputs, given, strict=True)]
         sizes, outputs = self._plan(tuple(x.shape for x in arrays))
-        start, call.usual = _TENSORS + len(arrays), []  # an interrupt must not leave it with another call's sizes
+        start, call.inputs = _TENSORS + len(arrays), []  # an interrupt must not leave it with another call's sizes
         call.words[start + len(outputs) : start + len(outputs) + len(sizes)] = sizes
         call.outputs = [(start + i, *output) for i, output in enumerate(outputs)]
-        call.usual = [(i, _TENSORS + i, x.dtype, x.shape) for i, x in enumerate(arrays)] if self._plain else []
+        call.inputs = [(i, _TENSORS + i, x.dtype, x.shape) for i, x in enumerate(arrays)] if self._plain else []
         results = [np.empty(shape, dtype) for shape, dtype in outputs]
         if self._plain:
             self._enter(call, arrays + results, cancel, None)
@@ -153,15 +153,15 @@ class Runner:
     def _run_with_extras(
         self, call: _Call, arrays: list[Array], results: list[Array], cancel: Cancel | None
     ) -> list[Array]:
-        side = PythonSide(self.program, self._call_python)
+        context = PythonContext(self.program, self._call_python)
         try:
-            call.trampoline.handler.operator = side.answer
-            self._enter(call, [*map(side.lowered, arrays), *results], cancel, side)
-            return self._gathered(call, len(arrays), results, side)
+            call.trampoline.handler.operator = context.handle_call
+            self._enter(call, [*map(context.to_handles, arrays), *results], cancel, context)
+            return self._gathered(call, len(arrays), results, context)
         finally:
             call.trampoline.handler.operator = None
 
-    def _gathered(self, call: _Call, inputs: int, results: list[Array], side: PythonSide) -> list[Array]:
+    def _gathered(self, call: _Call, inputs: int, results: list[Array], context: PythonContext) -> list[Array]:
         """With the outputs that lie in the arena, and with objects in place of their indices."""
         outputs_at = _TENSORS + inputs
         at = outputs_at + len(results) + len(self.program.sizes)
@@ -171,9 +171,9 @@ class Runner:
                     call.words[outputs_at + i], results[i].dtype, tuple(call.words[at : at + output.type.rank])
                 )
                 at += output.type.rank
-        return [unboxed(side.raised(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
+        return [unboxed(context.from_handles(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
 
-    def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None, side: PythonSide | None) -> None:
+    def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None, context: PythonContext | None) -> None:
         words = call.words
         for i, tensor in enumerate(tensors, _TENSORS):
             words[i] = address_of(tensor)
@@ -182,7 +182,7 @@ class Runner:
             if cancel is None:
                 status = self._entry(call.address)
             else:
-                with cancel.through(call.interrupt):
+                with cancel.interrupting(call.interrupt):
                     status = self._entry(call.address)
             if not status:
                 return
@@ -194,8 +194,8 @@ class Runner:
                 details = words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
                 raise InputError(f"{failure.source}: {failure.message.format(*details)}")
             call.grow()
-            if side:
-                side.rewind()
+            if context:
+                context.rewind()
 
 
 def _plan(
@@ -206,7 +206,7 @@ def _plan(
     outputs = [
         (
             () if late else tuple(max(dims.evaluate(dim, values), 0) for dim in x.type.shape),
-            I64 if x.type.dtype == OBJECT else _usual(x.type.dtype),
+            I64 if x.type.dtype == OBJECT else _canonical(x.type.dtype),
         )
         for x, late in zip(program.outputs, program.late, strict=True)
     ]
@@ -216,6 +216,6 @@ def _plan(
     return [values[symbol] for symbol in program.sizes], outputs
 
 
-def _usual(dtype: DType) -> DType:
+def _canonical(dtype: DType) -> DType:
     """The very object that arrays of this type have. One that comes from the cache only equals it."""
     return np.dtype(dtype.type)

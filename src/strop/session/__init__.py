@@ -15,17 +15,18 @@ from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
 from strop.session import wrong_calls
-from strop.session.opening import Backend, Recipe, failures_explained
+from strop.session.opening import Backend, Config, failures_explained
 from strop.session.options import Options, Shapes
 from strop.session.sources import source_of
-from strop.session.stream import Stream
+from strop.session.state import SessionState
 
 if TYPE_CHECKING:
     from strop.files.model_file import FileLike
     from strop.ir.graph import Graph
-    from strop.session.specialising import Specialising
+    from strop.session.specialising import Specialiser
 
-_REMADE = ("_backend", "_recipe", "_stream", "_has_cases", "from_cache")  # where a pickle lands
+# These are made anew where a pickle is loaded.
+_NOT_PICKLED = ("_backend", "_config", "_state", "_specialises", "from_cache")
 
 
 class Session:
@@ -69,24 +70,24 @@ class Session:
         options = Options.of(shapes, outputs, signature)
         with failures_explained():
             source = source_of(model)
-        self._open(Recipe(source, options, backend == "native", threads and int(threads), folder), seed, {})
+        self._open(Config(source, options, backend == "native", threads and int(threads), folder), seed, {})
 
-    def _open(self, recipe: Recipe, seed: int | None, variables: dict[str, Array]) -> None:
-        backend: Backend | Specialising
+    def _open(self, config: Config, seed: int | None, variables: dict[str, Array]) -> None:
+        backend: Backend | Specialiser
         try:
-            backend, self.from_cache = recipe.open()
+            backend, self.from_cache = config.open()
         except UnsupportedError as error:
             from strop.builder.core import NeedsInputs
-            from strop.session.specialising import Specialising
+            from strop.session.specialising import Specialiser
 
-            if not isinstance(error, NeedsInputs) or recipe.options.outputs is not None:
+            if not isinstance(error, NeedsInputs) or config.options.outputs is not None:
                 raise
-            backend, self.from_cache = Specialising(recipe, error), False
+            backend, self.from_cache = Specialiser(config, error), False
         finally:
-            recipe.release_files()
-        self._recipe: Recipe | None = recipe
+            config.release_files()
+        self._config: Config | None = config
         self._backend: Any = backend  # None once closed
-        self._seed, self._has_cases = seed, hasattr(backend, "case")
+        self._seed, self._specialises = seed, hasattr(backend, "case")
         self.inputs, self.outputs, self.metadata = backend.inputs, backend.outputs, dict(backend.metadata)
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         self._start(variables)
@@ -101,14 +102,14 @@ class Session:
             results = self._run(in_order(feeds, self._input_names), None)
             names = self._output_names
             return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))  # noqa: B905, it is slow
-        with (cancel := Cancel()).after(timeout):
+        with (cancel := Cancel()).timeout(timeout):
             return self._named(feeds, cancel)
 
     async def run_async(self, feeds: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Array]:
         """`run`, in another thread. Cancelling the task stops the run."""
         import asyncio
 
-        with (cancel := Cancel()).after(timeout):
+        with (cancel := Cancel()).timeout(timeout):
             try:
                 return await asyncio.to_thread(self._named, feeds, cancel)
             finally:
@@ -138,20 +139,20 @@ class Session:
         return dict(zip(self._output_names, self._run(in_order(feeds, self._input_names), cancel), strict=False))
 
     def _run(self, inputs: Sequence[Any], cancel: Cancel | None) -> list[Array]:
-        stream = self._stream  # before the back end, since `close` clears them in the other order
+        state = self._state  # before the back end, since `close` clears them in the other order
         backend: Backend = self._backend or self._refuse()
-        if self._has_cases:
+        if self._specialises:
             backend = backend.case(inputs)  # type: ignore[attr-defined]
-        return stream.run(backend, inputs, cancel) if backend.has_state else backend.run(inputs, None, cancel)
+        return state.run(backend, inputs, cancel) if backend.has_state else backend.run(inputs, None, cancel)
 
     def _refuse(self) -> NoReturn:
         raise StropError("the session is closed")
 
     def _start(self, variables: dict[str, Array]) -> None:
-        backend, stream = self._backend or self._refuse(), Stream(self._seed, variables)
-        if not self._has_cases:
-            stream.enter(backend)  # now, so that a copy has the same random key even if there is no seed
-        self._stream = stream
+        backend, state = self._backend or self._refuse(), SessionState(self._seed, variables)
+        if not self._specialises:
+            state.enter(backend)  # now, so that a copy has the same random key even if there is no seed
+        self._state = state
 
     def reset(self) -> None:
         """Puts the model's variables and its random numbers back to their start."""
@@ -169,25 +170,26 @@ class Session:
 
     def close(self) -> None:
         """Frees the model's memory and threads, as far as clones do not use them. A run in progress goes on."""
-        self._backend = self._recipe = None
-        self._stream = Stream(None, {})
+        self._backend = self._config = None
+        self._state = SessionState(None, {})
 
     def __copy__(self) -> Self:
-        return self._duplicate(self._stream.variables())
+        return self._duplicate(self._state.variables())
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()  # what the two share never changes
 
-    def __getstate__(self) -> tuple[Recipe, int | None, dict[str, Array], dict[str, Any]]:
-        stream, recipe, backend = self._stream, self._recipe, self._backend
-        if recipe is None or backend is None:
+    def __getstate__(self) -> tuple[Config, int | None, dict[str, Array], dict[str, Any]]:
+        state, config, backend = self._state, self._config, self._backend
+        if config is None or backend is None:
             self._refuse()
-        others = {name: x for name, x in vars(self).items() if name not in _REMADE}  # the metadata, and a subclass's
-        return recipe.portable(backend), self._seed, stream.variables(), others
+        # The metadata, and what a subclass has added.
+        others = {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
+        return config.portable(backend), self._seed, state.variables(), others
 
-    def __setstate__(self, state: tuple[Recipe, int | None, dict[str, Array], dict[str, Any]]) -> None:
-        self._open(*state[:3])
-        vars(self).update(state[3])
+    def __setstate__(self, pickled: tuple[Config, int | None, dict[str, Array], dict[str, Any]]) -> None:
+        self._open(*pickled[:3])
+        vars(self).update(pickled[3])
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,7 @@ def runner_of(session: Session) -> Runner | None:
 
 def variables_of(session: Session) -> dict[str, Array]:
     """Copies of its state, by name."""
-    return session._stream.variables()
+    return session._state.variables()
 
 
 def restart(session: Session, variables: dict[str, Array]) -> None:

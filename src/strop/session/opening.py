@@ -22,7 +22,7 @@ from strop.runtime.program import Program, PythonCall
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session.options import Options
-from strop.session.sources import Built, Compiled, Source
+from strop.session.sources import GraphSource, ProgramSource, Source
 
 _WORTH_COLLECTING = 1 << 24  # bytes
 
@@ -41,7 +41,7 @@ class Backend(Protocol):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Config:
     """All that decides what a Session runs. Defaults stay open, so that a pickle gets those of where it lands."""
 
     source: Source
@@ -53,7 +53,7 @@ class Recipe:
     def open(self) -> tuple[Backend, bool]:
         """The back end, and whether it came from the cache."""
         with failures_explained():
-            if isinstance(self.source, Compiled):
+            if isinstance(self.source, ProgramSource):
                 return self._runner(self.source.program()), False
             target, cache = os.environ.get("STROP_TARGET") or None, None
             if self.native and isinstance(self.source, ModelFile) and (folder := self._folder()):
@@ -68,7 +68,7 @@ class Recipe:
     def _build(self, target: str | None, cache: Cache | None) -> Backend:
         from strop.session import compiling
 
-        assert not isinstance(self.source, Compiled)
+        assert not isinstance(self.source, ProgramSource)
         with compiling.forks_wait():
             graph = self.options.graph(self.source)
             if not self.native:
@@ -95,15 +95,15 @@ class Recipe:
     def _runner(self, program: Program) -> Runner:
         return Runner(program, self.threads or allowed_cores(), _call_python)
 
-    def portable(self, backend: object) -> Recipe:
+    def portable(self, backend: object) -> Config:
         """One that gives the same back end anywhere."""
         if graph := getattr(backend, "graph", None):  # the reference's own copy
-            return replace(self, source=Built(graph), options=Options())
+            return replace(self, source=GraphSource(graph), options=Options())
         if source := self.source.portable():
             return replace(self, source=source)
         if not isinstance(backend, Runner):
             raise StropError("the session cannot be pickled, since its model changed while it was being opened")
-        return replace(self, source=Compiled(backend.program))
+        return replace(self, source=ProgramSource(backend.program))
 
 
 @contextlib.contextmanager

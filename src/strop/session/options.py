@@ -12,7 +12,7 @@ from strop.errors import InputError
 from strop.files.model_file import ModelFile
 from strop.ir.feeds import bind_shapes
 from strop.ir.types import Array
-from strop.session.sources import Built
+from strop.session.sources import GraphSource
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
@@ -40,7 +40,7 @@ class Options:
         values = sorted((name, x.dtype.name, x.shape, x.tolist()) for name, x in self.values.items())
         return sorted(map(repr, self.shapes.items())), values, self.outputs, self.signature
 
-    def graph(self, source: ModelFile | Built) -> Graph:
+    def graph(self, source: ModelFile | GraphSource) -> Graph:
         from strop.ir.structure import without_dead_code
 
         if isinstance(source, ModelFile):

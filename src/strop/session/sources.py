@@ -14,7 +14,7 @@ from strop.files.locations import not_a_model
 from strop.files.model_file import ModelFile, is_file_like
 from strop.ir.types import OBJECT, U8, Array
 from strop.runtime import cpu
-from strop.runtime.cache.entries import own_code
+from strop.runtime.cache.entries import source_hash
 from strop.runtime.memory import aligned, checksum
 from strop.runtime.program import Program
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from strop.ir.graph import Graph
 
 
-class Built:
+class GraphSource:
     """A Graph. Its constants are not its own: they may be a user's arrays, even ones that map a file."""
 
     def __init__(self, graph: Graph) -> None:
@@ -31,7 +31,7 @@ class Built:
             raise ModelError("a constant of this graph maps a file that has been cut short since")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Built, (self.graph,)  # a pickle may reorder an array's bytes
+        return GraphSource, (self.graph,)  # a pickle may reorder an array's bytes
 
     def portable(self) -> Self | None:
         return self if _checksums(self.graph) == self._sums else None
@@ -62,14 +62,14 @@ def _is_cut_short(mapping: mmap.mmap) -> bool:
         return False
 
 
-class Compiled:
+class ProgramSource:
     """The program itself, which travels in place of a model that is no longer to be had."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._made_for = replace(program, steps=()), (own_code(), cpu.convention())
+        self._program, self._made_for = replace(program, steps=()), (source_hash(), cpu.convention())
 
     def program(self) -> Program:
-        if self._made_for != (own_code(), cpu.convention()) or not cpu.features().issuperset(self._program.features):
+        if self._made_for != (source_hash(), cpu.convention()) or not cpu.features().issuperset(self._program.features):
             raise UnsupportedError(
                 "this session's model had changed or was gone when the session was pickled, and the code that came in "
                 f"its place (for {self._program.target}) does not suit this CPU or this version of strop"
@@ -83,14 +83,14 @@ class Compiled:
         return self
 
 
-Source: TypeAlias = ModelFile | Built | Compiled
+Source: TypeAlias = ModelFile | GraphSource | ProgramSource
 
 
-def source_of(model: object) -> ModelFile | Built:
+def source_of(model: object) -> ModelFile | GraphSource:
     if is_file_like(model):
         return ModelFile.open(model)  # type: ignore[arg-type]
     from strop.ir.graph import Graph
 
     if not isinstance(model, Graph):
         raise not_a_model(model)
-    return Built(model)
+    return GraphSource(model)

@@ -13,7 +13,7 @@ from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.threads import ForkSafeLock, yield_while_held
-from strop.session.opening import Backend, Recipe
+from strop.session.opening import Backend, Config
 
 _MOST_CASES = 32
 
@@ -23,9 +23,9 @@ def _as_array(spec: Spec, given: Any) -> Array:
     return as_input(spec.name, TensorType(spec.dtype, (0,) * len(spec.shape or ()), spec.quantization), given)
 
 
-class Specialising:
-    def __init__(self, recipe: Recipe, need: NeedsInputs) -> None:
-        self._recipe, self.inputs, self.outputs, self.metadata = recipe, need.inputs, need.outputs, need.metadata
+class Specialiser:
+    def __init__(self, config: Config, need: NeedsInputs) -> None:
+        self._config, self.inputs, self.outputs, self.metadata = config, need.inputs, need.outputs, need.metadata
         self._values, self._shapes = set(need.values), set(need.shapes)
         self._cases: dict[object, Backend] = {}
         self._mutex = ForkSafeLock()
@@ -33,8 +33,8 @@ class Specialising:
 
     def _keep_files(self) -> None:
         """Later cases must come from the same model, whatever happens to its files."""
-        if isinstance(self._recipe.source, ModelFile):
-            self._recipe.source.keep_data()
+        if isinstance(self._config.source, ModelFile):
+            self._config.source.keep_data()
 
     def case(self, given: Sequence[Any]) -> Backend:
         feeds = {spec.name: _as_array(spec, x) for spec, x in zip(self.inputs, given, strict=True)}
@@ -49,9 +49,9 @@ class Specialising:
             key = (*((name, x.shape, str(x.tolist())) for name, x in values.items()), *shapes.items())
             if key in self._cases:
                 return self._cases[key]
-            options = replace(self._recipe.options, values=values, shapes={**self._recipe.options.shapes, **shapes})
+            options = replace(self._config.options, values=values, shapes={**self._config.options.shapes, **shapes})
             try:
-                backend, _ = replace(self._recipe, options=options).open()
+                backend, _ = replace(self._config, options=options).open()
             except NeedsInputs as need:
                 if need.values <= self._values and need.shapes <= self._shapes:
                     raise

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from strop.errors import ModelError
 from strop.files.model_file import ModelFile
 from strop.runtime import cpu
-from strop.runtime.cache.entries import TUNED, Entry, Key, label_for, own_code, packed, short_hash
+from strop.runtime.cache.entries import TUNED, Entry, Key, label_for, packed, short_hash, source_hash
 from strop.runtime.cache.folder import SIZE, Folder, log
 from strop.runtime.program import Program
 
@@ -33,7 +33,7 @@ class Cache:
     def __init__(self, folder: Folder, model: ModelFile, options: object, target: str | None) -> None:
         self._folder, self._model, self._target = folder, model, target
         content, tuned = model.digest[:32], TUNED + short_hash(cpu.identity(), target)
-        self._key = Key(content, short_hash(options), own_code(), cpu.convention(), tuned, "", label_for(model.name))
+        self._key = Key(content, short_hash(options), source_hash(), cpu.convention(), tuned, "", label_for(model.name))
 
     def load(self) -> Entry | None:
         """The entry for this very CPU, or else the best of those that were warmed. A miss is logged."""

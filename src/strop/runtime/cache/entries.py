@@ -32,8 +32,8 @@ def short_hash(*parts: object, length: int = 16) -> str:
 
 
 @functools.cache
-def own_code() -> str:
-    """Every start pays for this, so it does without pathlib and buffers, which would take most of the time."""
+def source_hash() -> str:
+    """The hash of strop's own code. Every start pays for it, so it avoids pathlib and buffers, which are slower."""
     digest = hashlib.sha256()
     for path in _python_files(str(Path(__file__).parents[2])):
         with io.FileIO(path) as file:
@@ -74,7 +74,7 @@ class Key(NamedTuple):
         return not self.cpu.startswith(TUNED)
 
     @property
-    def seal(self) -> int:
+    def checksum_seed(self) -> int:
         """Where a checksum starts, so that a file fails it under another key."""
         return zlib.crc32(os.fsencode("+".join(self[:-1])))
 
@@ -86,7 +86,7 @@ def label_for(model_name: str) -> str:
 def packed(key: Key, program: Program, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
     description = pickle.dumps((replace(program, weights=np.empty(0, U8), steps=()), side_files))
     description += bytes(-(_HEADER.size + len(description)) % _PAGE)  # the weights are mapped, and start a page
-    sums = zlib.crc32(description, key.seal), checksum(program.weights)
+    sums = zlib.crc32(description, key.checksum_seed), checksum(program.weights)
     return [_HEADER.pack(len(description), program.weights.size, *sums), description, program.weights.data]
 
 
@@ -98,7 +98,11 @@ class Entry:
             bytes(data[: _HEADER.size]).ljust(_HEADER.size)
         )
         description, weights = data[_HEADER.size :][:length], data[_HEADER.size + length :]
-        if (len(description), len(weights), zlib.crc32(description, key.seal)) != (length, size, description_sum):
+        if (len(description), len(weights), zlib.crc32(description, key.checksum_seed)) != (
+            length,
+            size,
+            description_sum,
+        ):
             raise ValueError("it fails its checksum")
         self.program: Program
         self.side_files: tuple[str, ...]

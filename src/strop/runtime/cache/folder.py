@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from strop.files.limits import Limit
 from strop.files.writing import removable
-from strop.runtime.cache.entries import Key, own_code, short_hash
+from strop.runtime.cache.entries import Key, short_hash, source_hash
 from strop.runtime.system import user
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ class Folder:
         """Removes abandoned temporary files, and what was read longest ago. What was warmed for this strop stays."""
         room, count = SIZE.value, 0
         for path, status in sorted(self.own_files().items(), key=lambda file: -max(file[1].st_atime, file[1].st_mtime)):
-            if (key := Key.of(path.name)) and key.warmed and key.code == own_code():
+            if (key := Key.of(path.name)) and key.warmed and key.code == source_hash():
                 continue
             if path.suffix == ".part":
                 stays = time.time() - status.st_mtime < _ABANDONED

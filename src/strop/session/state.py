@@ -11,8 +11,8 @@ from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.session.opening import Backend
 
 
-class Stream:
-    """Its runs take turns. It can pass from one back end to another of the same model: another case, another CPU."""
+class SessionState:
+    """Runs that share it take turns. It can pass between back ends of one model: to another case, or another CPU."""
 
     def __init__(self, seed: int | None, variables: dict[str, Array]) -> None:
         self._seed, self._variables, self._mutex = seed, variables, ForkSafeLock()
@@ -23,7 +23,7 @@ class Stream:
         lock = self._mutex.lock
         if lock.locked() and cancel is None:
             yield_while_held(lock)
-        with lock if cancel is None else cancel.holding(lock):
+        with lock if cancel is None else cancel.acquiring(lock):
             if backend is not self._backend:
                 self.enter(backend)
             return backend.run(inputs, self._state, cancel)
