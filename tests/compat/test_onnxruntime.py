@@ -41,6 +41,11 @@ MODELS = {
     ),
     "a scalar of any rank": ("g (int64 x) => (int64 y) { y = Neg(x) }", [{"x": np.array(3)}, {"x": [3, 4]}]),
     "an initializer": (DEFAULTED, [{"x": X}, {"x": X, "w": X[1]}, {"x": X}]),
+    "None for an input that the model lacks, or has a default for": (DEFAULTED, [{"x": X, "w": None, "ids": None}]),
+    "None for an input that no node reads": (
+        "g (float[n, 3] x, int64[n, k] ids, float scale) => (float[n, 3] y) { y = Neg(x) }",
+        [{"x": X, "ids": None, "scale": None}],
+    ),
     "types": (
         "g (bool[1] a, float16[1] b, double[1] c, uint8[1] d) => (bool[1] y) { y = Not(a) }",
         [{"a": [True], "b": np.ones(1, "f2"), "c": [1], "d": [1]}],
@@ -131,6 +136,11 @@ def test_run_async_calls_back_with_results_or_the_error():
 )
 def test_a_bad_run(names, feed):
     pair.both_fail(lambda ort: ort.InferenceSession(PICK).run(names, feed))
+
+
+def test_none_is_no_number():
+    model = onnx_model("g (float x) => (float y) { y = Neg(x) }")
+    pair.both_fail(lambda ort: ort.InferenceSession(model).run(None, {"x": None}))
 
 
 def test_numbers_are_no_strings():
@@ -247,8 +257,6 @@ def test_the_optimized_model_can_be_loaded(tmp_path):
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):
     options = ours.SessionOptions()
-    with pytest.raises(errors.NotImplemented, match="initializers"):
-        options.add_initializer("w", ours.OrtValue.ortvalue_from_numpy(X))
     options.optimized_model_filepath = str(tmp_path / "optimized.ort")
     with pytest.raises(errors.NotImplemented, match="ORT format"):
         ours.InferenceSession(PICK, options)

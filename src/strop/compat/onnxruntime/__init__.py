@@ -8,6 +8,15 @@ from strop.compat.finder import ONNXRUNTIME_TOOLS, VERSIONS
 from strop.compat.onnxruntime import capi
 from strop.compat.onnxruntime.binding import IOBinding
 from strop.compat.onnxruntime.declared import ModelMetadata, NodeArg
+from strop.compat.onnxruntime.memory import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDeviceMemoryType,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+)
 from strop.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -25,15 +34,20 @@ from strop.compat.onnxruntime.process import (
     get_device,
     get_ep_devices,
     get_version_string,
+    has_collective_ops,
     preload_dlls,
+    print_debug_info,
+    set_default_logger_callback,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
     set_seed,
 )
 from strop.compat.onnxruntime.session import InferenceSession
 from strop.compat.onnxruntime.values import OrtValue
 
-__version__ = VERSIONS["onnxruntime"]
+__version__ = version = VERSIONS["onnxruntime"]
+package_name, cuda_version = "onnxruntime", ""
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
@@ -42,11 +56,18 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDeviceMemoryType",
     "OrtExecutionProviderDevicePolicy",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
     "capi",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -55,9 +76,13 @@ __all__ = [
     "get_device",
     "get_ep_devices",
     "get_version_string",
+    "has_collective_ops",
     "preload_dlls",
+    "print_debug_info",
+    "set_default_logger_callback",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
 ]
 

@@ -31,4 +31,5 @@ class Declared:
     initializers: list[NodeArg]  # those that a feed may override
     denotations: dict[tuple[str, int], str]  # by input and axis
     metadata: ModelMetadata
+    unused: set[str]  # the inputs that no node reads
     has_side_files: bool

@@ -16,10 +16,10 @@ from strop.compat.errors import BadValue
 from strop.compat.onnxruntime import process
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as status
 from strop.compat.onnxruntime.declared import Declared, NodeArg, Shape
+from strop.compat.onnxruntime.opening import open_model
 from strop.compat.onnxruntime.options import SessionOptions
 from strop.compat.onnxruntime.values import tensor_type, unwrapped
 from strop.errors import InputError, ModelError, StropError, UnsupportedError
-from strop.files.model_file import ModelFile
 from strop.ir.feeds import as_input, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import TensorType
@@ -36,12 +36,12 @@ class Model:
         if isinstance(source, Path) and not os.path.exists(source):  # noqa: PTH110, it never raises
             raise status.NoSuchFile._of(f"{place}File doesn't exist")
         try:
-            self.file = ModelFile.open(source)
+            self.file = open_model(source, options)
             self.declared: Declared = declarations.declared(self.file, "onnxruntime")
         except StropError as error:
             raise status._Unreadable._of(f"{place}{error}") from None
-        threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
-        self._open = functools.partial(Session, threads=threads, seed=process.seed)
+        threads = options.intra_op_num_threads if options.use_per_session_threads else process.global_threads
+        self._open = functools.partial(Session, threads=threads if threads > 0 else None, seed=process.seed)
         self._sessions: dict[Shapes, Session] = {}
         self.inputs = [_with_sizes(x, self.declared, options) for x in self.declared.inputs]
         self._fixed = {x.name: x.shape for x, old in zip(self.inputs, self.declared.inputs, strict=True) if x != old}
@@ -93,15 +93,28 @@ class Model:
         """A session that takes this feed, and its inputs."""
         self.require_inputs(feed)
         known = {x.name: x for x in (*self.inputs, *self.declared.initializers)}
-        if unknown := [name for name in feed if name not in known]:
+        values = {name: unwrapped(value) for name, value in feed.items() if value is not None}  # None means not given
+        if unknown := [name for name in values if name not in known]:
             raise status.InvalidArgument._of(f"Invalid input name: {unknown[0]}")
-        values = {name: unwrapped(value) for name, value in feed.items()}
+        for spec in self._usual.inputs:
+            if spec.name not in values and known[spec.name].type.startswith("tensor"):
+                values[spec.name] = self._placeholder(known[spec.name], spec, values)
         tensors = [x for x in known.values() if x.name in values and x.type.startswith("tensor")]
         session = self._session(self._loosened({x.name: (x, _checked_shape(x, values[x.name])) for x in tensors}))
         for spec in session.inputs:
             if known[spec.name] in tensors:
                 values[spec.name] = _as_array(spec, values[spec.name])
         return session, [values.get(spec.name) for spec in session.inputs]
+
+    def _placeholder(self, x: NodeArg, spec: Spec, values: Mapping[str, Any]) -> Any:
+        """Zeros for an input that no node reads, in the sizes that other inputs give to its names. Otherwise None."""
+        if x.name not in self.declared.unused:
+            return None
+        sizes: dict[int | str | None, int] = {}
+        for other in self.inputs:
+            sizes.update(zip(other.shape, getattr(values.get(other.name), "shape", ()), strict=False))
+        shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in x.shape]
+        return np.full(shape, "" if spec.dtype.hasobject else 0, spec.dtype)
 
     def _loosened(self, given: Mapping[str, tuple[NodeArg, tuple[int, ...]]]) -> dict[str, Shape]:
         """The shapes to open the model with, where these tensors do not suit the usual session.

@@ -1,15 +1,15 @@
-"""The options of a session and of a run. Most tune ONNX Runtime's insides, and are only kept."""
+"""The options of a session and of a run. Most only tune ONNX Runtime, and are kept without effect."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
 
 from strop.compat.errors import Failed
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as status
+from strop.compat.onnxruntime.values import OrtValue
 from strop.runtime.cancel import Cancel
 
 _TERMINATED = "Exiting due to terminate flag being set to true."
@@ -77,6 +77,8 @@ class SessionOptions(_Options):
     use_per_session_threads: bool = True
     _sizes_by_name: dict[str, int] = field(default_factory=dict)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+    _files_in_memory: dict[str, bytes] = field(default_factory=dict)
 
     add_session_config_entry = _Options._add_entry
     get_session_config_entry = _Options._entry
@@ -96,10 +98,21 @@ class SessionOptions(_Options):
     def register_custom_ops_library(self, path: str, /) -> None:
         """It is not loaded. A model that needs its operators is refused, unless `strop.register_op` has them."""
 
-    def add_initializer(self, *arguments: object) -> NoReturn:
-        raise status.NotImplemented._of("strop cannot replace a model's initializers: save them in the model")
+    def add_initializer(self, name: str, value: OrtValue, /) -> None:
+        self._initializers[name] = value
 
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue], /) -> None:
+        if len(names) != len(values):
+            raise Failed("Expecting names and ort_values lists to have equal length")
+        self._initializers.update(zip(names, values, strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[bytes], lengths: Sequence[int], /
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise Failed("Expecting names, buffers and lengths to have equal length")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files_in_memory[name] = bytes(buffer)[:length]
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -1,6 +1,9 @@
-"""Reads an ONNX file's declarations. Only a cache miss imports this."""
+"""What the stand-in needs of an ONNX file's protobuf. A warm start does not import this."""
+
+from collections.abc import Iterator, Mapping
 
 from strop.compat.onnxruntime.declared import Declared, ModelMetadata, NodeArg, Shape
+from strop.compat.onnxruntime.values import OrtValue
 from strop.errors import ModelError
 from strop.files.model_file import ModelFile
 from strop.formats.identify import identify
@@ -40,8 +43,35 @@ def declared(file: ModelFile) -> Declared:
             version=model.model_version if model.HasField("model_version") else _NO_VERSION,
             custom_metadata_map={readable(entry.key): readable(entry.value) for entry in model.metadata_props},
         ),
+        unused={readable(x.name) for x in graph.input} - set(map(readable, _names_used(graph))),
         has_side_files=any(entry.key == "location" for tensor in tensors for entry in tensor.external_data),
     )
+
+
+def _names_used(graph: pb.GraphProto) -> Iterator[str]:
+    yield from (x.name for x in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            for inner in (attribute.g, *attribute.graphs):
+                yield from _names_used(inner)
+
+
+def with_initializers(file: ModelFile, values: Mapping[str, OrtValue]) -> tuple[bytes, dict[str, bytes]]:
+    """The model with these values as external data, which may pass protobuf's 2 GB, and that data by its file name."""
+    model, side_files = parse(file.data), dict[str, bytes]()
+    for tensor in model.graph.initializer:
+        if (value := values.get(readable(tensor.name))) is None:
+            continue
+        if (value.element_type(), value.shape()) != (tensor.data_type, list(tensor.dims)):
+            raise ModelError(f"the value given for the initializer {tensor.name!r} has another type or shape")
+        location = f"initializer {len(side_files)} from the options"
+        side_files[location] = value.numpy().tobytes()
+        external = pb.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        external.data_location = pb.TensorProto.EXTERNAL
+        external.external_data.add(key="location", value=location)
+        tensor.CopyFrom(external)
+    return model.SerializeToString(deterministic=True), side_files
 
 
 def _node_arg(info: pb.ValueInfoProto) -> NodeArg:

@@ -9,12 +9,27 @@ _OTHER_PROVIDERS = (
 )
 
 seed: int | None = None
+global_threads = 0
 
 
 def set_seed(value: int, /) -> None:
     """For the random operators of sessions that are made later."""
     global seed
     seed = value % 2**64
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    """For the sessions whose options turn `use_per_session_threads` off."""
+    global global_threads
+    global_threads = intra_op_num_threads
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def print_debug_info() -> None:
+    print(get_build_info())
 
 
 def get_available_providers() -> list[str]:
@@ -52,4 +67,5 @@ def _nothing_to_do(*arguments: object, **options: object) -> None:
     """strop has no such log, no telemetry and no GPU libraries."""
 
 
-set_default_logger_verbosity = disable_telemetry_events = enable_telemetry_events = preload_dlls = _nothing_to_do
+set_default_logger_verbosity = set_default_logger_callback = _nothing_to_do
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _nothing_to_do

@@ -14,6 +14,7 @@ from strop.compat.errors import BadValue
 from strop.compat.onnxruntime.binding import IOBinding
 from strop.compat.onnxruntime.capi import onnxruntime_pybind11_state as status
 from strop.compat.onnxruntime.declared import ModelMetadata, NodeArg
+from strop.compat.onnxruntime.memory import CPU_MEMORY, OrtMemoryInfo
 from strop.compat.onnxruntime.model import Model
 from strop.compat.onnxruntime.options import RunOptions, SessionOptions
 from strop.compat.onnxruntime.process import CPU
@@ -66,6 +67,16 @@ class InferenceSession:
 
     _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
     _overridable_initializers, _model_meta = property(get_overridable_initializers), property(get_modelmeta)
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._strop_model.inputs)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._strop_model.outputs)
+
+    def get_tuning_results(self) -> list[object]:
+        """Only GPU providers have any."""
+        return []
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
