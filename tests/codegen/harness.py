@@ -1,4 +1,4 @@
-"""Compiles small jobs in the vector language into one module, and runs them with denormals flushed, as kernels run."""
+"""Compiles small jobs in the vector language into one module, and runs them in the mode of a call."""
 
 import ctypes
 from collections.abc import Callable
@@ -55,7 +55,8 @@ def built(target, jobs):
     """The module, the memory that its entry takes, and where each result will lie in that."""
     module, memory, places = Module(target), bytearray(_GUARD), []
     entry = Function(target, [ADDRESS])
-    mode = target.machine.flush_denormals(entry)
+    mode = target.machine.current_mode(entry)
+    target.machine.set_mode(entry)
     for body, arrays in jobs:
         starts = []
         for array in arrays:

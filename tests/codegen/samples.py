@@ -23,10 +23,6 @@ def with_neighbours(x):
     return np.concatenate([x, np.nextafter(x, -np.inf), np.nextafter(x, np.inf)])
 
 
-def is_denormal(x):
-    return (x != 0) & (abs(x) < np.finfo(x.dtype).tiny)
-
-
 @functools.cache
 def edges(dtype):
     if dtype == BOOL:
@@ -38,21 +34,22 @@ def edges(dtype):
     info = np.finfo(dtype)
     whole = 2.0**info.nmant
     sizes = [0, info.tiny, 1e-20, 0.5, 1 - info.epsneg, 1, 1 + info.eps, 1.5, 2, 2.5, 3, math.pi / 2, math.pi, 10, 100]
+    sizes += [info.smallest_subnormal, 3 * info.smallest_subnormal, info.tiny / 3]
     sizes += [whole - 0.5, whole + 1, 2 * whole, 1e30, info.max, math.inf, math.nan]
     payload = ~bits_of(np.zeros(1, dtype))
     return np.concatenate([np.array(sizes, dtype), -np.array(sizes, dtype), payload.view(dtype)])
 
 
 def random(dtype, count, rng):
-    """Values of every magnitude, and for floats more of the ordinary ones. No denormals."""
+    """Values of every magnitude, and for floats more of the ordinary ones."""
     if dtype == BOOL:
         return rng.random(count) < 0.5
     raw = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
     if not is_float(dtype):
         return raw >> rng.integers(0, 8 * dtype.itemsize, count).astype(dtype)
-    overflow = 1.02 * math.log(np.finfo(dtype).max)
+    overflow = 1.2 * math.log(np.finfo(dtype).max)
     kinds = [
-        np.where(np.isfinite(raw) & ~is_denormal(raw), raw, 0),
+        np.where(np.isfinite(raw), raw, 0),
         *(rng.uniform(-reach, reach, count) for reach in (1, 4, 10, overflow)),
         rng.normal(size=count) * 10 ** rng.uniform(-8, 7, count),
         1 + rng.normal(size=count) * 10 ** rng.uniform(-7, 0, count),

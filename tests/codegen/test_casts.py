@@ -67,8 +67,6 @@ def complaint(source, dtype, saturate, got):
         right = samples.bits_of(got) == samples.bits_of(wanted)
         if is_float(dtype):
             right |= np.isnan(got.astype(F64)) & np.isnan(wanted.astype(F64))
-        if source in (F32, F64) and dtype in samples.ARITHMETIC:  # between these, denormals count as zero
-            right |= (got == 0) & (abs(x) < np.finfo(F32 if dtype == F32 else source).tiny)
         title = f"{source.name} to {dtype.name}{', saturating' * saturate}"
         return [f"{title}: {x[i]} gives {got[i]}, not {wanted[i]}" for i in np.flatnonzero(~right)[:2]]
 

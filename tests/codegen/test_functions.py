@@ -20,8 +20,7 @@ ULPS = {
     **dict.fromkeys(["sinh", "cosh", "tanh", "erf", "sigmoid", "pow"], 8),
 }
 ULPS_IN_FLOAT64 = {"erf": 16, "pow": 32}
-GELU_ERROR = {F32: 1e-6, F64: 4e-15}  # as a part of |x|
-LARGEST_ANGLE = 2.0**48
+GELU_ERROR = {F32: 4e-7, F64: 2e-14}  # relative, and times 1 + x² / 2, as the last bit of x moves the result so
 DIVISIONS = {"div", "floor_div", "rem", "mod"}
 
 
@@ -40,8 +39,6 @@ def case(name, dtype):
     inputs = samples.operands(dtype, elementwise.FUNCTIONS[name].arity)
     if name in DIVISIONS and is_integer(dtype):
         inputs = [x[inputs[1] != 0] for x in inputs]
-    if name in ("sin", "cos", "tan"):
-        inputs = [x[~np.isfinite(x) | (abs(x) <= LARGEST_ANGLE)] for x in inputs]
     return inputs, reference(name, *inputs)
 
 
@@ -56,15 +53,13 @@ def mistakes(name, inputs, got, exact):
     same = (got == wanted) & ((np.signbit(got) == np.signbit(wanted)) | (name in ("min", "max", "gelu")))
     same |= np.isnan(got) & np.isnan(wanted)
     if name == "gelu":  # at −∞ the reference multiplies ∞ by 0
-        close = abs(got - exact) <= GELU_ERROR[got.dtype] * abs(inputs[0]) + info.tiny
+        room = GELU_ERROR[got.dtype] * (1 + np.clip(inputs[0], -40, 0) ** 2 / 2) * abs(exact)
+        close = abs(got - exact) <= room + 2 * info.smallest_subnormal
         return np.where(inputs[0] == -np.inf, got != 0, ~same & ~(close & np.isfinite(wanted)))
     ulps = ULPS_IN_FLOAT64[name] if got.dtype == F64 and name in ULPS_IN_FLOAT64 else ULPS.get(name, 0)
-    step = 2 * np.spacing(abs(wanted) / 2)
-    close = (abs(got - exact) <= ulps * step.astype(F64)) & (wanted != 0) & (ulps > 0)
-    flushed = (abs(wanted) <= (2 if ulps else 1) * info.tiny) & (got == 0) & (wanted != 0)
-    if name in ("floor_div", "mod"):  # these show whether an intermediate result was flushed
-        flushed |= samples.is_denormal((np.divide if name == "floor_div" else np.fmod)(*inputs))
-    return ~(same | close | flushed)
+    step = np.spacing(np.minimum(abs(wanted), info.max / 2))
+    close = (abs(got - exact) <= ulps * step.astype(F64)) & (abs(exact) > 0) & (ulps > 0)
+    return ~(same | close)
 
 
 def complaint(name, inputs, got, exact=None):
@@ -132,7 +127,7 @@ def test_hard_arguments(target, dtype):
     rng, count = np.random.default_rng(0), 4000
     base = np.concatenate([rng.uniform(0.5, 2, count), 1 + 10 ** rng.uniform(-6, -1, count)]).astype(dtype)
     exponent = rng.uniform(-1, 1, 2 * count) * math.log(np.finfo(dtype).max) / np.log(base.astype(F64))
-    near_zeros = (np.rint(2 ** rng.uniform(0, 47, count)) * (math.pi / 2)).astype(dtype)
+    near_zeros = (np.rint(2 ** rng.uniform(0, 100, count)) * (math.pi / 2)).astype(dtype)
     cases = {"pow": [base, exponent.astype(dtype)], "sin": [near_zeros], "cos": [near_zeros]}
     results = execute(target, [job(name, inputs, 4) for name, inputs in cases.items()])
     for (name, inputs), got in zip(cases.items(), results, strict=True):
@@ -158,7 +153,7 @@ def test_exp_of_nonpositive(target, dtype):
     x = -abs(samples.operands(dtype, 1)[0])
     (got,) = execute(target, [mapped(exp_of_nonpositive, [x], dtype, target.lanes(dtype))])
     info = np.finfo(dtype)
-    np.testing.assert_allclose(got, np.exp(x.astype(F64)), rtol=4 * info.eps, atol=info.tiny)
+    np.testing.assert_allclose(got, np.exp(x.astype(F64)), rtol=6 * info.eps, atol=info.smallest_subnormal)
     assert set(got[x == 0]) == {1} and set(got[x < -1000]) == {0}
 
 

@@ -100,10 +100,17 @@ def test_extremes_keep_nan(target, dtype):
         np.testing.assert_array_equal(got[promised], getattr(np, f"{which}imum")(a, b)[promised])
 
 
-def test_denormals_are_flushed_and_the_callers_mode_returns(target):
+def test_subnormals_are_flushed_on_request_and_the_callers_mode_returns(target):
     tiny = np.finfo(F32).tiny
     a, b = np.array([tiny, tiny / 4, 3], F32), np.array([0.5, 1e10, 2], F32)
-    np.testing.assert_array_equal(execute(target, [mapped(FUNCTIONS["mul"], [a, b], F32, 1)]), [[0, 0, 6]])
+    product = mapped(FUNCTIONS["mul"], [a, b], F32, 1)
+
+    def flushing(f, *pointers):
+        target.machine.set_mode(f, flush=True)
+        product.body(f, *pointers)
+
+    kept, zeros = execute(target, [product, product._replace(body=flushing)])
+    np.testing.assert_array_equal([kept, zeros], [a * b, [0, 0, 6]])
     assert (a * b).all()
 
 

@@ -10,17 +10,16 @@ from tests.passes.helpers import convolve, convolve_first, names, nodes, noise, 
 ARITHMETIC = {
     "neutral": (lambda b, x: ((0 + x) * np.ones(4) - 0) ** 1 / 1, ""),
     "neutral but broadcasting": (lambda b, x: x + np.zeros((2, 3, 4)), "add"),
-    "division": (lambda b, x: x / 3, "mul"),
+    "division of an input": (lambda b, x: x / 3, "div"),
+    "division by a power of two": (lambda b, x: x / 8, "mul"),
+    "scales and shifts of an input": (lambda b, x: (x - 3) * 7 * 5 + 1 + 2, "add mul mul add add"),
     "division by zero": (lambda b, x: x / 0, "div"),
     "square": (lambda b, x: x**2, "mul"),
     "root": (lambda b, x: abs(x) ** 0.5, "abs sqrt"),
     "inverse root": (lambda b, x: abs(x) ** -0.5, "abs sqrt div"),
-    "scales and shifts": (lambda b, x: 1 - ((x - 3) / noise(4) * 2 + noise(4)) * 5, "mul add"),
     "row and column": (lambda b, x: x * noise(4) * noise(3, 1), "mul mul"),
-    "through a clip": (lambda b, x: b.clip(x * 2 + 1, 0, 6) / 6, "mul add max min"),
     "negative scale of a clip": (lambda b, x: b.relu(x * 2) * -3, "mul max mul"),
     "bounds": (lambda b, x: b.clip(b.relu(x), 0.5), "max"),
-    "hard swish": (lambda b, x: x * b.clip(x + 3, 0, 6) / 6 * 1.5 + 0.3, "mul add max min mul add"),
     "rounding by a large shift": (lambda b, x: x + 12582912 - 12582912, "add add"),
     "mask": (lambda b, x: (1 - b.cast(x > 0, "float32")) * -3e38 * 2, "less Cast sub mul mul"),
     "wider and back": (lambda b, x: b.cast(b.cast(x, "float64"), "float32"), ""),
@@ -34,6 +33,24 @@ ARITHMETIC = {
 @pytest.mark.parametrize(("build", "wanted"), ARITHMETIC.values(), ids=ARITHMETIC)
 def test_arithmetic(b, build, wanted):
     assert names(rewritten(b, build(b, b.input("x", [3, 4])))) == wanted
+
+
+AFTER_A_SUM = {
+    "division": (lambda b, x: x / 3, "mul"),
+    "division that would miss 1": (lambda b, x: x / 41, "div"),
+    "scales and shifts": (lambda b, x: 1 - ((x - 3) / noise(4) * 2 + noise(4)) * 5, "mul add"),
+    "through a clip": (lambda b, x: b.clip(x * 2 + 1, 0, 6) / 6, "mul add max min"),
+    "hard swish": (lambda b, x: x * b.clip(x + 3, 0, 6) / 6 * 1.5 + 0.3, "mul add max min mul add"),
+    "guard": (lambda b, x: x + 1 + 1e-9, "add add"),
+    "large shift": (lambda b, x: (x - 500) * 100, "add mul"),
+    "before a logarithm": (lambda b, x: b.map("log", x * 3 * 5 + 1 + 99), "mul mul add add log"),
+    "before a softplus": (lambda b, x: b.softplus(x * 3 * 0.2), "mul max abs neg exp log1p add"),
+}
+
+
+@pytest.mark.parametrize(("build", "wanted"), AFTER_A_SUM.values(), ids=AFTER_A_SUM)
+def test_arithmetic_on_what_is_inexact_already(b, build, wanted):
+    assert names(rewritten(b, build(b, b.normalize(b.input("x", [3, 4]))))) == f"Normalize {wanted}"
 
 
 JUMPS = {
@@ -84,16 +101,17 @@ def test_a_shared_product_is_not_computed_twice(b):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])
-@pytest.mark.parametrize(("padding", "wanted"), [(0, "Transpose Conv add"), (1, "mul add Transpose Conv")])
-def test_input_normalisation_folds_forward_unless_padding_would_see_it(b, groups, padding, wanted):
-    x = b.input("x", [1, 4, 6, 7]) * noise(4, 1, 1) + noise(4, 1, 1, seed=1)
-    assert names(rewritten(b, convolve(b, b.move_axis(x, 1, 3), 8, padding=padding, groups=groups))) == wanted
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_inputs_scale_folds_forward_and_its_shift_stays(b, groups, padding):
+    x = (b.input("x", [1, 4, 6, 7]) - noise(4, 1, 1)) / noise(4, 1, 1, seed=1)
+    y = convolve(b, b.move_axis(x, 1, 3), 8, padding=padding, groups=groups)
+    assert names(rewritten(b, y)) == "add Transpose Conv"
 
 
 def test_a_scale_alone_folds_into_a_padded_convolution(b):
-    x = b.input("x", [1, 6, 7, 4])
+    x = b.normalize(b.input("x", [1, 6, 7, 4]))
     y = x * b.map("sigmoid", x) * noise(4) + noise(4, seed=1)
-    assert names(rewritten(b, convolve(b, y, 4, groups=4))) == "sigmoid mul add Conv"
+    assert names(rewritten(b, convolve(b, y, 4, groups=4))) == "Normalize sigmoid mul add Conv"
 
 
 def test_a_norms_gain_and_offset_fold_into_the_next_product(b):

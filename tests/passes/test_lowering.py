@@ -9,7 +9,8 @@ import pytest
 from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
 from strop.ops.spatial import Sampling, Window
-from tests.passes.helpers import lowered, names, nodes, noise
+from strop.passes import defined_arithmetic, lower, optimize
+from tests.passes.helpers import lowered, names, nodes, noise, rewritten
 
 
 @pytest.mark.parametrize("length", [3, "t"])
@@ -20,7 +21,8 @@ def test_transposed_convolutions(length, groups):
         b = GraphBuilder()
         x, window = b.input("x", [2, length, 4]), Window(size, stride, dilation, *crop)
         graph = lowered(b, b.convolve_transposed(x, b.constant(noise(size, 4 // groups, 6)), [window], groups=groups))
-        assert len(nodes(graph, "Conv")) + len(nodes(graph, "MatMul")) == 1
+        weights = [node.inputs[1].data for node in (*nodes(graph, "Conv"), *nodes(graph, "MatMul"))]
+        assert all(part.all() for part in weights) and sum(part.size for part in weights) <= size * 24 // groups
         assert not nodes(graph, "Pad")
 
 
@@ -66,7 +68,7 @@ ROWS = {
     "not last": (lambda b, x: b.softmax(x, 0), [9, 9], "Reduce sub exp Reduce div"),
     "last but for unit axes": (lambda b, x: b.softmax(x, 1), [2, 9, 1, 1], "Reshape Softmax Reshape"),
     "trailing axes": (lambda b, x: b.normalize(x, [1, 2]), [2, 3, 4], "Reshape Normalize Reshape"),
-    "inner axes": (lambda b, x: b.normalize(x, 0, centre=False), [9, 9], "mul Reduce mul add sqrt div mul"),
+    "inner axes": (lambda b, x: b.normalize(x, 0, centre=False), [9, 9], "Cast mul Reduce div add sqrt div Cast mul"),
 }
 
 
@@ -112,7 +114,8 @@ def packed(b, kind, shape, axis, dtype=ml_dtypes.int4):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_weights_of_a_matmul_stay_packed(b, kind, axis, moved, dtype):
     weights = b.transpose(b.reshape(b.dequantize(packed(b, kind, (3, 2, 8), axis)), [6, 8]), [1, 0])
-    graph = lowered(b, b.input("x", ["t", 8], dtype) @ b.cast(weights, dtype), tolerance=2e-3)
+    y = b.input("x", ["t", 8], dtype) @ b.cast(weights, dtype)
+    graph = rewritten(b, y, passes=(defined_arithmetic, optimize, lower), tolerance=2e-3)
     (stored,) = nodes(graph, "MatMul")[0].inputs[1].operands
     assert (stored.data.dtype, stored.shape, stored.quantization.axis) == (ml_dtypes.int4, (8, 6), moved)
 

@@ -10,7 +10,7 @@ import pytest
 import strop
 from strop import InputError
 from strop.ir.structure import without_dead_code
-from strop.passes import integer_forms, lower, optimize
+from strop.passes import defined_arithmetic, integer_forms, lower, optimize
 from tests.campaigns import seeds
 from tests.passes.helpers import apply, assert_same, feeds_for, interpret
 from tests.passes.random_graphs import FloatMaker, QuantizedMaker
@@ -69,7 +69,7 @@ def test_integer_forms_keep_every_bit(batch):
 @seeds(20, 400, batch=20)
 def test_native_float_graphs(batch):
     for graph, feeds in cases(FloatMaker, batch, 14):
-        assert_same(natively(graph, feeds), interpret(graph, feeds), tolerance=1e-4)
+        assert_same(natively(graph, feeds), interpret(defined_arithmetic(graph), feeds), tolerance=1e-4)
 
 
 @seeds(10, 200, batch=10)

@@ -152,7 +152,7 @@ def test_workers_sleep_between_calls_and_end_with_the_last_session(path):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_denormals_are_flushed_in_kernels_alone(monkeypatch, threads):
+def test_subnormals_are_real_in_kernels_in_callbacks_and_afterwards(monkeypatch, threads):
     monkeypatch.setitem(PYTHON_FUNCTIONS, "double", lambda x: np.asarray(TINY * 2 > 0))
     b = GraphBuilder()
     x, divisor = b.input("x", ["n"]), b.input("divisor", [], "int32")
@@ -161,7 +161,7 @@ def test_denormals_are_flushed_in_kernels_alone(monkeypatch, threads):
     b.output("y", x * b.cast(in_python, "float32") * b.cast(2**30 / divisor, "float32"))
     session, tiny = strop.Session(b.graph(), threads=threads), np.full(1 << 20, TINY)
     in_python, y = session(tiny, 1)
-    assert in_python and not y.any() and TINY * 2 > 0
+    assert in_python and (y == TINY * 2**30).all() and TINY * 2 > 0
     with pytest.raises(strop.InputError):
         session(tiny, 0)
     assert TINY * 2 > 0

@@ -96,7 +96,7 @@ class Arithmetic(Movement):
     def mean(self, x: Value, axes: Axes = None, *, keep: bool = False) -> Value:
         x, axes = self.dequantize(x), axes_of(axes, x.rank)
         total = self.sum(self.cast(x, working_type(x.dtype)), axes, keep=keep)
-        return self.cast(total / product(x.shape[axis] for axis in axes), x.dtype)
+        return self.restore_type(total / product(x.shape[axis] for axis in axes), x.dtype)
 
     def arg_reduce(
         self, combine: Literal["min", "max"], x: Value, axis: int, *, keep: bool = False, last: bool = False
@@ -175,7 +175,7 @@ class Arithmetic(Movement):
             inside = self.cast((taps >= -before) & (taps < x.shape[axis] + after), total.dtype)
             counts.append(self.along(self.sum(inside, 1), axis, x.rank))
         count = functools.reduce(Value.__mul__, counts)
-        return self.cast(total * (1 / count) if is_float(x.dtype) else total / count, x.dtype)
+        return self.restore_type(total * (1 / count) if is_float(x.dtype) else total / count, x.dtype)
 
     def resample(self, x: Value, samplings: Iterable[Sampling], *, linear: bool) -> Value:
         """Resizes along some axes; each Sampling says exactly where its elements lie in the input."""

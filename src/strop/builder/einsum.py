@@ -85,4 +85,4 @@ def einsum(b: GraphBuilder, equation: str, inputs: Sequence[Value]) -> Value:
     while rest:
         operand = rest.pop(0)
         result = _contracted(b, result, operand, set(output).union(*(labels for _, labels in rest)))
-    return b.cast(_arranged(b, _summed(b, result, set(output)), output), inputs[0].dtype)
+    return b.restore_type(_arranged(b, _summed(b, result, set(output)), output), inputs[0].dtype)

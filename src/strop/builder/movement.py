@@ -20,7 +20,7 @@ from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Shape, clamp, maximum, minimum, positive, product
 from strop.ir.graph import Value
-from strop.ir.types import I64, is_integer, show_shape
+from strop.ir.types import F32, I64, is_half, is_integer, show_shape
 from strop.ops.base import replaced
 from strop.ops.elementwise import Cast, Map
 from strop.ops.indexing import Combine, Gather, GatherElements, GatherND, ScatterND
@@ -105,6 +105,12 @@ class Movement(Reading):
     def cast(self, x: Operand, dtype: npt.DTypeLike, *, saturate: bool = False) -> Value:
         x = self.tensor(x)
         return x if x.dtype == dtype and not x.quantization else self.add(Cast(np.dtype(dtype), saturate), x)
+
+    def restore_type(self, x: Value, dtype: npt.DTypeLike) -> Value:
+        """`cast`, for an operator that computed in a wider type than it declares. A 16-bit float is rounded only if
+        it is stored: see `passes/halves.py`."""
+        nominal = x.dtype == F32 and is_half(np.dtype(dtype))
+        return self.add(Cast(np.dtype(dtype), nominal=True), x) if nominal else self.cast(x, dtype)
 
     def iota(self, size: Dim, dtype: npt.DTypeLike = I64) -> Value:
         """0, 1, …, size − 1."""

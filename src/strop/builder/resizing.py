@@ -106,7 +106,7 @@ def for_blending(b: GraphBuilder, x: Value, how: Method) -> Value:
 
 
 def rounded_like(b: GraphBuilder, y: Value, x: Value) -> Value:
-    return b.cast(b.map("round", y) if is_float(y.dtype) and not is_float(x.dtype) else y, x.dtype)
+    return b.restore_type(b.map("round", y) if is_float(y.dtype) and not is_float(x.dtype) else y, x.dtype)
 
 
 def _rounding(how: Method, shrinks: bool) -> tuple[int, int]:

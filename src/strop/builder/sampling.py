@@ -66,7 +66,7 @@ def grid_sampled(b: GraphBuilder, x: Value, grid: Value, taps: int, padding: str
     places = [s / 2 * (n - 1) if aligned else (s * n - 1) / 2 for s, n in zip(shares, x.shape[2:], strict=True)]
     images = channels_last(b, widened(b, x) if is_float(x.dtype) else b.cast(x, F32))
     y = b.sum(_weighted_taps(b, images, b.positions(grid.shape[:-1], 0), places, taps, outside), -2)
-    return b.cast(channels_first(b, y), x.dtype)
+    return b.restore_type(channels_first(b, y), x.dtype)
 
 
 def deformed_convolution(
@@ -97,7 +97,7 @@ def deformed_convolution(
     columns = b.move_axis(b.reshape(columns, [batch, sets, taps, product(counts), channels // sets]), -1, 2)
     columns = b.reshape(columns, [batch, groups, channels // groups * taps, product(counts)])
     y = b.reshape(widened(b, weights), [groups, -1, columns.shape[2]]) @ columns
-    return b.cast(b.reshape(y, [batch, weights.shape[0], *counts]), x.dtype)
+    return b.restore_type(b.reshape(y, [batch, weights.shape[0], *counts]), x.dtype)
 
 
 def regions_aligned(
@@ -132,7 +132,7 @@ def regions_aligned(
         taps = b.sum(taps, 4, keep=True) if pooling == "largest sample" else taps
         return Step([], [b.where(b.tensor(total) > 0, b.reduce("max", taps, [2, 3, 4]), 0)])
 
-    return b.cast(channels_first(b, b.loop(pooled, [], limit=corners.shape[0])[0]), x.dtype)
+    return b.restore_type(channels_first(b, b.loop(pooled, [], limit=corners.shape[0])[0]), x.dtype)
 
 
 def regions_pooled(b: GraphBuilder, x: Value, regions: Value, cells: Sequence[int], scale: float) -> Value:

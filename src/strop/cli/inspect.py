@@ -63,9 +63,9 @@ def inspect(
 
 
 def _compiled(graph: Graph) -> Graph:
-    from strop.passes import integer_forms, lower, optimize
+    from strop.passes import defined_arithmetic, lower, optimize
 
-    return lower(optimize(integer_forms(graph)))
+    return lower(optimize(defined_arithmetic(graph)))
 
 
 def _say_dot(graph: Graph, as_json: bool) -> None:

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from strop.codegen.exponentials import exp, expm1
+from strop.codegen.exponentials import exp, exp_of_nonpositive, expm1
 from strop.codegen.floats import clamp, polynomial, with_sign
 from strop.codegen.vectors import Vec
-from strop.ir.types import F32
+from strop.ir.types import F32, F64
 
 # Minimax x P(x²) / Q(x²): the reach of the fit, P and Q. Relative errors are 1.3e-8 and 1.8e-8, before rounding.
 _TANH = (
@@ -20,9 +20,10 @@ _ERF = (
     (1.1283792, 0.18915962, 0.052601714, 0.0037165442, 0.00028456372, 2.0704192e-06),
     (1, 0.5009713, 0.11360979, 0.0148709845, 0.001152053, 3.828449e-05),
 )
-# The 16th power of this polynomial is the normal distribution's tail within 2.8e-7, from 0 to its root.
-_TAIL = (0.95760334, -0.047755316, -0.017845787, -0.0012872453, 0.00061991345, -2.305588e-05, -2.6073362e-06)
-_TAIL_ROOT = 7.513
+# The normal distribution's tail is exp(−x² / 2) P(x) / Q(x), with a relative error of 6.4e-8 × (1 + x² / 2).
+_TAIL = ((0.5, 0.34203285, 0.10815621, 0.014377497), (1, 1.4819477, 0.89876723, 0.2707216, 0.03605048))
+_TAIL_END = {F32: 15, F64: 39}  # from there on it rounds to zero
+_FRACTION_START, _FRACTION_TERMS = 2.5, 72  # of the tail's continued fraction, in float64
 # erf(x) / (x exp(−x²)) in powers of x². No term is negative, so nothing cancels; erf(6) rounds to 1.
 _ERF_SERIES = list(itertools.accumulate(range(3, 200, 2), lambda c, k: 2 * c / k, initial=2 / math.sqrt(math.pi)))
 
@@ -48,12 +49,13 @@ def erf(x: Vec) -> Vec:
 
 
 def gelu(x: Vec) -> Vec:
-    """x Φ(x), which is max(x, 0) − |x| Φ(−|x|)."""
-    size = abs(x).minimum(_TAIL_ROOT if x.dtype == F32 else 9)
+    """x Φ(x), which is max(x, 0) − |x| Φ(−|x|). The tail Φ(−|x|) is computed as such, and not as a difference."""
+    size = abs(x).minimum(_TAIL_END[x.dtype])
+    bell = exp_of_nonpositive(size * size * -0.5)
     if x.dtype == F32:
-        tail = polynomial(size, _TAIL)
-        for _ in range(4):
-            tail = tail * tail
-    else:
-        tail = (1 - erf(size * math.sqrt(0.5))) * 0.5
-    return (-size).multiply_add(tail, x.maximum(0))
+        return x.maximum(0) - size * polynomial(size, _TAIL[0]) / polynomial(size, _TAIL[1]) * bell
+    fraction = size
+    for k in range(_FRACTION_TERMS, 0, -1):
+        fraction = size + k / fraction
+    near, far = size * (1 - erf(size * math.sqrt(0.5))) * 0.5, size / (fraction * math.sqrt(2 * math.pi)) * bell
+    return x.maximum(0) - (size < _FRACTION_START).select(near, far)

@@ -35,10 +35,11 @@ class ArmMachine(Machine):
     def ticks(self, f: Function) -> Vec:
         return f.call("llvm.readcyclecounter", result=I64)
 
-    def flush_denormals(self, f: Function) -> Vec:
-        mode = f.call("llvm.aarch64.get.fpcr", result=I64)
-        self.restore_mode(f, f.constant(FLUSH_TO_ZERO, I64))
-        return mode
+    def current_mode(self, f: Function) -> Vec:
+        return f.call("llvm.aarch64.get.fpcr", result=I64)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        self.restore_mode(f, f.constant(FLUSH_TO_ZERO if flush else 0, I64))
 
     def restore_mode(self, f: Function, mode: Vec) -> None:
         f.perform("llvm.aarch64.set.fpcr", mode)

@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 class Arm32Machine(Machine):
     architecture = "arm"
     pointer_bytes = 4
+    flushing_feature = "neon"
 
-    def flush_denormals(self, f: Function) -> Vec:
-        mode = f.call("llvm.arm.get.fpscr", result=I32)
-        self.restore_mode(f, f.constant(FLUSH_TO_ZERO, I32))
-        return mode
+    def current_mode(self, f: Function) -> Vec:
+        return f.call("llvm.arm.get.fpscr", result=I32)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        self.restore_mode(f, f.constant(FLUSH_TO_ZERO if flush else 0, I32))
 
     def restore_mode(self, f: Function, mode: Vec) -> None:
         f.perform("llvm.arm.set.fpscr", mode)

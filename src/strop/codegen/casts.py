@@ -21,7 +21,7 @@ def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
     """A Vec of a narrow type holds its bits, as they lie in memory."""
     if x.dtype == dtype and not saturate:
         return x
-    if dtype == BOOL and is_float(x.dtype) and not x.is_float:  # its least numbers may be denormal in float32
+    if dtype == BOOL and is_float(x.dtype) and not x.is_float:  # its least numbers may be subnormal in float32
         return (bits(_widened(x, F32)) << 1).differs(0)
     x = _widened(x, F64 if dtype == F64 else F32)
     if is_integer(dtype):

@@ -1,10 +1,23 @@
-"""exp, log, pow and their relatives, without branches. A result of exp under twice the least normal float may be 0."""
+"""exp, log, pow and their relatives, without branches."""
 
 import functools
 import math
 import operator
 
-from strop.codegen.floats import BIAS, BITS_TYPE, MANTISSA, bits, clamp, is_nan, like, nearest, polynomial, with_sign
+from strop.codegen.floats import (
+    BIAS,
+    BITS_TYPE,
+    MANTISSA,
+    bits,
+    clamp,
+    is_nan,
+    is_subnormal,
+    like,
+    nearest,
+    normalized,
+    polynomial,
+    with_sign,
+)
 from strop.codegen.vectors import Vec
 from strop.ir.types import F32, F64, I32
 
@@ -20,7 +33,7 @@ _LARGEST_UNROLLED_POWER = 4
 
 
 def _reduced(x: Vec, *, sign: int = 1, shift: int = 0, quick: bool = False) -> tuple[Vec, Vec]:
-    """r and 2^(n + shift), where x = r + sign × n × ln 2. That power must fit the exponent field: 0 and ∞ do.
+    """r, and the biased exponent of 2^(n + shift) in the low bits of an integer, where x = r + sign × n × ln 2.
 
     `quick` saves an instruction, for one more ulp with each 25 of |x|.
     """
@@ -29,42 +42,59 @@ def _reduced(x: Vec, *, sign: int = 1, shift: int = 0, quick: bool = False) -> t
     n = biased - rounder
     for part in [_LN2] if quick and x.dtype == F32 and x.f.target.fused else _LN2_PARTS[x.dtype]:
         x = n.multiply_add(-sign * part, x)
-    return x, (bits(biased) << MANTISSA[x.dtype]).bitcast(x.dtype)
+    return x, bits(biased)
 
 
-def _reduced_by_half(x: Vec) -> tuple[Vec, Vec]:
-    """For any x. The largest finite results have an n that only fits the exponent field less one."""
-    return _reduced(clamp(x, (1 - BIAS[x.dtype]) * _LN2, (BIAS[x.dtype] + 1.25) * _LN2), shift=-1)
+def _power_of_two(exponent: Vec, like: Vec) -> Vec:
+    """From a biased exponent, which must fit its field. The two extremes give 0 and ∞."""
+    return (exponent << MANTISSA[like.dtype]).bitcast(like.dtype)
+
+
+def _headroom(x: Vec) -> int:
+    """How many halvings lead from the least normal float to what rounds to zero."""
+    return MANTISSA[x.dtype] + 2
 
 
 def exp(x: Vec, correction: Vec | None = None) -> Vec:
     """`correction` is a small addend to x."""
-    r, half_scale = _reduced_by_half(x)
-    return polynomial(r if correction is None else r + correction, [2 * c for c in _EXP[x.dtype]]) * half_scale
+    x = clamp(x, -(BIAS[x.dtype] + _headroom(x)) * _LN2, (BIAS[x.dtype] + 2) * _LN2)
+    # From the subnormals to infinity there are more powers of two than exponents, so each power is two factors.
+    r, exponent = _reduced(x, shift=BIAS[x.dtype])
+    half = exponent >> 1
+    mantissa = polynomial(r if correction is None else r + correction, _EXP[x.dtype])
+    return mantissa * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
 def exp_of_nonpositive(x: Vec) -> Vec:
     """For softmax: −∞ gives exactly 0, 0 gives exactly 1, and NaN stays."""
-    r, scale = _reduced(x.maximum(-BIAS[x.dtype] * _LN2), quick=True)
-    return polynomial(r, _EXP[x.dtype]) * scale
+    shift = _headroom(x)
+    r, exponent = _reduced(x.maximum(-(BIAS[x.dtype] + shift) * _LN2), shift=shift, quick=True)
+    return polynomial(r, [c * 2.0**-shift for c in _EXP[x.dtype]]) * _power_of_two(exponent, x)
 
 
 def sigmoid(x: Vec) -> Vec:
-    r, scale = _reduced(clamp(x, -(BIAS[x.dtype] + 1) * _LN2, BIAS[x.dtype] * _LN2), sign=-1, quick=True)
-    return 1 / polynomial(r, [c * (-1) ** k for k, c in enumerate(_EXP[x.dtype])]).multiply_add(scale, 1)
+    """1 / (1 + exp(−x)), with both sides scaled down so that the divisor stays finite for a subnormal result."""
+    shift = _headroom(x)
+    x = clamp(x, -(BIAS[x.dtype] + 1 + shift) * _LN2, 2 * shift * _LN2)
+    r, exponent = _reduced(x, sign=-1, shift=-shift, quick=True)
+    mantissa, one = polynomial(r, [c * (-1) ** k for k, c in enumerate(_EXP[x.dtype])]), 2.0**-shift
+    return one / mantissa.multiply_add(_power_of_two(exponent, x), one)
 
 
 def expm1(x: Vec) -> Vec:
-    r, half_scale = _reduced_by_half(x)
-    rest = (r * r).multiply_add(polynomial(r, _TAYLOR[x.dtype][2:]), r)
-    return with_sign(half_scale.multiply_add(rest, half_scale - 0.5) * 2, x)
+    # The largest finite results have a power of two that only fits the exponent field when halved.
+    r, exponent = _reduced(clamp(x, -2 * _headroom(x) * _LN2, (BIAS[x.dtype] + 1.25) * _LN2), shift=-1)
+    rest, half_scale = (r * r).multiply_add(polynomial(r, _TAYLOR[x.dtype][2:]), r), _power_of_two(exponent, x)
+    result = half_scale.equals(0.5).select(rest, half_scale.multiply_add(rest, half_scale - 0.5) * 2)
+    return with_sign(result, x)
 
 
 def _split(x: Vec) -> tuple[Vec, Vec]:
     """n and m, where x = 2^n × m and √½ ≤ m < √2."""
-    width = MANTISSA[x.dtype]
-    n = (bits(x) - int(x.dtype.type(math.sqrt(0.5)).view(BITS_TYPE[x.dtype]))) >> width
-    return n.to(I32).to(x.dtype), (bits(x) - (n << width)).bitcast(x.dtype)
+    width, normal = MANTISSA[x.dtype], bits(normalized(x))
+    n = (normal - int(x.dtype.type(math.sqrt(0.5)).view(BITS_TYPE[x.dtype]))) >> width
+    added = is_subnormal(x).select(like(x, width), 0)
+    return n.to(I32).to(x.dtype) - added, (normal - (n << width)).bitcast(x.dtype)
 
 
 def log(x: Vec) -> Vec:

@@ -23,6 +23,16 @@ def is_nan(x: Vec) -> Vec:
     return x.differs(x)
 
 
+def is_subnormal(size: Vec) -> Vec:
+    """Of a number that is not negative. Zero counts too."""
+    return size < 2.0 ** (1 - BIAS[size.dtype])
+
+
+def normalized(size: Vec) -> Vec:
+    """A subnormal number times 2^MANTISSA, which gives it the leading bit that all others have."""
+    return size * is_subnormal(size).select(like(size, 2.0 ** MANTISSA[size.dtype]), 1)
+
+
 def with_sign(x: Vec, sign: Number) -> Vec:
     return x.intrinsic("copysign", sign)
 
@@ -63,9 +73,10 @@ def remainder(a: Vec, b: Vec) -> Vec:
     f, fraction, divisor = a.f, (1 << MANTISSA[a.dtype]) - 1, abs(b)
     rest = f.variable(((divisor > 0) & (abs(a) < math.inf)).select(abs(a), math.nan))
     with f.as_long_as(lambda: f.any(rest.value >= divisor)):
-        left = rest.value
-        multiple = (bits(left) & ~fraction | bits(divisor) & fraction).bitcast(a.dtype)
-        multiple = (multiple > left).select(multiple * 0.5, multiple)
+        left, normal = rest.value, normalized(rest.value)
+        multiple = (bits(normal) & ~fraction | bits(normalized(divisor)) & fraction).bitcast(a.dtype)
+        multiple = (multiple > normal).select(multiple * 0.5, multiple)
+        multiple = is_subnormal(left).select(multiple * 2.0 ** -MANTISSA[a.dtype], multiple)
         rest.value = (left >= divisor).select(left - multiple, left)
     return with_sign(rest.value, a)
 

@@ -28,11 +28,19 @@ class Function(Blocks):
         self.parameters = [Vec(self, f"%p{i}", dtype, 1, 0) for i, dtype in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
         self.values: dict[Symbol, Vec] = {}
+        self._attributes = "#0"
         self._lanes: dict[int, Symbol] = {}
 
     def signature_and_body(self) -> str:
         """Everything but the name, so that equal functions have equal text."""
-        return f"({', '.join(parameter.typed for parameter in self.parameters)}) #0 {{\n{self.body()}}}\n"
+        parameters = ", ".join(parameter.typed for parameter in self.parameters)
+        return f"({parameters}) {self._attributes} {{\n{self.body()}}}\n"
+
+    def keep_subnormals(self) -> None:
+        """Does without the instructions that flush subnormal numbers whatever the mode."""
+        machine = self.target.machine
+        if machine.flushing_feature in machine.features:
+            self._attributes = f'#0 "target-features"="{machine.llvm_features},-{machine.flushing_feature}"'
 
     def constant(self, value: float, dtype: DType, lanes: int = 1) -> Vec:
         text = literal(value, dtype)

@@ -1,4 +1,4 @@
-"""Floats narrower than float32, to and from their bits. No step computes with a denormal, which kernels flush."""
+"""Floats narrower than float32, to and from their bits. No step needs a subnormal: some kernels flush them."""
 
 import functools
 import math

@@ -20,11 +20,12 @@ class RiscvMachine(Machine):
     architecture = "riscv64"
     abi = "lp64d"
 
-    def flush_denormals(self, f: Function) -> Vec:
+    def current_mode(self, f: Function) -> Vec:
+        return f.call("llvm.get.rounding", result=I32)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
         """Only rounding has a mode."""
-        mode = f.call("llvm.get.rounding", result=I32)
         self.restore_mode(f, f.constant(_TO_NEAREST, I32))
-        return mode
 
     def restore_mode(self, f: Function, mode: Vec) -> None:
         f.perform("llvm.set.rounding", mode)

@@ -44,6 +44,7 @@ class Machine:
     threaded: ClassVar[bool] = True  # if not, nothing needs to be atomic, and code lies where it was linked
     abi: ClassVar[str] = ""
     switches: ClassVar[tuple[str, ...]] = ()  # LLVM features that ask nothing of the CPU
+    flushing_feature: ClassVar[str] = ""  # one whose instructions flush subnormal numbers in every mode
     cpu: str
     features: tuple[str, ...] = ()
     triple: str = ""  # none for code that runs in this process
@@ -56,10 +57,13 @@ class Machine:
         """Asks the CPU whether it has the features."""
         raise NotImplementedError
 
-    def flush_denormals(self, f: Function) -> Vec:
-        """Makes this thread treat denormal floats as zero and round to nearest, as far as the machine has such
-        modes. Gives the mode to restore."""
+    def current_mode(self, f: Function) -> Vec:
+        """This thread's floating-point mode, for `restore_mode`."""
         return f.constant(0, I32)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        """Makes this thread round to nearest, without traps. With `flush`, subnormal numbers count as zero, if the
+        machine has such a mode."""
 
     def restore_mode(self, f: Function, mode: Vec) -> None:
         pass

@@ -13,7 +13,7 @@ from strop.runtime import cpuid
 if TYPE_CHECKING:
     from strop.codegen.function import Function
 
-_FLUSH_AND_MASK_ALL = 0x9FC0
+_NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,13 @@ class X86Machine(Machine):
     def ticks(self, f: Function) -> Vec:
         return f.call("llvm.readcyclecounter", result=I64)
 
-    def flush_denormals(self, f: Function) -> Vec:
+    def current_mode(self, f: Function) -> Vec:
         slot = f.stack(I32, 1)
         f.perform("llvm.x86.sse.stmxcsr", slot.address)
-        mode = slot.load()
-        self.restore_mode(f, f.constant(_FLUSH_AND_MASK_ALL, I32))
-        return mode
+        return slot.load()
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        self.restore_mode(f, f.constant(_NO_TRAPS | _FLUSH if flush else _NO_TRAPS, I32))
 
     def restore_mode(self, f: Function, mode: Vec) -> None:
         slot = f.stack(I32, 1)

@@ -13,7 +13,7 @@ from strop.compiler.pool import pool_module
 from strop.compiler.prepare import prepare
 from strop.compiler.twins import check_against_twins
 from strop.ir.graph import Graph
-from strop.passes import integer_forms, lower, optimize
+from strop.passes import defined_arithmetic, lower, optimize
 from strop.runtime.program import Program, Tensor
 from strop.runtime.system import allowed_cores
 
@@ -24,7 +24,7 @@ _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
 def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
     """All of a program but its machine code."""
-    assembly = Assembly(prepare(lower(optimize(integer_forms(graph))), target), module or Module(target))
+    assembly = Assembly(prepare(lower(optimize(defined_arithmetic(graph))), target), module or Module(target))
     add_entry(assembly)
     return assembly
 

@@ -7,6 +7,7 @@ from strop.ir import dims
 from strop.ir.graph import Graph, Value
 from strop.ir.types import I64, OBJECT, U8, Array
 from strop.kernels.kernel import Buffer
+from strop.passes.subnormals import keeping_subnormals
 from strop.runtime.memory import aligned
 from strop.runtime.program import ALIGNMENT, Failure, PythonCall, State, Status, Step
 
@@ -21,6 +22,7 @@ class Assembly:
         given = (dims.as_symbol(dim) for value in graph.parameters for dim in value.shape)
         self.sizes = tuple(dict.fromkeys(symbol for symbol in given if symbol))
         self.late = tuple(not dims.symbols(*value.shape).issubset(self.sizes) for value in graph.results)
+        self.keeping_subnormals = keeping_subnormals(graph)
         self.failures: dict[Failure, int] = {}
         self.callbacks: list[PythonCall] = []
         self.objects: list[object] = []

@@ -12,7 +12,7 @@ def call_python(f: Function, call: Pointer, mode: Vec, request: Vec | int) -> No
     """In the caller's floating-point `mode`."""
     f.target.machine.restore_mode(f, mode)
     f.perform(call.cast(ADDRESS)[Call.CALLBACK], request)
-    f.target.machine.flush_denormals(f)
+    f.target.machine.set_mode(f)
 
 
 def poll_function(target: Target, mode: DType) -> Function:

@@ -16,7 +16,8 @@ from strop.runtime.program import Call, Status
 def add_entry(assembly: Assembly) -> None:
     machine = assembly.module.target.machine
     f = Function(assembly.module.target, [ADDRESS], I64)
-    mode = machine.flush_denormals(f)
+    mode = machine.current_mode(f)
+    machine.set_mode(f)
     status = f.call(assembly.module.add(_steps(assembly, mode), "steps"), f.parameters[0], mode, result=I64)
     machine.restore_mode(f, mode)
     f.leave(status)

@@ -13,7 +13,7 @@ from strop.compiler.integers import Widen
 from strop.compiler.prepare import stays_compressed
 from strop.ir import dims
 from strop.ir.graph import Graph, Node, Value
-from strop.ir.types import is_integer
+from strop.ir.types import F32, is_integer
 from strop.kernels.winograd import Tiling
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Cast, Elementwise, Map, Require
@@ -90,6 +90,7 @@ class Fusion:
 
     def __init__(self, graph: Graph, *, frugal: bool = False) -> None:
         self._frugal = frugal
+        self._order = {node: i for i, node in enumerate(graph.nodes)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self.sinks = set(graph.sinks)
         self.nodes: list[Node] = []
@@ -112,6 +113,16 @@ class Fusion:
         self.order = [
             group or node for node, group in homes if (group.last is node if group else isinstance(node.op, CONTROL))
         ]
+
+    def members(self, group: Group) -> list[Node]:
+        """The nodes that the group's kernel computes, in order: its own, and the unstored ones that they read."""
+        found, pending = {group.node, *group.epilogue}, [group.node, *group.epilogue]
+        while pending:
+            for value in pending.pop().inputs:
+                if value.node and value.node not in found and value not in self.readers:
+                    found.add(value.node)
+                    pending.append(value.node)
+        return sorted(found, key=self._order.__getitem__)
 
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of operators after the anchor that keeps each element apart, and leaves just one result."""
@@ -190,13 +201,13 @@ def _may_fail(node: Node | None) -> bool:
 
 
 def _widens(node: Node) -> bool:
-    """Converting narrow integers, with their zero point, is cheaper than the memory that the result would take."""
+    """Converting to a wider type, with an integer's zero point, is cheaper than storing the result."""
     x, *others = node.inputs
     if node.op in (Map("sub"), Map("add")) and others[0].size == 1 and x.node and isinstance(x.op, Cast):
         return _widens(x.node)
     return (
         isinstance(node.op, Cast | Dequantize)
-        and is_integer(x.dtype)
+        and (is_integer(x.dtype) or x.dtype == F32)
         and x.dtype.itemsize < node.outputs[0].dtype.itemsize
     )
 

@@ -14,7 +14,7 @@ from strop.compiler.reading import Reader, bad_index
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, U8
+from strop.ir.types import BOOL, U8, is_float
 from strop.kernels import chains, reductions, sequential, winograd
 from strop.kernels.axes import Axes
 from strop.kernels.elements import Element, Load, Operand, Sink, walk
@@ -23,7 +23,7 @@ from strop.kernels.loops import loop_nest, padded_nest
 from strop.kernels.matmul import convolution, matmul
 from strop.kernels.product import Product
 from strop.kernels.windows import Sliding
-from strop.kernels.winograd import FromTiles, IntoTiles
+from strop.kernels.winograd import FromTiles, IntoTiles, Tiling
 from strop.ops.indexing import ScatterND
 from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Pad
@@ -65,6 +65,13 @@ class Launcher:
         if group.result.size == 0:
             return
         k, reader = self._start()
+        nodes = [node for group in groups for node in self._places.fusion.members(group)]
+        sums_products = any(isinstance(n.op, Conv | MatMul | Tiling) and is_float(n.outputs[0].dtype) for n in nodes)
+        flushes = sums_products and self._assembly.keeping_subnormals.isdisjoint(nodes)
+        if flushes:
+            k.target.machine.set_mode(k, flush=True)
+        elif not self._assembly.keeping_subnormals.isdisjoint(nodes):
+            k.keep_subnormals()
         if isinstance(step, Chain):
             name = self._chain(k, reader, step)
         elif isinstance(step, Attention):
@@ -73,6 +80,8 @@ class Launcher:
             name = self._tiled(k, reader, step)
         else:
             name = _emit(reader, group, k, _sink(reader, group))
+        if flushes:
+            k.target.machine.set_mode(k)
         yield self._finish(k, reader, name, group.result, groups)
 
     def copies(self, group: Group | None) -> Iterator[Launch]:
@@ -190,7 +199,7 @@ class Launcher:
             winograd.into_tiles(k, into, reader.operand(first.node.inputs[0]), _sink(reader, first), span)
             # The last band is multiplied whole as well. Its spare rows hold anything, and are not read.
             _emit(reader, product, k, _sink(reader, product).part((0, start.dim), (points, step.height)))
-            winograd.from_tiles(k, back, reader.operand(product.result), _sink(reader, last), span)
+            winograd.from_tiles(k, back, list(map(reader.operand, last.node.inputs)), _sink(reader, last), span)
         return "winograd"
 
 
@@ -274,7 +283,7 @@ def _emit(reader: Reader, group: Group, k: Kernel, sink: Sink) -> str:
         case IntoTiles():
             winograd.into_tiles(k, op, inputs[0], sink)
         case FromTiles():
-            winograd.from_tiles(k, op, inputs[0], sink)
+            winograd.from_tiles(k, op, inputs, sink)
         case Pad(mode="constant"):
             padded_nest(
                 k, op, inputs[0].shape, *(part.part(sink.origin, sink.shape) for part in reader.padded_parts(group))

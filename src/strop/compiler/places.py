@@ -63,7 +63,7 @@ class Places:
     """`copies` lists the values that still have to be written somewhere: for a group, and for the results (None)."""
 
     def __init__(self, graph: Graph, fusion: Fusion, sources: Sequence[Buffer], destinations: Sequence[Buffer]) -> None:
-        self._fusion = fusion
+        self.fusion = fusion
         self.of = {
             value: Place.dense(buffer, value.shape) for value, buffer in zip(graph.sources, sources, strict=True)
         }
@@ -95,9 +95,9 @@ class Places:
 
     def axis_order(self, value: Value) -> list[int] | None:
         """A padded copy of a transposed image keeps the order that it had, since float products read any layout."""
-        if not isinstance(value.op, Pad) or value in self._fusion.dense or not is_float(value.dtype):
+        if not isinstance(value.op, Pad) or value in self.fusion.dense or not is_float(value.dtype):
             return None
-        source, users = value.operands[0], self._fusion.users[value]
+        source, users = value.operands[0], self.fusion.users[value]
         if not isinstance(source.op, Transpose) or source in self._made_at or not all(map(is_product, users)):
             return None
         return sorted(range(value.rank), key=source.op.order.__getitem__)
@@ -121,7 +121,7 @@ class Places:
         if not self._bound_here.isdisjoint(dims.symbols(*place.shape) - dims.symbols(*value.shape)):
             return False  # the place's size may not be known yet when the value is made
         if user is not None:
-            if value in self._fusion.dense or self._made_at[value] != self._made_at[user.result]:
+            if value in self.fusion.dense or self._made_at[value] != self._made_at[user.result]:
                 return False
             # A scatter changes the data, so no one else may read it, and the scatter only as its data.
             if isinstance(user.node.op, ScatterND) and not self._only_data_of(value, user.node):
@@ -130,5 +130,5 @@ class Places:
         return True
 
     def _only_data_of(self, value: Value, scatter: Node) -> bool:
-        alone = self._fusion.users[value] == [scatter] and value not in scatter.inputs[1:]
+        alone = self.fusion.users[value] == [scatter] and value not in scatter.inputs[1:]
         return alone and not isinstance(value.op, Concat)  # whose parts may have readers of their own

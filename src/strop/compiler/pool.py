@@ -95,7 +95,8 @@ def _serve(target: Target, work: str) -> Function:
     """A worker's life: work, spin for a bounded time in case more comes, sleep."""
     f = Function(target, [ADDRESS, I64])
     pool, _ = _open(f)
-    worker, mode = _worker_words(pool, f.bind(f.parameters[1], 0)), target.machine.flush_denormals(f)
+    worker, mode = _worker_words(pool, f.bind(f.parameters[1], 0)), target.machine.current_mode(f)
+    target.machine.set_mode(f)
     since = f.variable(f.ticks())
     with f.as_long_as(lambda: (pool + PoolWord.STOP).load_atomic().equals(0)):
         target.machine.pause(f)

@@ -81,7 +81,7 @@ def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Valu
     padding = Pad((0, *(v.before for v in op.windows), 0), (0, *after, 0))
     image = b.verbatim(padding, x, b.constant(0, F32)) if any((*padding.before, *after)) else x
     products = b.matmul(b.add(winograd.IntoTiles(tile, pixels), image), winograd.transformed_weights(w.data, tile))
-    return b.add(winograd.FromTiles(tile, pixels), products)
+    return b.add(winograd.FromTiles(tile, pixels), products, image, w)
 
 
 def stays_compressed(weights: Value) -> bool:

@@ -47,6 +47,11 @@ def is_float(dtype: DType) -> bool:
     return category(dtype) == "float"
 
 
+def is_half(dtype: DType) -> bool:
+    """float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def integer_range(dtype: DType) -> tuple[int, int]:
     bits = int(dtype.name.rpartition("int")[2])
     return (0, 2**bits - 1) if category(dtype) == "uint" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

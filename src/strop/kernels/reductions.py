@@ -1,6 +1,7 @@
 """Reductions, and the two operators that reduce a row and then rescale it: softmax and normalisation."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from strop.codegen import functions
@@ -8,7 +9,7 @@ from strop.codegen.memory import Pointer
 from strop.codegen.vectors import Vec
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import I32, I64, DType
+from strop.ir.types import F32, F64, I32, I64, DType
 from strop.kernels.axes import Axes, Loop, binding, blocks, cheapest_to_vectorise, lanes_for, sizes_of, vectors, width
 from strop.kernels.elements import Element, Load, Operand, Sink, Store, instructions
 from strop.kernels.evaluate import At, evaluate, hoist, write
@@ -16,6 +17,8 @@ from strop.kernels.kernel import Kernel
 from strop.ops.indexing import Combine
 from strop.ops.reduction import ArgReduce, Normalize, Reduce, identity
 
+_LEAST_VARIANCE = 2.0**-100  # beside it, squares that underflow do not count
+_LARGEST_MEAN = 64  # in standard deviations
 _CHAINS = 4  # independent running totals, to hide the latency of an addition
 
 
@@ -174,13 +177,38 @@ def normalize(k: Kernel, op: Normalize, x: Operand, sink: Sink) -> None:
 
 
 def _normalize_row(op: Normalize, row: _Row) -> None:
-    def square(x: Vec) -> Vec:
-        return x * x
-
+    k, size = row.k, row.loop.size
+    mean = k.variable(k.constant(0, row.dtype))
     if op.centre:  # in two passes: the mean of squares less the squared mean would cancel badly
-        mean = row.fetch("add") / row.loop.size
-        squares = row.total("add", lambda i: square(row.copy[i] - mean))
+        mean.value = row.fetch("add") / size
+        squares = row.total("add", lambda i: _square(row.copy[i] - mean.value))
     else:
-        squares = row.fetch("add", square)
-    scale = 1 / (squares / row.loop.size + op.epsilon).intrinsic("sqrt")
-    row.finish(lambda x: (x - mean if op.centre else x) * scale)
+        squares = row.fetch("add", _square)
+    variance = squares / size + op.epsilon
+    scale = k.variable(1 / variance.intrinsic("sqrt"))
+    if row.dtype == F32:
+        in_range = (variance > _LEAST_VARIANCE) & (variance < math.inf)
+        with k.when(~(in_range & (abs(mean.value) * scale.value < _LARGEST_MEAN))):
+            _normalize_in_float64(op, row)
+            mean.value, scale.value = k.constant(0, F32), k.constant(1, F32)
+    row.finish(lambda x: (x - mean.value if op.centre else x) * scale.value)
+
+
+def _normalize_in_float64(op: Normalize, row: _Row) -> None:
+    """For the rare row whose squares overflow or vanish in float32, or whose mean takes most of its digits."""
+    k, size, lanes = row.k, row.loop.size, row.k.target.lanes(F64)
+
+    def average(term: Callable[[Vec], Vec]) -> Vec:
+        total = Total(k, "add", F64, lanes, 1)
+        for i in vectors(k, size, lanes):
+            total.add([term(row.copy[i].to(F64))])
+        return total.result() / size
+
+    mean = average(lambda x: x) if op.centre else k.constant(0, F64)
+    scale = 1 / (average(lambda x: _square(x - mean)) + op.epsilon).intrinsic("sqrt")
+    for i in vectors(k, size, lanes):
+        row.copy[i] = ((row.copy[i].to(F64) - mean) * scale).to(F32)
+
+
+def _square(x: Vec) -> Vec:
+    return x * x

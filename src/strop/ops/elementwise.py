@@ -58,6 +58,11 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), F64)
 
 
+def _gelu(x: Array) -> Array:
+    """By erfc, since 1 + erf cancels in the left tail."""
+    return np.asarray(0.5 * x.astype(F64) * np.frompyfunc(math.erfc, 1, 1)(x.astype(F64) / -math.sqrt(2)), F64)
+
+
 @dataclass(frozen=True)
 class Function:
     arity: int
@@ -85,8 +90,8 @@ _REAL_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "acosh": np.arccosh,
     "atanh": np.arctanh,
     "erf": _erf,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x.astype(F64))),
-    "gelu": lambda x: 0.5 * x * (1 + _erf(x.astype(F64) / math.sqrt(2))),
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0), dtype=F64) / (1 + np.exp(-abs(x), dtype=F64)),
+    "gelu": _gelu,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,  # ties to even
@@ -182,11 +187,13 @@ class Cast(Elementwise):
     """Converts as C does, except that floats saturate on the way to integers, and NaN gives zero.
 
     Floats round to nearest even; those narrower than float32 are reached by way of float32. With `saturate`, what is
-    beyond a float type's range becomes its largest finite value.
+    beyond a float type's range becomes its largest finite value. A `nominal` cast only gives a result its declared
+    type: see `passes/halves.py`.
     """
 
     dtype: DType
     saturate: bool = False
+    nominal: bool = False
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         result = TensorType(self.dtype, x.shape)

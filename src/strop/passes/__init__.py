@@ -1,10 +1,12 @@
-"""Rewrites of whole graphs. A back end runs `integer_forms`; the compiler then runs `optimize` and `lower`."""
+"""Rewrites of whole graphs. A back end runs `defined_arithmetic`; the compiler then runs `optimize` and `lower`."""
 
 from strop.ir.graph import Graph
 from strop.ir.structure import without_dead_code
+from strop.ir.types import is_half
 from strop.ops.quantized import Dequantize
 from strop.passes import (
     arithmetic,
+    halves,
     hoisting,
     idioms,
     layout,
@@ -14,13 +16,14 @@ from strop.passes import (
     reordering,
     stored,
     sums,
+    transposed,
     unpacking,
     views,
     windows,
 )
 from strop.passes.engine import RuleSet, rewrite
 
-__all__ = ["integer_forms", "lower", "optimize"]
+__all__ = ["defined_arithmetic", "integer_forms", "lower", "optimize"]
 
 _ALWAYS = RuleSet(views.MERGING, packed.PACKING, arithmetic.IDENTITIES)
 _LAYOUT = RuleSet(_ALWAYS, layout.SINKING, idioms.IDIOMS)
@@ -35,11 +38,18 @@ _FOLDING = RuleSet(
 )
 _REQUANTIZING = RuleSet(_ALWAYS, hoisting.HOISTING, stored.STORED, sums.REQUANTIZING)
 _KEEPING_PACKED = RuleSet(packed.PACKING, unpacking.KEEPING_PACKED)
-_LOWERING = RuleSet(views.MERGING, lowering.LOWERING, unpacking.UNPACKING)
+_LOWERING = RuleSet(views.MERGING, lowering.LOWERING, transposed.LOWERING, unpacking.UNPACKING)
 
 
 def _is_quantized(graph: Graph) -> bool:
     return any(isinstance(node.op, Dequantize) for node in graph.walk())
+
+
+def defined_arithmetic(graph: Graph) -> Graph:
+    """The graph with narrow floats and quantized tensors in the steps that define their results on every back end."""
+    if any(is_half(x.dtype) for node in graph.walk() for x in node.inputs):
+        graph = rewrite(without_dead_code(graph), halves.WIDENING)
+    return integer_forms(graph)
 
 
 def integer_forms(graph: Graph) -> Graph:

@@ -9,6 +9,14 @@ from strop.ir.graph import Value
 from strop.ir.types import BOOL, Array, DType, is_float
 from strop.ops.elementwise import Cast, Map
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.exactness import (
+    is_inexact,
+    is_moderate_scale,
+    is_moderate_shift,
+    merged_scale,
+    merged_shift,
+    reciprocal,
+)
 from strop.passes.matching import (
     PRODUCTS,
     fits,
@@ -21,11 +29,9 @@ from strop.passes.matching import (
 )
 
 IDENTITIES = RuleSet()  # these round as the original does, or as closely as a kernel for pow would
-REASSOCIATING = RuleSet()
+REASSOCIATING = RuleSet()  # these change roundings, as far as `exactness` allows
 
 MOST_COPIED = 1 << 22  # elements of weights; to copy larger ones costs more than the operator that it saves
-_LARGEST_SCALE = 1e12  # beyond it lie the stand-ins for infinity in masks, which must not meet
-_LARGEST_SHIFT = 1e5  # adding more and taking it away again is a way to round
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "max": -math.inf, "min": math.inf}
 
 
@@ -60,7 +66,8 @@ def doubling(b: Rewriter, op: Map, x: Value, c: Value) -> Value | None:
     """Small powers of two round nothing."""
     if c.data is None or not is_wide_float(x) or not (inner := with_constant(x, "mul")):
         return None
-    return inner[0] * (c * inner[1]) if uniform(inner[1]) in (0.5, 2) and _tame(c.data) and fits(c, x) else None
+    y, power = inner
+    return y * (c * power) if uniform(power) in (0.5, 2) and is_moderate_scale(c.data) and fits(c, x) else None
 
 
 @IDENTITIES.on("pow")
@@ -105,14 +112,9 @@ def cast_of_cast(b: Rewriter, op: Cast, x: Value) -> Value | None:
     return b.cast(source, op.dtype) if keeps_meaning else None
 
 
-def _tame(array: Array, limit: float = _LARGEST_SCALE) -> bool:
-    """Also false for NaN."""
-    return bool(np.abs(array).max(initial=0) <= limit)
-
-
 def _free_constant(b: Rewriter, x: Value, c: Value) -> Array | None:
     """The constant operand of arithmetic that may be rearranged."""
-    return c.data if c.data is not None and is_wide_float(x) and fits(c, x) and _tame(c.data) and not b.exact else None
+    return c.data if is_wide_float(x) and fits(c, x) and not b.exact else None
 
 
 def _merge_compactly(a: Array, c: Array) -> bool:
@@ -122,7 +124,8 @@ def _merge_compactly(a: Array, c: Array) -> bool:
 @REASSOCIATING.on("div")
 def division_by_constant(b: Rewriter, op: Map, x: Value, c: Value) -> Value | None:
     divisor = _free_constant(b, x, c)
-    return x * (1 / divisor) if divisor is not None and (np.abs(divisor) * _LARGEST_SCALE > 1).all() else None
+    factor = None if divisor is None else reciprocal(divisor, x)
+    return None if factor is None else x * factor
 
 
 @REASSOCIATING.on("add")
@@ -130,15 +133,16 @@ def shift_of_shift(b: Rewriter, op: Map, x: Value, c: Value) -> Value | None:
     if not (inner := with_constant(x, "add")) or (shift := _free_constant(b, x, c)) is None:
         return None
     y, first = inner
-    return (
-        y + (first + shift) if b.sole(x) and _tame(first, _LARGEST_SHIFT) and _merge_compactly(first, shift) else None
-    )
+    if not b.sole(x) or not is_inexact(y) or not _merge_compactly(first, shift):
+        return None
+    total = merged_shift(first, shift)
+    return None if total is None else y + total
 
 
 @REASSOCIATING.on("mul")
 def absorbed_scale(b: Rewriter, op: Map, x: Value, c: Value) -> Value | None:
     scale = _free_constant(b, x, c)
-    return None if scale is None else _scaled(b, x, scale)
+    return _scaled(b, x, scale) if scale is not None and is_moderate_scale(scale) else None
 
 
 @REASSOCIATING.on("neg", "sub")
@@ -161,14 +165,16 @@ def _scaled(b: Rewriter, x: Value, scale: Array, depth: int = 6) -> Value | None
         return b.again(x, image, b.constant(weights.data * vector))
     if inner := with_constant(x, "mul", "add"):
         y, c = inner
-        if not _tame(c) or not _merge_compactly(c, scale):
+        if not is_inexact(y) or not _merge_compactly(c, scale):
             return None
-        if function_of(x) == "mul":
-            return y * (c * scale)
-        return y * scale + c * scale if _tame(c, _LARGEST_SHIFT) else None
+        if function_of(x) == "add":
+            return y * scale + c * scale if is_moderate_shift(c * scale) else None
+        merged = merged_scale(c, scale)
+        return None if merged is None else y * merged
     if (inner := with_constant(x, "min", "max")) and (scale > 0).all():
         y, bound = inner
-        if _tame(bound) and (scale.size == 1 or not bound.any()) and (rest := _scaled(b, y, scale, depth - 1)):
+        keeps_bound = not bound.any() or (scale.size == 1 and is_moderate_scale(bound))
+        if keeps_bound and (rest := _scaled(b, y, scale, depth - 1)):
             return b.again(x, rest, b.constant(bound * scale))
     if scale.size == 1 and (factors := operands_of(x, "mul")):
         for factor, other in (factors, factors[::-1]):

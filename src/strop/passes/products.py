@@ -12,6 +12,7 @@ from strop.ops.spatial import Conv, ConvTranspose
 from strop.passes.arithmetic import MOST_COPIED
 from strop.passes.axes import inverse, joined, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.exactness import is_inexact, is_moderate_scale, is_moderate_shift
 from strop.passes.matching import (
     PRODUCTS,
     function_of,
@@ -24,7 +25,6 @@ from strop.passes.matching import (
 from strop.passes.packed import packed
 
 FOLDING = RuleSet()
-_LARGEST = 1e4  # a larger shift would cancel against the product, and take its precision along
 
 
 @FOLDING.on(MatMul)
@@ -46,17 +46,20 @@ def transpose_before_flatten(b: Rewriter, op: MatMul, x: Value, weights: Value) 
     return None
 
 
-def _channel_step(b: Rewriter, x: Value) -> tuple[str | None, Value, Array] | None:
+def _channel_step(b: Rewriter, x: Value) -> tuple[str, Value, Array] | None:
     """x as a scale or a shift of each channel of another value, also where a transpose of an input lies between."""
     order = x.op.order if isinstance(x.op, Transpose) else tuple(range(x.rank))
     step = x.operands[0] if isinstance(x.op, Transpose) else x
-    if not (found := with_constant(step, "mul", "add")) or not b.sole(step):
+    if not (found := with_constant(step, "mul", "div", "add")) or not b.sole(step):
         return None
     y, c = found
     vector = per_channel(c.reshape((1,) * (x.rank - c.ndim) + c.shape).transpose(order))
-    if vector is None or isinstance(y.op, PRODUCTS) or not np.abs(vector).max(initial=0) <= _LARGEST:
+    if vector is None or isinstance(y.op, PRODUCTS):
         return None
-    return function_of(step), b.transpose(y, order), vector
+    if function_of(step) == "add":
+        return "add", b.transpose(y, order), vector
+    scale = vector if function_of(step) == "mul" else 1 / vector
+    return ("mul", b.transpose(y, order), scale) if is_moderate_scale(scale) else None
 
 
 @FOLDING.on(*PRODUCTS)
@@ -76,13 +79,19 @@ def scale_or_shift_before(b: Rewriter, op: Op, x: Value, weights: Value) -> Valu
 
     if function == "mul":
         return b.add(op, y, b.constant(weighted(vector)))
+    if not is_inexact(y) or not is_moderate_shift(vector):
+        return None
     if isinstance(op, MatMul) or (isinstance(op, Conv) and not any(v.before or v.after for v in op.windows)):
         return b.map("add", b.add(op, y, weights), weighted(vector).reshape(-1, w.shape[-1]).sum(0, F64))
     # Padding must stay zero, so the shift stays too. But a scale can pass it: s × z + t is s × (z + t / s).
     # That pays where z is itself a product, whose multiplication the shift then joins.
     if not (under := with_constant(y, "mul")) or function_of(under[0]) != "mul" or not b.sole(y):
         return None
-    if (scale := per_channel(under[1])) is None or not (np.abs(vector) < np.abs(scale) * _LARGEST).all():
+    if (
+        (scale := per_channel(under[1])) is None
+        or not is_moderate_scale(scale)
+        or not is_moderate_shift(vector / scale)
+    ):
         return None
     return b.add(op, under[0] + vector / scale, b.constant(weighted(scale)))
 

@@ -10,6 +10,7 @@ from strop.ops.elementwise import Map
 from strop.ops.linear import MatMul
 from strop.ops.spatial import Conv, Resize
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.exactness import is_moderate_scale, is_moderate_shift
 from strop.passes.matching import is_unit, is_wide_float, operands_of, per_channel, under_views, with_constant
 
 REORDERING = RuleSet()
@@ -34,6 +35,8 @@ def two_linear_layers(b: Rewriter, op: Op, x: Value, weights: Value) -> Value | 
         return None
     before, after = first.operands[1].data, weights.data
     if before is None or after is None or not _is_pointwise(op, weights) or (vector := per_channel(bias)) is None:
+        return None
+    if not is_moderate_shift(vector):
         return None
     middle, channels = after.shape[-2:]
     work = before.size * channels
@@ -61,7 +64,8 @@ def scale_after_attention_scores(b: Rewriter, op: MatMul, *factors: Value) -> Va
         return None
     for i, x in enumerate(factors):
         source, views = under_views(x)
-        if (found := with_constant(source, "mul")) and found[1].size == 1 and b.sole(source) and not b.exact:
+        found = with_constant(source, "mul")
+        if found and found[1].size == 1 and is_moderate_scale(found[1]) and b.sole(source) and not b.exact:
             scores = b.add(op, *factors[:i], b.replayed(views, found[0]), *factors[i + 1 :])
             return b.map("mul", scores, found[1].reshape(()))
     return None

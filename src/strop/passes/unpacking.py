@@ -3,7 +3,7 @@
 import numpy as np
 
 from strop.ir.graph import Value
-from strop.ir.types import F32, F64, I32, I64, Array, Quantization, integer_range, working_type
+from strop.ir.types import F32, F64, I32, I64, Array, Quantization, integer_range, is_half
 from strop.ops.base import replaced
 from strop.ops.elementwise import Cast
 from strop.ops.indexing import Gather
@@ -50,9 +50,10 @@ def gather_before_dequantize(b: Rewriter, op: Gather, table: Value, indices: Val
 
 @KEEPING_PACKED.on(MatMul)
 def narrow_product_of_packed(b: Rewriter, op: MatMul, x: Value, weights: Value) -> Value | None:
-    """A float16 model multiplies in float32 anyway, so its weights need not be rounded on the way."""
-    if isinstance(weights.op, Cast) and packed(*weights.operands) and working_type(x.dtype) == F32:
-        return b.cast(b.add(op, b.cast(x, F32), *weights.operands), x.dtype)
+    """Weights that are dequantized to 16 bits are multiplied in float32, so they need not be rounded on the way."""
+    match weights:
+        case Value(op=Cast(), operands=[Value(op=Cast(narrow), operands=[real])]) if is_half(narrow) and packed(real):
+            return b.add(op, x, real) if x.dtype == F32 else None
     return None
 
 

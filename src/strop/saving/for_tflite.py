@@ -25,6 +25,7 @@ from strop.passes import hoisting, lowering, views
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.passes.matching import PRODUCTS, function_of, uniform
 from strop.passes.packed import PACKING, packed
+from strop.passes.transposed import transposed_convolution
 from strop.saving import spelling
 from strop.saving.functions import SPELLINGS
 from strop.saving.high_ranks import HIGH_RANKS
@@ -90,7 +91,7 @@ def groups_of_a_volume(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value
 @_LAYERS.on(ConvTranspose)
 def transposed_as_ordinary(b: Rewriter, op: ConvTranspose, x: Value, weights: Value) -> Value | None:
     plain = len(op.windows) == 2 and op.groups == 1 and all(w.dilation == 1 for w in op.windows)
-    return None if plain else lowering.transposed_convolution(b, op, x, weights)
+    return None if plain else transposed_convolution(b, op, x, weights)
 
 
 def as_layer(b: Rewriter, op: Op, x: Value, weights: Value) -> tuple[Layer, Value] | None:

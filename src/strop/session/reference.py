@@ -1,4 +1,4 @@
-"""The reference back end: plain NumPy, with no rewrite but the one that fixes quantized arithmetic."""
+"""The reference back end: plain NumPy, with no rewrite but those that define narrow and quantized arithmetic."""
 
 import pickle
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, random_key, unboxed
 from strop.ir.graph import Graph
 from strop.ir.types import Array
 from strop.ops.interpreter import Interpreter
-from strop.passes import integer_forms
+from strop.passes import defined_arithmetic
 from strop.runtime.cancel import Cancel
 
 
 class ReferenceRunner:
     def __init__(self, graph: Graph) -> None:
         self.graph = _own_copy(graph)
-        self._rewritten, self.metadata = integer_forms(self.graph), graph.metadata
+        self._rewritten, self.metadata = defined_arithmetic(self.graph), graph.metadata
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.has_state = bool(self._rewritten.variables)
 

@@ -93,7 +93,7 @@ def attend(
         seen = b.reduce("max", masked(b.tensor(0, scores.dtype)), -1, keep=True) > -math.inf
         output, weights = b.where(seen, output, 0), b.where(seen, weights, 0)
     output, *stages = (
-        b.cast(b.reshape(x, [x.shape[0], heads, *x.shape[-2:]]), dtype) for x in (output, *stages, weights)
+        b.restore_type(b.reshape(x, [x.shape[0], heads, *x.shape[-2:]]), dtype) for x in (output, *stages, weights)
     )
     return Attended(output, stages)
 
@@ -145,7 +145,7 @@ def rotated(b: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: o
     cos, sin, wide = (widened(b, y) for y in (cos[:, None], sin[:, None], x))
     first, second = (b.narrow(wide, -1, *((i, pairs, 2) if interleaved else (i * pairs, pairs))) for i in range(2))
     turned = b.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
-    turned = b.cast(b.reshape(turned, [*x.shape[:-1], 2 * pairs]), x.dtype)
+    turned = b.restore_type(b.reshape(turned, [*x.shape[:-1], 2 * pairs]), x.dtype)
     return turned if 2 * pairs == size else b.concat([turned, b.narrow(x, -1, 2 * pairs, size - 2 * pairs)], -1)
 
 

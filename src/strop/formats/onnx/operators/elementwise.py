@@ -68,12 +68,12 @@ _ACTIVATIONS: dict[str, Callable[[GraphBuilder, Node, Value], Value]] = {
 
 @operator(*_ACTIVATIONS)
 def activation(b: GraphBuilder, node: Node, x: Value) -> Value:
-    return b.cast(_ACTIVATIONS[node.op](b, node, _real(b, x)), x.dtype)
+    return b.restore_type(_ACTIVATIONS[node.op](b, node, _real(b, x)), x.dtype)
 
 
 @operator(*_SAME_NAME)
 def unary(b: GraphBuilder, node: Node, x: Value) -> Value:
-    return b.cast(b.map("erf", _real(b, x)), x.dtype) if node.op == "Erf" else b.map(node.op.lower(), x)
+    return b.restore_type(b.map("erf", _real(b, x)), x.dtype) if node.op == "Erf" else b.map(node.op.lower(), x)
 
 
 @operator("BitwiseNot")
@@ -133,7 +133,7 @@ def power(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
     y = _aligned(b, node, x, y)
     common = x.dtype if x.dtype == y.dtype else F64 if is_integer(x.dtype) and is_float(y.dtype) else None
     common = working_type(x.dtype) if common is None else common
-    return b.cast(b.cast(x, common) ** b.cast(y, common), x.dtype)
+    return b.restore_type(b.cast(x, common) ** b.cast(y, common), x.dtype)
 
 
 @operator("Mod")

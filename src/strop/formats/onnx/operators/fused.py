@@ -17,7 +17,9 @@ _EPSILON = 1e-12
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def gelu(b: GraphBuilder, node: Node, x: Value, bias: Value | None = None) -> Value:
-    return b.cast(b.gelu(widened(b, x + bias if bias else x), approximate=node.op.endswith("FastGelu")), x.dtype)
+    return b.restore_type(
+        b.gelu(widened(b, x + bias if bias else x), approximate=node.op.endswith("FastGelu")), x.dtype
+    )
 
 
 @operator("com.microsoft.GemmFastGelu")

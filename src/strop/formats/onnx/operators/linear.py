@@ -27,7 +27,7 @@ def gemm(b: GraphBuilder, node: Node, x: Value, y: Value, c: Value | None = None
     if not is_float(x.dtype) and (alpha % 1 or beta % 1):
         result = b.cast(result, F64)
     result = scaled(result, alpha)
-    return b.cast(result + scaled(b.cast(c, result.dtype), beta) if c and beta else result, x.dtype)
+    return b.restore_type(result + scaled(b.cast(c, result.dtype), beta) if c and beta else result, x.dtype)
 
 
 @operator("com.microsoft.FusedMatMul")

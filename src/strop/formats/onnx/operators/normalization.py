@@ -36,13 +36,13 @@ def batch_norm(
         statistics, (mean, variance) = [*running, *(b.cast(s, x.dtype) for s in seen)], seen
     scale, bias, mean, variance = (_per_channel(b, p, wide) for p in (scale, bias, mean, variance))
     factor = scale / b.map("sqrt", variance + node.get("epsilon", _EPSILON))
-    return b.cast(wide * factor + (bias - mean * factor), x.dtype), *statistics
+    return b.restore_type(wide * factor + (bias - mean * factor), x.dtype), *statistics
 
 
 @operator("InstanceNormalization", ranks="3+ 1 1")
 def instance_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     y = b.normalize(widened(b, x), range(2, x.rank), epsilon=node.get("epsilon", _EPSILON))
-    return b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
+    return b.restore_type(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
 @operator("GroupNormalization", ranks="2+ 1 1")
@@ -52,7 +52,7 @@ def group_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value)
     y = b.reshape(b.normalize(y, range(2, y.rank), epsilon=node.get("epsilon", _EPSILON)), x.shape)
     if node.version < 21 and scale.size == groups:  # then they were given for each group
         scale, bias = (b.reshape(b.expand(p[:, None], [groups, channels // groups]), [channels]) for p in (scale, bias))
-    return b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
+    return b.restore_type(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
 def layer_normalized(
@@ -60,7 +60,7 @@ def layer_normalized(
 ) -> tuple[Value, Value, Value]:
     """The result, the mean, and the inverse of the standard deviation."""
     wide, axes = widened(b, x), range(axis_of(axis, x.rank), x.rank)
-    y = b.cast(b.normalize(wide, axes, epsilon=epsilon, centre=centre), scale.dtype) * scale
+    y = b.restore_type(b.normalize(wide, axes, epsilon=epsilon, centre=centre), scale.dtype) * scale
     mean = b.mean(wide, axes, keep=True)
     centred = wide - mean if centre else wide
     inverse = 1 / b.map("sqrt", b.mean(centred * centred, axes, keep=True) + epsilon)
@@ -86,7 +86,7 @@ def lp_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
         length = b.map("sqrt", b.sum(wide * wide, axis, keep=True))
     else:
         length = b.sum(abs(wide), axis, keep=True)
-    return b.cast(wide / b.where(b.map("equal", length, 0), 1, length), x.dtype)
+    return b.restore_type(wide / b.where(b.map("equal", length, 0), 1, length), x.dtype)
 
 
 @operator("MeanVarianceNormalization")
@@ -95,7 +95,7 @@ def mean_variance_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     y = wide - b.mean(wide, axes, keep=True)
     if node.get("normalize_variance", 1):  # this and `across_channels` are from before opset 9
         y /= b.map("sqrt", b.mean(y * y, axes, keep=True)) + node.get("epsilon", 1e-9)
-    return b.cast(y, x.dtype)
+    return b.restore_type(y, x.dtype)
 
 
 @operator("LRN", ranks="2+")
@@ -103,7 +103,7 @@ def local_response_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
     wide, size = b.move_axis(widened(b, x), 1, -1), node["size"]
     total = neighbourhood_sums(b, wide * wide, -1, size)
     y = wide * (total * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0)) ** -node.get("beta", 0.75)
-    return b.cast(b.move_axis(y, -1, 1), x.dtype)
+    return b.restore_type(b.move_axis(y, -1, 1), x.dtype)
 
 
 @operator("ImageScaler")

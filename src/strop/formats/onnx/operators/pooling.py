@@ -72,7 +72,7 @@ def lp_pool(b: GraphBuilder, node: Node, x: Value) -> Value:
         total = b.pool("add", powers, _windows(node, powers)[0])
     else:
         total = b.sum(powers, range(1, x.rank - 1), keep=True)
-    return b.cast(channels_first(b, total ** (1 / p)), x.dtype)
+    return b.restore_type(channels_first(b, total ** (1 / p)), x.dtype)
 
 
 @operator("GlobalAveragePool")

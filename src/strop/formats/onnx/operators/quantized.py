@@ -102,7 +102,7 @@ def quantize_linear(b: GraphBuilder, node: Node, x: Value, scale: Value, zero: V
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(b: GraphBuilder, node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
     real = dequantized(b, x, Parameters(scale, zero, node.get("axis", 1), node.get("block_size", 0)))
-    return b.cast(real, chosen_type(node, _computing_type(scale), "output_dtype"))
+    return b.restore_type(real, chosen_type(node, _computing_type(scale), "output_dtype"))
 
 
 def _dynamically_quantized(b: GraphBuilder, x: Value) -> tuple[Value, Value, Value]:
@@ -206,7 +206,7 @@ def matmul_n_bits(
     if groups:  # each row of the weights names its block
         scales, zeros, block = b.gather(scales, groups[: node["K"]], 1), b.gather(zeros, groups[: node["K"]], 1), 1
     weights = dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
-    y = b.cast(b.cast(x, F32) @ weights, x.dtype)
+    y = b.restore_type(b.cast(x, F32) @ weights, x.dtype)
     return y + bias if bias else y
 
 
@@ -219,4 +219,4 @@ def gather_block_quantized(
         table = _fields(b, table, bits, table.shape[-1] * (8 // bits))
         zeros = _fields(b, zeros, bits, scales.shape[-1]) if zeros else b.tensor(2 ** (bits - 1))
     real = dequantized(b, table, Parameters(scales, zeros, node.get("quantize_axis", 1), node.get("block_size", 128)))
-    return b.cast(b.gather(real, indices, node.get("gather_axis", 0)), scales.dtype)
+    return b.restore_type(b.gather(real, indices, node.get("gather_axis", 0)), scales.dtype)

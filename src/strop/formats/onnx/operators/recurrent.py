@@ -84,7 +84,7 @@ def _run(
         starts = [widened(b, _time_first(b, node, given)[index]) if given else zero for given in initial]
         states = [b.expand(start, [direction.gates.shape[1], hidden]) for start in starts]
         results = unrolled(b, direction.cell, direction.gates, states, lengths, backwards=backwards)
-        return [b.cast(y, x.dtype) for y in results]
+        return [b.restore_type(y, x.dtype) for y in results]
 
     ways = map(one_way, range(2), directions, node.choice("direction", "forward", _BACKWARDS))
     outputs, *states = zip(*ways, strict=True)

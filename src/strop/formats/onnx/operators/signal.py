@@ -15,7 +15,7 @@ def dft(b: GraphBuilder, node: Node, x: Value, length: Value | None = None, axis
     inverse, onesided, chosen = bool(node.get("inverse")), bool(node.get("onesided")), axis_of(chosen, x.rank)
     given = x.shape[chosen]
     size = b.one_dim(length, "the length", low=1) if length else 2 * (given - 1) if inverse and onesided else given
-    return b.cast(fourier.along_axis(b, x, chosen, size, inverse=inverse, onesided=onesided), x.dtype)
+    return b.restore_type(fourier.along_axis(b, x, chosen, size, inverse=inverse, onesided=onesided), x.dtype)
 
 
 @operator("STFT", ranks="2|3 * 1")
