@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ai_edge_litert.schema_py_generated import BuiltinOperator
-from onnx.defs import onnx_opset_version
 
 from strop.formats import caffe, onnx, openvino, tengine, tflite
+from strop.formats.onnx.known import NEWEST_OPSETS
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -18,10 +18,22 @@ INTRODUCTION = """\
 
 A native operator runs as generated code, inside the one call that runs the model. The others call back into Python,
 and `strop inspect` lists each node that does. A model that needs a missing operator is refused with one error that
-names them all. [`strop.register_op`](python.md#your-own-operators) adds custom ones."""
+names them all. [`strop.register_op`](python.md#your-own-operators) adds custom ones.
+
+An attribute, an extra input or a version of an operator that strop does not know is refused by name, in every format.
+Attributes that cannot change a result, such as training settings and hints about precision, count as known.
+
+Where a specification and the format's own runtime differ, strop follows the runtime, but for these cases:
+
+| format | case | strop follows the specification, and |
+|---|---|---|
+| ONNX | a two-class tree or linear model with one score | applies `post_transform`, and gives the top class |
+| TFLite | a fused `TANH` outside the recurrent layers | applies it |
+| TFLite | `MAXIMUM` and `MINIMUM` on unequal scales | compares the real numbers, and not the stored ones |
+| OpenVINO | a `linear` Interpolate with `antialias` | smooths, as its reference does but not its CPU plugin |"""
 
 OPENVINO = """\
-Give the `.xml` file; its weights are the `.bin` file of the same name. Versions 10 and 11 (opsets 1 to 16) and the
+Give the `.xml` file; its weights are the `.bin` file of the same name. Versions 10 and 11 (opsets 1 to 17) and the
 legacy versions 2 to 7 are read. Arithmetic on 16-bit floats is done in float32. FakeQuantize becomes an 8-bit type,
 which the integer kernels take, if it has at most 256 levels and zero is one of them. State must have a fixed size, so
 a stateful language model, whose cache grows, is refused. So are soft suppression and peepholes. A legacy file's int8
@@ -47,7 +59,7 @@ def explained(title: str, column: str, reasons: Mapping[str, str]) -> Iterator[s
 def onnx_sections() -> Iterator[str]:
     calls_python = {name: when for name, when in onnx.supported().items() if when}
     native = onnx.supported().keys() - calls_python.keys()
-    yield f"## ONNX, opsets 1 to {onnx_opset_version()}"
+    yield f"## ONNX, opsets 1 to {NEWEST_OPSETS['']}"
     yield from listed("Native", (name for name in native if "." not in name))
     yield from listed("Native, from other domains", (name for name in native if "." in name))
     yield from explained("May call back into Python", "when", calls_python)

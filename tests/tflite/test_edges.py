@@ -144,3 +144,22 @@ def test_random_draws_are_distributed_as_litert_s(backend):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         for level in (-1, 0.2, 0.5, 1.5):
             assert abs(np.mean(got < level) - np.mean(want < level)) < 0.02
+
+
+@pytest.mark.parametrize(("name", "function"), [("MAXIMUM", np.maximum), ("MINIMUM", np.minimum)])
+def test_extremes_of_unequal_scales_compare_real_numbers(name, function, backend):
+    """LiteRT's 8-bit quantization specification defines real_value = (int8_value − zero_point) × scale.
+
+    It also has converters give these operators one scale, so LiteRT's kernel compares the stored integers unchecked.
+    """
+    a, b = np.array([100, 60, 20, -40], "int8"), np.array([10, 40, 30, -30], "int8")
+    result = op(name, fed(a, q=(0.05, 0)), fed(b, q=(0.1, 0)), out=Tensor("int8", q=(0.1, 0)))
+    np.testing.assert_array_equal(run(result, backend)[0], function(a // 2, b))
+
+
+def test_a_fused_tanh_is_applied(backend):
+    """The schema gives AddOptions a fused_activation_function, and lists TANH among those. LiteRT's ADD drops it."""
+    a, b = np.float32([0.5, -2]), np.float32([0.25, 9])
+    np.testing.assert_allclose(
+        run(op("ADD", fed(a), fed(b), fusedActivationFunction=4), backend)[0], np.tanh(a + b), 1e-6
+    )

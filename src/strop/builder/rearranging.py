@@ -1,5 +1,8 @@
 """Reshapes, ranges and reorderings that several formats have."""
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 from strop.builder import GraphBuilder, symbolic
@@ -7,9 +10,11 @@ from strop.builder.movement import distinct_axes
 from strop.errors import ModelError
 from strop.files import limits
 from strop.ir import dims
-from strop.ir.dims import Dim, Shape, product
+from strop.ir.dims import Dim, Expr, Shape, product
 from strop.ir.graph import Value
 from strop.ir.types import F64, I64, show_shape, working_type
+
+_MOST_TRIED_SYMBOLS = 4
 
 
 def widened(b: GraphBuilder, x: Value) -> Value:
@@ -31,7 +36,44 @@ def reshaped(b: GraphBuilder, x: Value, shape: Value, name: str, *, zero_copies:
     if zero_copies and 0 in written[x.rank :]:
         raise ModelError(f"the target {show_shape(written)} copies an axis that {x.type} does not have")
     sizes = [x.shape[axis] if zero_copies and size == 0 else size for axis, size in enumerate(written)]
-    return b.reshape(x, sizes) if shape.data is None else b.reshape_as_saved(x, sizes, name)
+    if shape.data is not None:
+        return b.reshape_as_saved(x, sizes, name)
+    if zero_copies and _zero_may_copy(x.shape, tuple(sizes)):
+        for axis, (size, old) in enumerate(zip(sizes, x.shape, strict=False)):
+            if not isinstance(size, int) and size != old:
+                sizes[axis] = size + (1 - dims.positive(size)) * old
+    return b.reshape(x, sizes)
+
+
+@functools.lru_cache(256)
+def _zero_may_copy(source: Shape, target: Shape) -> bool:
+    """Whether a size of the target may be 0 at run time, so that copying the axis fits a source that has elements.
+
+    A formula that allows for it hides from the passes which sizes are equal, so small sizes are tried first. Where
+    these miss a case, the run fails with an error. A source without elements takes the target as it is written.
+    """
+    total = product(source)
+    unsure = [n for n, old in zip(target, source, strict=False) if n != old and isinstance(n, Expr)]
+    unsure = [n for n in unsure if not dims.at_least(n, 1) and not dims.divides(n, total)]
+    if not unsure:
+        return False
+    symbols = sorted(dims.symbols(*source, *target), key=lambda symbol: symbol.name)
+    if len(symbols) > _MOST_TRIED_SYMBOLS:
+        return True
+    tried = {0, 1, 2, 3, *(abs(n.constant) for n in unsure)}
+    for numbers in itertools.product(tried, repeat=len(symbols)):
+        values = dict(zip(symbols, numbers, strict=True))
+        old, new = ([dims.evaluate(n, values) for n in shape] for shape in (source, target))
+        if 0 in new and min(old) > 0:
+            fixed = math.prod(old[axis] if n == 0 and axis < len(old) else n for axis, n in enumerate(new) if n != -1)
+            if fixed == math.prod(old) or (-1 in new and fixed > 0 and math.prod(old) % fixed == 0):
+                return True
+    return False
+
+
+def start_within(start: Dim, step: Dim, size: Dim) -> Dim:
+    """Going backwards, ONNX and OpenVINO move a start before the axis to its first element. Python takes nothing."""
+    return start if dims.at_least(step, 0) else dims.maximum(start, -size)
 
 
 def _is_plain(size: Dim) -> bool:

@@ -56,23 +56,31 @@ COORDINATES: dict[str, Callable[[Any, Any, Any, Any, Any], tuple[Any, Any, Any]]
 _ROUNDING = {"floor": (0, 0), "round_prefer_ceil": (1, 0), "round_prefer_floor": (1, 1), "ceil": (2, 1)}
 
 
-def _fraction(scale: float) -> Fraction:
-    """A simple fraction that rounds to this float32, so that 10 × 0.7 is 7 and not just below."""
+def _fraction(scale: float, slack: float = 0) -> Fraction:
+    """A simple fraction that rounds to this float32 or lies within `slack` above it: 10 × 0.7 is 7, not just below."""
     if not 1 / dims.MAX_SIZE <= scale <= dims.MAX_SIZE:
         raise ModelError(f"a scale must be positive, and between 2⁻³¹ and 2³¹, got {scale:g}")
     candidates = (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 10))
-    return next((f for f in candidates if np.float32(f) == np.float32(scale)), Fraction(scale))
+    close = (f for f in candidates if np.float32(f) == np.float32(scale) or 0 <= f - scale <= slack)
+    return next(close, Fraction(scale))
 
 
-def by_scales(b: GraphBuilder, x: Value, axes: Sequence[int], scales: Value) -> list[Change]:
+def by_scales(b: GraphBuilder, x: Value, axes: Sequence[int], scales: Value, *, slack: float = 0) -> list[Change]:
+    """A new size is floor(old size × (scale + slack)), so that with some slack 3 × 0.333333 is 1."""
     with b.rules() as rules:
         rules.require(scales.rank == 1 and is_float(scales.dtype), f"scales must be a float vector, got {scales.type}")
         rules.equal(scales.size, len(axes), "the numbers of scales and of axes")
     if scales.data is None:
-        sizes = b.dims(b.cast(scales * b.tensor([x.shape[axis] for axis in axes], F32), I64), low=0)
+        sizes = b.dims(
+            b.cast((scales + slack if slack else scales) * b.tensor([x.shape[axis] for axis in axes], F32), I64), low=0
+        )
         return [Change(axis, sizes[i], b.cast(scales[i], F64), b.tensor(1, F64)) for i, axis in enumerate(axes)]
-    ratios = [_fraction(float(scale)).as_integer_ratio() for scale in scales.data]
-    return [Change(axis, x.shape[axis] * up // down, up, down) for axis, (up, down) in zip(axes, ratios, strict=True)]
+    changes = []
+    for axis, scale in zip(axes, map(float, scales.data), strict=True):
+        exact, generous, length = _fraction(scale), _fraction(scale, slack), x.shape[axis]
+        size = length * generous.numerator // generous.denominator
+        changes.append(Change(axis, size, exact.numerator, exact.denominator))
+    return changes
 
 
 def by_sizes(x: Value, axes: Sequence[int], sizes: Sequence[Dim]) -> list[Change]:

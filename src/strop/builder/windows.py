@@ -67,3 +67,17 @@ def rounded_up(w: Window, length: Dim, *, start_inside: bool = True) -> Window:
     if count == w.count(length):
         return w
     return replace(w, after=maximum((count - 1) * w.stride + w.span - length - w.before, 0))
+
+
+def rounded_to_zero(w: Window, length: Dim) -> Window:
+    """With one position where the window is longer than the padded axis by less than a stride.
+
+    ONNX Runtime's pools have it, since they count positions with C's division, which rounds towards zero.
+    """
+    shortest = w.span - w.before - w.after  # of the axes that the window fits
+    if w.stride == 1 or length == 0 or not isinstance(shortest, int) or shortest <= 1:
+        return w
+    extended = maximum(length, shortest)
+    if shortest > w.stride:
+        extended = minimum(extended, length + w.stride - 1)
+    return replace(w, after=w.after + extended - length)

@@ -4,14 +4,14 @@ A sequence is a list of arrays and an empty optional is None, each inside a scal
 of memory that is used again, so whatever goes into a box is copied.
 """
 
+import functools
 import io
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from strop.errors import InputError
+from strop.errors import InputError, ModelError
 from strop.ir.feeds import boxed
 from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float, is_integer
 from strop.ops.foreign import PYTHON_FUNCTIONS
@@ -125,9 +125,23 @@ def string_concat(x: Array, y: Array) -> Array:
     return _each(str.__add__, x, y)
 
 
+@functools.lru_cache(64)
+def compiled_pattern(pattern: str) -> Any:
+    """ONNX prescribes RE2, which differs from Python's `re` in its classes and never backtracks."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern.encode(errors="surrogateescape"), options)
+    except re2.error as error:
+        raise ModelError(f"cannot read the pattern {pattern!r}: {_text(error.args[0])}") from None
+
+
 @_registered
 def string_matches(x: Array, *, pattern: str) -> Array:
-    return _each(lambda text: re.fullmatch(pattern, text, re.ASCII) is not None, x).astype(BOOL)
+    match = compiled_pattern(pattern).fullmatch
+    return _each(lambda text: match(text.encode(errors="surrogateescape")) is not None, x).astype(BOOL)
 
 
 @_registered

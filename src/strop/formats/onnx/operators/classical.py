@@ -144,7 +144,11 @@ def linear_model(b: GraphBuilder, node: Node, x: Value) -> Value | tuple[Value, 
     scores = rows @ b.transpose(weights, [1, 0]) + node.get("intercepts", 0)
     if regression:
         return node.choice("post_transform", "NONE", POST_TRANSFORMS)(b, scores)
-    return classified(b, node, b.concat([-scores, scores], 1) if count == 1 else scores)
+    if count > 1:
+        return classified(b, node, scores)
+    # One score is a margin for the second class. If nothing transforms it, ONNX Runtime gives the first the rest of 1.
+    labels, transformed = classified(b, node, b.concat([-scores, scores], 1))
+    return labels, b.concat([1 - scores, scores], 1) if node.get("post_transform", "NONE") == "NONE" else transformed
 
 
 @operator("ai.onnx.ml.ZipMap", python="always", ranks="1|2")

@@ -48,7 +48,9 @@ def loop(b: GraphBuilder, node: Node, trips: Item, condition: Item, *initial: It
         )
         go, *results = body(counter, running, *map(as_item, carried, kinds))
         stacked = [as_tensor(item, "a scan output") for item in results[count:]]
-        return Step(_crossing(b, results[:count], kinds), stacked, condition is None or as_tensor(go, "the condition"))
+        # The specification ignores the body's condition in a loop that is given none. But exporters write `break` so,
+        # and ONNX Runtime obeys it.
+        return Step(_crossing(b, results[:count], kinds), stacked, as_tensor(go, "the condition"))
 
     limit = None if trips is None else b.one_dim(as_tensor(trips, "the trip count"), "the trip count")
     if isinstance(limit, int) and limit >= MAX_SIZE:  # exporters' way to write a while loop

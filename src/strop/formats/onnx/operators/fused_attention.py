@@ -48,7 +48,11 @@ def _multi_head(
     masks = [_padding_mask(b, node, mask, q, k)] if mask else []
     masks += [bias] if bias else []
     if node.get("unidirectional"):
-        masks += window_masks(b, q.shape[2], k.shape[2], past.shape[-2] if past else 0, -1, 0)
+        queries, keys, offset = q.shape[2], k.shape[2], past.shape[-2] if past else 0
+        (earlier,) = window_masks(b, queries, keys, offset, -1, 0)
+        # In ONNX Runtime the last query sees every key, even where more new keys came than queries.
+        is_last = b.iota(queries)[:, None] >= queries - 1
+        masks.append(earlier if dims.at_least(offset + queries, keys) else earlier | is_last)
     result = attend(b, node, q, k, v, masks)
     return merge_heads(b, result.output), result.stages[2]
 

@@ -1,19 +1,22 @@
 """Operators that rearrange, cut, join and pad."""
 
 import itertools
+from collections.abc import Sequence
 
 from strop.builder import GraphBuilder, rearranging
 from strop.builder.movement import axis_of, distinct_axes
+from strop.builder.symbolic import content
 from strop.errors import ModelError
 from strop.formats.onnx.containers import Item
 from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir import dims
-from strop.ir.dims import Dim, product
+from strop.ir.dims import MAX_SIZE, Dim, product
 from strop.ir.graph import Value
 from strop.ir.types import I64, OBJECT
 from strop.ops.base import replaced
 from strop.ops.movement import PadMode
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 _PAD_MODES: dict[str, PadMode] = {"constant": "constant", "reflect": "reflect", "edge": "edge", "wrap": "wrap"}
 
 
@@ -104,16 +107,33 @@ def slice_(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, lasts = node.sizes(starts, "starts"), node.sizes(ends, "ends")
+    firsts = node.sizes(starts, "starts")
     strides = b.dims(steps) if steps else (1,) * len(firsts)
+    if ends and steps and ends.shape == steps.shape and not all(dims.at_least(step, 0) for step in strides):
+        lasts = _open_ends(b, ends, strides)
+    else:
+        lasts = node.sizes(ends, "ends")
     chosen = distinct_axes(node.axes(axes) or range(len(firsts)), x.rank)
     if not len(chosen) == len(firsts) == len(lasts) == len(strides):
         raise ModelError("its starts, ends, axes and steps must have one length")
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
-        if not dims.at_least(step, 0):  # unlike Python, ONNX moves a start before the axis to its first element
-            start = dims.maximum(start, -x.shape[axis])
-        x = b.slice(x, axis, start, end, step)
+        x = b.slice(x, axis, rearranging.start_within(start, step, x.shape[axis]), end, step)
     return x
+
+
+def _open_ends(b: GraphBuilder, ends: Value, steps: Sequence[Dim]) -> list[Dim]:
+    """ONNX Runtime reads the largest int32 or int64 as "to the end" in either direction, and exporters write it so."""
+    sizes = b.dims(ends)
+    if (known := content(ends)) is not None:
+        is_open: Sequence[Dim] = [int(end in _OPEN_ENDS) for end in known.ravel()]
+    else:
+        wide = b.cast(ends, I64)
+        is_open = b.dims(b.cast(b.map("equal", wide, _OPEN_ENDS[0]) | b.map("equal", wide, _OPEN_ENDS[1]), I64), low=0)
+    lasts = []
+    for end, opened, step in zip(sizes, is_open, steps, strict=True):
+        end = min(end, MAX_SIZE) if isinstance(end, int) else end
+        lasts.append(end - opened * dims.positive(-step) * 2 * MAX_SIZE)
+    return lasts
 
 
 def zero_of(b: GraphBuilder, x: Value) -> Value:

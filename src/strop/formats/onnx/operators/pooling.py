@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from strop.builder import GraphBuilder, images
 from strop.builder.images import channels_first, channels_last
 from strop.builder.rearranging import widened
-from strop.builder.windows import rounded_up
+from strop.builder.windows import rounded_to_zero, rounded_up
 from strop.formats.common.registry import check_rank
 from strop.formats.onnx.operators.convolution import stated_windows, windows_over
 from strop.formats.onnx.registry import Node, counted, operator
@@ -22,12 +22,18 @@ def _windows(node: Node, x: Value) -> tuple[list[Window], list[tuple[Dim, Dim]]]
     padding = [(w.before, w.after) for w in windows]
     if node.get("ceil_mode"):
         windows = [rounded_up(w, n) for w, n in zip(windows, x.shape[1:], strict=False)]
+        return windows, padding
+    windows = [rounded_to_zero(w, n) for w, n in zip(windows, x.shape[1:], strict=False)]
+    if node.version < 19:  # then ONNX Runtime counts this overhang as padding
+        padding = [(w.before, w.after) for w in windows]
     return windows, padding
 
 
 def averaged(b: GraphBuilder, node: Node, x: Value) -> Value:
     """Of a channels-last image."""
     windows, padding = _windows(node, x)
+    if node.op == "QLinearAveragePool":  # which counts a last window's overhang as padding too
+        padding = [(w.before, w.after) for w in windows]
     return b.average_pool(x, windows, counted=padding if node.get("count_include_pad") else None)
 
 

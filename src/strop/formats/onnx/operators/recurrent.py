@@ -84,6 +84,8 @@ def _run(
         starts = [widened(b, _time_first(b, node, given)[index]) if given else zero for given in initial]
         states = [b.expand(start, [direction.gates.shape[1], hidden]) for start in starts]
         results = unrolled(b, direction.cell, direction.gates, states, lengths, backwards=backwards)
+        if lengths and any(initial):  # in ONNX Runtime an empty sequence ends in zeros, and not in its first state
+            results[1:] = [b.where(lengths[:, None] > 0, state, 0) for state in results[1:]]
         return [b.restore_type(y, x.dtype) for y in results]
 
     ways = map(one_way, range(2), directions, node.choice("direction", "forward", _BACKWARDS))

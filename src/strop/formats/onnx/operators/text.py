@@ -1,6 +1,5 @@
 """Strings, n-grams and encoded images, all through Python functions."""
 
-import re
 from itertools import pairwise
 
 from strop.builder import GraphBuilder
@@ -8,6 +7,7 @@ from strop.errors import ModelError
 from strop.formats.onnx.registry import Node, counted, operator
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32, I64, OBJECT, U8
+from strop.ops.objects import compiled_pattern
 
 
 @operator("StringConcat", python="always")
@@ -34,10 +34,7 @@ def string_normalizer(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("RegexFullMatch", python="always")
 def regex_full_match(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]:
-    try:
-        re.compile(pattern := node.get("pattern", ""), re.ASCII)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise ModelError(f"cannot read the pattern {pattern!r}: {error}") from None
+    compiled_pattern(pattern := node.get("pattern", ""))  # so that a bad one is refused now
     return b.callback("string_matches", [x], [(BOOL, x.shape)], {"pattern": pattern})
 
 

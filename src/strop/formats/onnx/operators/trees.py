@@ -162,9 +162,9 @@ def regressor(b: GraphBuilder, node: Node, x: Value) -> Value:
 def classifier(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, Value]:
     forest, classes = _by_identifiers(node, "class"), listed(node, "classlabels").size
     scores = b.cast(_with_base(node, _scores(b, forest, x, classes, "SUM")), F32)
-    if classes == 2 and len(voted := {target for _, target, _ in forest.votes}) == 1:
+    if classes == 2 and {target for _, target, _ in forest.votes} == {0}:
         # The one score speaks for the second class: as a probability if no weight is negative, else as a margin.
-        score = b.narrow(scores, 1, voted.pop(), 1)
+        score = b.narrow(scores, 1, 0, 1)
         probability = node.get("post_transform") != "LOGISTIC" and all(weight >= 0 for *_, weight in forest.votes)
         scores = b.concat([1 - score if probability else -score, score], 1)
     return classified(b, node, scores)

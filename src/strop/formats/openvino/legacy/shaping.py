@@ -100,7 +100,7 @@ def pad(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 @legacy_layer("Gather")
 def gather(b: GraphBuilder, n: Node, x: Value, indices: Value) -> Value:
-    return b.gather(x, b.cast(indices, I64), n.integer("axis", 0))
+    return n.recast("Gather").lower(x, b.cast(indices, I64), b.constant(n.integer("axis", 0)))
 
 
 @legacy_layer("Shape")

@@ -4,9 +4,9 @@ from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
 from strop.errors import ModelError
 from strop.formats.openvino.registry import Node, operator
-from strop.ir.dims import Dim, minimum, product
+from strop.ir.dims import Dim, at_least, maximum, minimum, product
 from strop.ir.graph import Value
-from strop.ir.types import I64, float_info, is_float
+from strop.ir.types import I64, float_info, is_float, is_integer
 from strop.ops.indexing import Combine
 from strop.ops.reduction import identity
 
@@ -18,9 +18,25 @@ _REDUCTIONS: dict[str, Combine | None] = {
 
 @operator("Gather")
 def gather(b: GraphBuilder, n: Node, x: Value, indices: Value, axis: Value) -> Value:
+    """An index that is out of range gives zeros."""
     chosen, batch = axis_of(n.axis(axis), x.rank), n.integer("batch_dims", 0)
     if not 0 <= (batch := batch + indices.rank * (batch < 0)) <= min(chosen, indices.rank):
         raise ModelError(f"batch_dims cannot be {batch} for axis {chosen} and the indices {indices.type}")
+    size = x.shape[chosen]
+    if not is_integer(indices.dtype):
+        raise ModelError(f"indices must be integers, got {indices.dtype.name}")
+    if (known := indices.data) is not None:
+        reach = max(int(known.max()) + 1, -int(known.min())) if known.size else 0
+        if at_least(maximum(size, 1), reach):  # an empty axis is an error either way
+            return _picked(b, x, indices, chosen, batch)
+    wide = b.cast(indices, I64)
+    inside = (wide >= -size) & (wide < size)
+    picked = _picked(b, x, b.where(inside, wide, 0), chosen, batch)
+    lined_up = [*indices.shape[:batch], *[1] * (chosen - batch), *indices.shape[batch:], *[1] * (x.rank - chosen - 1)]
+    return b.where(b.reshape(inside, lined_up), picked, 0)
+
+
+def _picked(b: GraphBuilder, x: Value, indices: Value, chosen: int, batch: int) -> Value:
     if not batch:
         return b.gather(x, indices, chosen)
     picked = b.gather_nd(b.move_axis(x, chosen, batch), indices[..., None], batch_axes=batch)

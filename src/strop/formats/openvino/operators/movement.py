@@ -92,8 +92,8 @@ def _sliced(b: GraphBuilder, n: Node, x: Value, bounds: tuple[Value, Value, Valu
     count = len(n.sizes(bounds[0]))
     chosen = distinct_axes(n.axes(axes, count=count) if axes else range(count), x.rank)
     starts, stops, steps = (n.sizes(bound, count=count) for bound in bounds)
-    for axis, *span in zip(chosen, starts, stops, steps, strict=True):
-        x = b.slice(x, axis, *span)
+    for axis, start, stop, step in zip(chosen, starts, stops, steps, strict=True):
+        x = b.slice(x, axis, rearranging.start_within(start, step, x.shape[axis]), stop, step)
     return x
 
 
@@ -133,6 +133,11 @@ def strided_slice(b: GraphBuilder, n: Node, x: Value, begin: Value, end: Value, 
         key.append(next((item for name, item in special.items() if name in masked), slice(first, last, step)))
     if key.count(...) > 1:
         raise ModelError("a slice can have only one ellipsis")
+    indexing = [i for i, item in enumerate(key) if item is not None]
+    for place, i in enumerate(indexing):
+        if isinstance(item := key[i], slice) and item.start is not None:
+            axis = axis_of(place - len(indexing) if ... in key[:i] else place, x.rank)
+            key[i] = slice(rearranging.start_within(item.start, item.step, x.shape[axis]), item.stop, item.step)
     return x[tuple(key)]
 
 

@@ -89,7 +89,7 @@ def batch_norm(
 @operator("LRN")
 def local_response_norm(b: GraphBuilder, n: Node, x: Value, axes: Value) -> Value:
     chosen, size, total = axes_of(n.axes(axes), x.rank), n.positive("size"), x * x
-    for axis in chosen:
-        total = neighbourhood_sums(b, total, axis, size)
+    for axis in chosen:  # OpenVINO centres the region on the element, so an even size loses one
+        total = neighbourhood_sums(b, total, axis, size - 1 + size % 2)
     share: float = n.real("alpha") / size ** len(chosen)
     return x * (total * share + n.real("bias")) ** -n.real("beta")

@@ -11,6 +11,7 @@ _MODES = {
     **{"nearest": "nearest", "linear": "linear", "linear_onnx": "linear", "cubic": "cubic"},
     **{"bilinear_pillow": "linear", "bicubic_pillow": "cubic"},
 }
+_SLACK = 1e-6  # OpenVINO adds it to a scale, since files hold only six digits of one
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners")
 
 
@@ -41,7 +42,7 @@ def interpolate(
     elif scales is None:
         raise ModelError("it has no scales")
     else:
-        changes = resizing.by_scales(b, x, chosen, n.expect(scales, [len(chosen)], "the scales"))
+        changes = resizing.by_scales(b, x, chosen, n.expect(scales, [len(chosen)], "the scales"), slack=_SLACK)
         if n.text("mode").endswith("pillow"):
             changes = resizing.by_sizes(x, chosen, [change.size for change in changes])
     return resizing.resized(b, x, changes, _method(n))
