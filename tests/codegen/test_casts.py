@@ -10,6 +10,7 @@ from strop.codegen.link import link
 from strop.codegen.targets import TARGETS
 from strop.ir.types import F16, F32, F64, I8, I32, I64, U8, dtype_named, float_info, integer_range, is_float
 from strop.ops.elementwise import Cast
+from tests.campaigns import seeds
 from tests.codegen import samples
 from tests.codegen.harness import DISTINCT, built, execute, lane_counts, mapped, name_of
 
@@ -84,10 +85,11 @@ def test_casts_match_the_reference(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("turn", range(4))
+@seeds(1, 4)
 @pytest.mark.parametrize("target", DISTINCT, ids=name_of)
-def test_all_casts_match_the_reference_at_every_lane_count(target, turn):
-    check(target, ALL, turn)
+def test_all_casts_match_the_reference_at_every_lane_count(target, seed):
+    """The seed decides which cast gets which of the four lane counts."""
+    check(target, ALL, (seed + DISTINCT.index(target)) % 4)
 
 
 @pytest.mark.slow

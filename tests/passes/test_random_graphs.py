@@ -38,6 +38,7 @@ def test_float_graphs_keep_their_values(batch):
 
 @seeds(50, 1000, batch=50)
 def test_other_sizes_are_taken_or_refused_as_before(batch):
+    compared = 0
     for graph, _ in cases(FloatMaker, batch, 10):
         after, sizes = apply(graph, optimize, lower), random.Random(len(graph.nodes))
         for _ in range(4 * bool(graph.symbols)):
@@ -51,6 +52,8 @@ def test_other_sizes_are_taken_or_refused_as_before(batch):
                 got = interpret(after, feeds)
                 if all(np.isfinite(y).all() for y in wanted):  # the mean of nothing spreads through any zero weight
                     assert_same(got, wanted, tolerance=1e-4)
+                    compared += 1
+    assert compared > len(batch) / 4
 
 
 @seeds(200, 2000, batch=100)

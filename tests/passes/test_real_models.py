@@ -24,6 +24,7 @@ from tests.passes.helpers import apply, names, nodes
 )
 def test_no_transposes_remain_inside(models, path):
     graph = apply(strop.load(models / path), integer_forms, optimize)
+    assert nodes(graph, "Conv")
     for node in nodes(graph, "Transpose"):
         source = node.inputs[0]
         assert source in graph.parameters or node.outputs[0] in graph.results, node.source

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from strop.compat.errors import BadValue, Failed
+from strop.compat.onnxruntime.declared import NodeArg
 from strop.compat.onnxruntime.options import RunOptions
 from strop.compat.onnxruntime.values import OrtValue, at_address, require_cpu, unwrapped
 from strop.errors import StropError
 from strop.ir.types import Array
 
-if TYPE_CHECKING:
-    from strop.compat.onnxruntime.session import InferenceSession
+
+class _Session(Protocol):
+    """What a binding needs of its InferenceSession."""
+
+    def get_inputs(self) -> list[NodeArg]: ...
+
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+
+    def run(self, names: Sequence[str], feed: Mapping[str, Any], options: RunOptions | None, /) -> list[Any]: ...
 
 
 class IOBinding:
     """Bound arrays are read when the run starts. Results are copied into the outputs that have memory bound."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
         self._buffers: dict[str, Array | None] = {}
