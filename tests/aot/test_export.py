@@ -10,8 +10,8 @@ import pytest
 
 import strop
 from strop.aot.platforms import PLATFORMS
+from strop.backends.cpu.codegen import x86
 from strop.cli import main
-from strop.codegen import x86
 from strop.runtime import cpuid
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, HOST, assert_stands_alone, require, shell, symbols

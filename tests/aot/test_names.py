@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import strop
-from strop.codegen.targets import host_target
-from strop.compiler import generate
+from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.targets import host_target
 from tests.aot.devices import DEVICES, require, shell
 
 # Each piece would end a string, a comment or a line in one of the languages, or be expanded by it.

@@ -13,8 +13,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import strop
-from strop.codegen.targets import host_target
-from strop.compiler import generate
+from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.targets import host_target
 from strop.ops.elementwise import FUNCTIONS
 from strop.passes import optimize
 from tests.caffe.helpers import normal

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.codegen.function import Function
-from strop.codegen.link import link
-from strop.codegen.memory import Pointer
-from strop.codegen.module import Module
-from strop.codegen.targets import PORTABLE, TARGETS, host_target, runs_here
-from strop.codegen.vectors import ADDRESS
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.module import Module
+from strop.backends.cpu.codegen.vectors import ADDRESS
+from strop.backends.cpu.targets import PORTABLE, TARGETS, host_target, runs_here
 from strop.ir.dims import minimum
 from strop.ir.types import U8
 from strop.runtime.system import Executable

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from strop.codegen.vectors import from_lanes, joined
+from strop.backends.cpu.codegen.vectors import from_lanes, joined
 from strop.ir.types import I32, I64
 from tests.campaigns import seeds
 from tests.codegen.harness import DISTINCT, NATIVE, Job, execute, name_of

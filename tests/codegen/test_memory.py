@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from strop.codegen.link import link
-from strop.codegen.targets import TARGETS
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.targets import TARGETS
 from strop.ir import dims
 from strop.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64
 from tests.codegen.harness import DISTINCT, Job, built, execute, name_of

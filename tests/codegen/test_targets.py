@@ -6,10 +6,10 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from strop.codegen.functions import FUNCTIONS
-from strop.codegen.link import link
-from strop.codegen.target import PAIRS, Target
-from strop.codegen.targets import TARGETS, host_target
+from strop.backends.cpu.codegen.functions import FUNCTIONS
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.target import PAIRS, Target
+from strop.backends.cpu.targets import TARGETS, host_target
 from strop.errors import InputError
 from strop.ir.types import F32, F64, I8, I16, I32, I64, U8, integer_range
 from tests.codegen import samples

@@ -58,7 +58,7 @@ def test_install_and_a_warm_start(tmp_path, monkeypatch, ahead):
         onnxruntime.InferenceSession(tmp_path / "a.onnx")
         litert.Interpreter(tmp_path / "a.tflite").allocate_tensors()
     modules = output(sys.executable, "-W", "error", "-c", textwrap.dedent(script), cwd=tmp_path).split()
-    cold = {"strop.formats", "strop.builder", "strop.compiler", "llvmlite", "onnx", "flatbuffers", "google.protobuf"}
+    cold = {"strop.formats", "strop.builder", "strop.backends", "llvmlite", "onnx", "flatbuffers", "google.protobuf"}
     assert not cold.intersection(modules)
 
 

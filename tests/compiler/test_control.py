@@ -7,9 +7,9 @@ import pytest
 
 import strop
 from strop import InputError
+from strop.backends.cpu.codegen import parallel
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
-from strop.codegen import batches
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.campaigns import seeds
 from tests.kernels.cases import Case, assert_same, compare, program_of
@@ -295,7 +295,7 @@ def test_a_size_is_still_checked_when_a_rewrite_leaves_it_unused(b, backend, ins
 
 
 def test_a_long_list_of_steps_is_compiled_without_optimizing(monkeypatch):
-    monkeypatch.setattr(batches, "_LONGEST_OPTIMIZED", 0)
+    monkeypatch.setattr(parallel, "_LONGEST_OPTIMIZED", 0)
     c = Case(0)
     x = c.input([c.symbol(1, 7, 300), 8])
     c.check(*c.b.branch(c.input([], "bool"), lambda: [c.b.softmax(x, 0)], lambda: [x @ c.noise([8, 8])]))

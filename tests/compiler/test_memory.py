@@ -5,7 +5,7 @@ import pytest
 
 import strop
 from strop.builder import GraphBuilder
-from strop.compiler import memory
+from strop.schedule import memory
 from tests.campaigns import seeds
 from tests.kernels.cases import Case, kernels_of, program_of
 from tests.kernels.guarded import Guarded

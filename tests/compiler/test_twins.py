@@ -3,9 +3,9 @@ from dataclasses import fields
 import pytest
 
 import strop
-from strop.codegen.target import Target
-from strop.codegen.targets import TARGETS, host_target, runs_here
-from strop.compiler.twins import check_against_twins
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.selftest import check_against_twins
+from strop.backends.cpu.targets import TARGETS, host_target, runs_here
 from strop.runtime.system import cache_sizes
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import strop
+from strop.backends.cpu import chunks, region
+from strop.backends.cpu.targets import PORTABLE, TARGETS, runs_here
 from strop.builder import GraphBuilder
-from strop.codegen.targets import PORTABLE, TARGETS, runs_here
-from strop.compiler import region, sharing
 from strop.ir import dims
 from strop.ir.types import integer_range, is_float, is_integer
 from strop.ops.spatial import Window
@@ -27,7 +27,7 @@ def compiled(graph, target):
     """Every kernel that has tasks is shared between threads, though most here are too small for that to pay."""
     with (
         mock.patch.dict(os.environ, {"STROP_TARGET": target} if target else {}),
-        mock.patch.object(region, "chunk_counts", lambda *given: [n + 1 for n in sharing.chunk_counts(*given)]),
+        mock.patch.object(region, "chunk_counts", lambda *given: [n + 1 for n in chunks.chunk_counts(*given)]),
     ):
         return strop.Session(graph, threads=1)
 

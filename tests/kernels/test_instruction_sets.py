@@ -10,8 +10,8 @@ import pytest
 
 import strop
 from strop import compiler
-from strop.codegen.link import link
-from strop.codegen.targets import TARGETS
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.targets import TARGETS
 from strop.ir import dims
 from strop.ir.feeds import bind_shapes
 from strop.ir.types import Quantization

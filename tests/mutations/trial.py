@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import strop
-import strop.compiler  # now, since an import that is interrupted leaves its modules broken
+import strop.backends.cpu.compiler  # now, since an import that is interrupted leaves its modules broken
 import strop.session.reference
 from strop.files.model_file import ModelFile
 from strop.formats import read

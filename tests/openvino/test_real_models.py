@@ -5,8 +5,8 @@ import pytest
 
 import strop
 from benchmarks import cases
-from strop.codegen.targets import host_target
-from strop.compiler import generate
+from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.targets import host_target
 from tests.openvino.oracle import core, ov, run_openvino, run_session
 
 pytestmark = pytest.mark.slow

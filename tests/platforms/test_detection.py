@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import llvmlite.binding as llvm
 import pytest
 
-from strop.codegen.targets import host_target
+from strop.backends.cpu.targets import host_target
 from strop.runtime import cpu, cpuid, system
 
 

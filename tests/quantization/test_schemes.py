@@ -3,8 +3,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import strop
-from strop.codegen.targets import host_target
-from strop.compiler import generate
+from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.targets import host_target
 from strop.passes.matching import PRODUCTS
 from tests.quantization.nets import (
     built,

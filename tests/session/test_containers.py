@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import strop
+from strop.backends.cpu.targets import TARGETS
 from strop.cli import main
-from strop.codegen.targets import TARGETS
 from strop.runtime import cache, cpu
 from strop.runtime.system import architecture
 from tests.session.models import WEIGHTS, assert_dense, dense_model, hits, in_new_process, linux_only, with_side_file

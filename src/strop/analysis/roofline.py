@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from strop.codegen.function import Function
-from strop.codegen.link import link
-from strop.codegen.memory import Pointer
-from strop.codegen.module import Module
-from strop.codegen.targets import host_target
-from strop.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.module import Module
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.targets import host_target
 from strop.ir.dims import Dim
 from strop.ir.types import F32, Array
 from strop.runtime.memory import address_of, aligned

@@ -12,10 +12,10 @@ from strop.aot.arena import constant_arena
 from strop.aot.folder import c_compiler, link_shared, staged
 from strop.aot.functions import add_api
 from strop.aot.platforms import Platform, platform_named
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.codegen.library import LibraryModule
+from strop.backends.cpu.compiler import generate
 from strop.builder.core import NeedsInputs
-from strop.codegen.library import LibraryModule
-from strop.compiler import generate
-from strop.compiler.assembly import Assembly
 from strop.errors import InputError, UnsupportedError
 from strop.ir.graph import Graph
 from strop.ir.types import category

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from strop.codegen.function import Function
-from strop.codegen.vectors import Vec
-from strop.compiler.assembly import Assembly
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.runtime.program import ALIGNMENT

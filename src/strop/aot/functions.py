@@ -9,12 +9,12 @@ import numpy as np
 
 from strop.aot.arena import SLACK, planned_arena
 from strop.aot.interface import MESSAGES, POOL_ALIGNMENT, SEED_MASK, Code, call_layout, most_axes
-from strop.codegen.function import Function
-from strop.codegen.library import LibraryModule
-from strop.codegen.memory import Pointer
-from strop.codegen.vectors import ADDRESS, Vec
-from strop.compiler.assembly import Assembly
-from strop.compiler.pool import add_pool
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.library import LibraryModule
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.pool import add_pool
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.types import BOOL, F64, I32, I64, U8, U32, Array, DType

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from strop.compiler.assembly import Assembly
+from strop.backends.cpu.assembly import Assembly
 
 SEED_MASK = 0x5851F42D4C957F2D  # a seed is often 0, and the first number drawn with that key would be 0 too
 POOL_ALIGNMENT = 128  # the pool's words start at the first such address in a net_pool

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from strop.codegen import arm32, riscv, wasm
-from strop.codegen.target import Target
-from strop.codegen.targets import ARM_CPUS, TARGETS, X86_CPUS, host_target, levels
+from strop.backends.cpu.codegen import arm32, riscv, wasm
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.targets import ARM_CPUS, TARGETS, X86_CPUS, host_target, levels
 from strop.errors import InputError
 from strop.runtime.system import cache_sizes
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.aot.arena import constant_arena, depends_on_data
 from strop.aot.interface import POOL_ALIGNMENT, SEED_MASK, Code, call_layout, most_axes
-from strop.compiler.assembly import Assembly
+from strop.backends.cpu.assembly import Assembly
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value

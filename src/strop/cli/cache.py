@@ -109,7 +109,7 @@ def warm(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model now, so that any CPU at or above a level starts it without compiling."""
-    from strop.codegen.targets import host_target, target_for_cpu
+    from strop.backends.cpu.targets import host_target, target_for_cpu
     from strop.compat import declarations
     from strop.session import warming
 

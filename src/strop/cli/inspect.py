@@ -78,8 +78,8 @@ def _say_dot(graph: Graph, as_json: bool) -> None:
 
 
 def _say_assembly(graph: Graph, kernel: str, as_json: bool) -> None:
-    from strop.codegen.targets import TARGETS, host_target
-    from strop.compiler import generate
+    from strop.backends.cpu.compiler import generate
+    from strop.backends.cpu.targets import TARGETS, host_target
 
     wanted = os.environ.get("STROP_TARGET")
     target = TARGETS.get(wanted or "") or host_target(wanted)  # nothing runs, so any target will do

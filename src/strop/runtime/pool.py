@@ -1,4 +1,4 @@
-"""The worker threads. They run generated code alone (see `compiler/pool.py`), and never hold the GIL."""
+"""The worker threads. They run only the code of `backends/cpu/pool.py`, and never hold the GIL."""
 
 from __future__ import annotations
 

@@ -14,12 +14,12 @@ from strop.runtime.program import Program
 from strop.runtime.system import at_fork, cache_sizes
 
 if TYPE_CHECKING:
-    from strop.codegen.target import Target
+    from strop.backends.cpu.codegen.target import Target
     from strop.ir.graph import Graph
 
 
 def for_this_cpu(graph: Graph, target: str | None) -> Program:
-    from strop.codegen.targets import host_target
+    from strop.backends.cpu.targets import host_target
 
     sizes: dict[str, Any] = {} if target else cache_sizes()  # a named target is the same on every machine
     return for_target(graph, replace(host_target(target), **sizes), "this CPU")
@@ -27,7 +27,7 @@ def for_this_cpu(graph: Graph, target: str | None) -> Program:
 
 def for_target(graph: Graph, target: Target, title: str) -> Program:
     with progress(f"strop is compiling the model for {title}"):
-        from strop.compiler import compile_graph
+        from strop.backends.cpu.compiler import compile_graph
 
         return compile_graph(graph, target)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from strop.backends.cpu.codegen.target import Target
 from strop.builder.core import NeedsInputs
-from strop.codegen.target import Target
 from strop.errors import InputError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.runtime.cache import Cache

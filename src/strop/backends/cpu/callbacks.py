@@ -1,0 +1,29 @@
+"""Calls from generated code into Python. `runtime/trampoline.py` is the other side."""
+
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.ir.types import I64, DType
+from strop.runtime.program import Call
+
+
+def call_python(f: Function, call: Pointer, mode: Vec, request: Vec | int) -> None:
+    """In the caller's floating-point `mode`."""
+    f.target.machine.restore_mode(f, mode)
+    f.perform(call.cast(ADDRESS)[Call.CALLBACK], request)
+    f.target.machine.set_mode(f)
+
+
+def poll_function(target: Target, mode: DType) -> Function:
+    """`void poll(call, the caller's floating-point mode)`: lets Python handle signals, if it has waited long enough."""
+    f = Function(target, [ADDRESS, mode])
+    call = Pointer(f.parameters[0], I64)
+    with f.when(call[Call.POLL_INTERVAL].differs(0)):
+        now = f.ticks()
+        with f.when(call[Call.POLL_START].equals(0)):
+            call[Call.POLL_START] = now
+        with f.when(now - call[Call.POLL_START] > call[Call.POLL_INTERVAL]):
+            call[Call.POLL_START] = now
+            call_python(f, call, f.parameters[1], 0)
+    return f

@@ -1,0 +1,203 @@
+"""Finds the groups that run better together, a few rows at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.kernels.winograd import IntoTiles
+from strop.ir import dims
+from strop.ir.graph import Node, Value
+from strop.ops.linear import MatMul
+from strop.ops.movement import Pad
+from strop.ops.reduction import Softmax
+from strop.ops.spatial import Conv, Pool, Window
+from strop.schedule.fusion import POINTWISE, Fusion, Group, is_product, operands
+
+_NARROWEST_ROW = 20  # pixels; shorter rows fill register tiles badly
+_SAME_ROW = Window(1)
+
+
+@dataclass(eq=False)
+class Chain:
+    """Image layers, each with the rows that it needs of the one before. Only the last result is stored."""
+
+    groups: list[Group]
+    windows: list[Window]
+
+
+@dataclass(eq=False)
+class Attention:
+    scores: Group
+    softmax: Group
+    mix: Group
+
+    @property
+    def groups(self) -> list[Group]:
+        return [self.scores, self.softmax, self.mix]
+
+
+@dataclass(eq=False)
+class Tiled:
+    """The three steps of a Winograd convolution, for `height` tiles at a time."""
+
+    groups: list[Group]
+    height: int
+
+
+Joint: TypeAlias = Chain | Attention | Tiled
+
+
+class Chainer:
+    def __init__(self, fusion: Fusion, target: Target) -> None:
+        self._fusion, self._target = fusion, target
+        self._obstacles: dict[Group, str] = {}
+
+    def order(self) -> list[Group | Node | Joint]:
+        """A chain runs when its last group would have."""
+        joined: dict[Group, Joint] = {}
+        for group in self._fusion.order:
+            if isinstance(group, Group) and group not in joined:
+                found = self._attention(group) or self._tiled(group) or self._chain(group, joined)
+                joined.update(dict.fromkeys(found.groups, found) if found else {})
+        steps = ((step, joined.get(step) if isinstance(step, Group) else None) for step in self._fusion.order)
+        return [found or step for step, found in steps if found is None or found.groups[-1] is step]
+
+    def why_stored(self, group: Group) -> str:
+        """Why the group's result goes to memory, and not straight into the next kernel."""
+        readers = self._fusion.readers[group.result]
+        if group.result in self._fusion.dense:
+            return "it is an output, or a branch, loop or size needs it"
+        if len(readers) != 1:
+            return f"{len(readers)} kernels read it"
+        (reader,) = readers
+        name = (reader.node if isinstance(reader, Group) else reader).op.name
+        if name == "Concat":
+            return "it is written into its place in a concatenation"
+        return self._obstacles.get(group) or f"{name} reads its elements more than once, or in another order"
+
+    def _next(self, group: Group) -> Group | None:
+        """The only reader of a result that keeps its anchor's indices."""
+        readers = self._fusion.readers[group.result]
+        if len(readers) != 1 or group.result in self._fusion.dense or not _keeps_indices(group):
+            return None
+        (reader,) = readers
+        return reader if isinstance(reader, Group) else None
+
+    def _attention(self, scores: Group) -> Attention | None:
+        if not isinstance(scores.node.op, MatMul) or scores.node.inputs[1].data is not None:
+            return None
+        softmax = self._next(scores)
+        mix = self._next(softmax) if softmax and isinstance(softmax.node.op, Softmax) else None
+        if softmax is None or mix is None or not isinstance(mix.node.op, MatMul):
+            return None
+        aligned = self._rows_read(softmax, scores.result) == self._rows_read(mix, softmax.result) == _SAME_ROW
+        if not aligned or mix.node.outputs[0].shape[:-1] != scores.result.shape[:-1]:
+            self._obstacles[scores] = "the scores are reshaped or broadcast on their way to the second product"
+            return None
+        return Attention(scores, softmax, mix)
+
+    def _tiled(self, first: Group) -> Tiled | None:
+        product = self._next(first) if isinstance(first.node.op, IntoTiles) else None
+        if product is None or (last := self._next(product)) is None:
+            return None
+        points, tiles, inputs = first.result.shape
+        height = next((n for n in (12, 16, 8, 14, 10) if tiles % n == 0 and dims.typical(tiles) >= 2 * n), 12)
+        between = dims.typical(points * height * (inputs + product.result.shape[-1])) * 4
+        weights = _bytes(product.node.inputs[1])
+        fits = between <= self._target.level2 * 5 // 8 and weights <= self._target.level2 * 2
+        return Tiled([first, product, last], height) if fits and dims.typical(tiles) >= 2 * height else None
+
+    def _chain(self, first: Group, taken: dict[Group, Joint]) -> Chain | None:
+        chain = Chain([first], [op.windows[0] if isinstance(op := first.node.op, Conv | Pool) else _SAME_ROW])
+        while (following := self._next(last := chain.groups[-1])) and following not in taken:
+            window = self._rows_read(following, last.result) if _is_layer(last) and _is_layer(following) else None
+            if window is None:
+                break
+            longer = Chain([*chain.groups, following], [*chain.windows, window])
+            if obstacle := self._obstacle(longer):
+                self._obstacles[last] = obstacle
+                if (
+                    len(chain.groups) > 1
+                    and _bytes(chain.groups[-2].result) < _bytes(last.result)
+                    and _is_wide(following)
+                ):
+                    self._obstacles[chain.groups[-2]] = "the next chain starts here, where the tensor is smaller"
+                    chain = Chain(chain.groups[:-1], chain.windows[:-1])
+                break
+            chain = longer
+        return chain if len(chain.groups) > 1 else None
+
+    def _obstacle(self, chain: Chain) -> str | None:
+        """Why the chain should not have its last layer."""
+        if not all(map(_is_wide, chain.groups[-2:])):
+            return "the rows are too short to be taken one at a time"
+        if _bytes(chain.groups[-2].result) <= self._target.level1:
+            return "it is small enough to stay in the cache anyway"
+        if (
+            sum(_bytes(g.node.inputs[1]) for g in chain.groups if isinstance(g.node.op, Conv))
+            > self._target.level2 // 4
+        ):
+            return "the layers' weights together would not stay in the cache from row to row"
+        overlap = 0
+        for group, window in zip(reversed(chain.groups[:-1]), reversed(chain.windows), strict=False):
+            overlap = overlap * window.stride + window.span - window.stride
+            if overlap * 12 > dims.typical(group.result.shape[1]):
+                return "two threads would compute too many rows twice"
+        return None
+
+    def _rows_read(self, group: Group, wanted: Value) -> Window | None:
+        """Which rows of `wanted` a row of the group needs, if the group reads it in just one such way."""
+        found: set[Window | None] = set()
+
+        def follow(value: Value, window: Window | None) -> None:
+            if value is wanted:
+                found.add(window)
+            elif value.node and value not in self._fusion.readers:
+                visit(value.node, window)
+
+        def visit(node: Node, window: Window | None) -> None:
+            op, shape = node.op, node.outputs[0].shape
+            for position, value in enumerate(operands(node)):
+                if isinstance(op, POINTWISE):
+                    follow(value, window if value.shape == shape else None)
+                elif position or window != _SAME_ROW:
+                    follow(value, None)
+                elif isinstance(op, Conv | Pool):
+                    follow(value, op.windows[0])
+                elif (
+                    isinstance(op, Pad)
+                    and op.mode == "constant"
+                    and op.before[0] == op.after[0] == 0
+                    and value.rank == 4
+                ):
+                    follow(value, Window(1, before=op.before[1], after=op.after[1]))
+                else:
+                    follow(value, window if isinstance(op, Softmax | MatMul) else None)
+
+        visit(group.node, _SAME_ROW)
+        for node in group.epilogue:
+            visit(node, _SAME_ROW if _keeps_indices(group) else None)
+        return found.pop() if len(found) == 1 else None
+
+
+def _keeps_indices(group: Group) -> bool:
+    return all(isinstance(node.op, POINTWISE) for node in group.epilogue)
+
+
+def _is_layer(group: Group) -> bool:
+    """Whether the group can make one row of an image at a time."""
+    node, shape = group.node, group.node.outputs[0].shape
+    packs_weights = isinstance(node.op, Conv) and node.inputs[1].data is None
+    return (
+        len(shape) == 4 and 0 not in shape and isinstance(node.op, Conv | Pool | Pad | POINTWISE) and not packs_weights
+    )
+
+
+def _is_wide(group: Group) -> bool:
+    return dims.typical(group.node.outputs[0].shape[2]) >= _NARROWEST_ROW // (1 if is_product(group.node) else 2)
+
+
+def _bytes(value: Value) -> int:
+    return dims.typical(value.size) * value.dtype.itemsize

@@ -1,0 +1,31 @@
+"""Which launches are shared between threads, and how finely. Sizes decide it, so it may wait until run time."""
+
+from collections.abc import Sequence
+
+from strop.backends.cpu.frame import Frame
+from strop.backends.cpu.launches import Launch
+from strop.ir import dims
+from strop.ir.dims import Dim
+
+# All in estimated cycles.
+_WORTH_WAKING = 250_000  # steps that take less in all are done before a sleeping worker would have helped
+_WORTH_SHARING = 12_000
+_WORTH_STAYING_SHARED = 1000  # beside a shared step the data is already spread, and gathering it costs more
+_CHUNK = 100_000
+_MOST_CHUNKS = 8  # for each thread
+
+
+def chunk_counts(f: Frame, launches: Sequence[Launch]) -> list[Dim]:
+    """Into how many chunks each thread's share of each launch is cut. None at all keeps it on the calling thread."""
+    cycles = [_short(f, launch.cycles) for launch in launches]
+    busy = 1 if f.assembly.loops else _short(f, dims.positive(dims.total(cycles) - _WORTH_WAKING))
+    counts = []
+    for i, (launch, own) in enumerate(zip(launches, cycles, strict=True)):
+        near_shared = any(dims.typical(other.cycles) > _WORTH_SHARING for other in launches[max(i - 1, 0) : i + 2])
+        shared = dims.positive(own - (_WORTH_STAYING_SHARED if near_shared else _WORTH_SHARING))
+        counts.append(busy * (shared + (dims.minimum(own // _CHUNK, _MOST_CHUNKS - 1) if launch.divisible else 0)))
+    return counts
+
+
+def _short(f: Frame, dim: Dim) -> Dim:
+    return dim if isinstance(dim, int) else f.bind(f.index(dim), 0)

@@ -1,0 +1,82 @@
+"""AArch64: NEON, and its dot-product and matrix extensions."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from strop.backends.cpu.codegen.target import PAIRS, SIGNED_MATRIX, SIGNED_QUADS, Dot, Execute, Machine, Target
+from strop.backends.cpu.codegen.vectors import Vec
+from strop.ir.types import I32, I64
+
+if TYPE_CHECKING:
+    from strop.backends.cpu.codegen.function import Function
+
+FLUSH_TO_ZERO = 1 << 24
+_READ_ISAR, _RETURN = 0xD5380600, 0xD65F03C0  # mrs x0, ID_AA64ISAR0_EL1; ret
+_FIELDS = {"dotprod": (0, 44), "i8mm": (1, 52)}  # which ISAR register, and where its four bits start
+
+
+@dataclass(frozen=True)
+class ArmMachine(Machine):
+    architecture = "aarch64"
+    switches = ("+reserve-x18", "-outline-atomics")  # all systems but Linux keep x18; those atomics would be imports
+
+    def is_present(self, f: Function, execute: Execute) -> Vec:
+        """Linux answers for these registers since 4.11, with what all cores have."""
+        fields = [
+            execute(struct.pack("<II", _READ_ISAR | number << 5, _RETURN)) >> shift & 15
+            for number, shift in (_FIELDS[name] for name in self.features if name != "neon")
+        ]
+        return functools.reduce(Vec.__and__, [field.differs(0) for field in fields])
+
+    def ticks(self, f: Function) -> Vec:
+        return f.call("llvm.readcyclecounter", result=I64)
+
+    def current_mode(self, f: Function) -> Vec:
+        return f.call("llvm.aarch64.get.fpcr", result=I64)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        self.restore_mode(f, f.constant(FLUSH_TO_ZERO if flush else 0, I64))
+
+    def restore_mode(self, f: Function, mode: Vec) -> None:
+        f.perform("llvm.aarch64.set.fpcr", mode)
+
+    def pause(self, f: Function) -> None:
+        f.perform("llvm.aarch64.isb", f.constant(15, I32))  # `yield` does nothing on most cores
+
+
+@dataclass(frozen=True)
+class Arm(Target):
+    @property
+    def rounds(self) -> bool:
+        return True
+
+    @property
+    def converts_half(self) -> bool:
+        return True
+
+    def extreme(self, which: str, a: Vec, b: Vec, quick: bool) -> Vec:
+        return a.intrinsic(f"{which}imum", b)
+
+    def nearest_integer(self, x: Vec) -> Vec:
+        if x.lanes != 4:
+            return x.intrinsic("roundeven").to(I32)
+        return x.f.call("llvm.aarch64.neon.fcvtns.v4i32.v4f32", x, result=I32, lanes=4)
+
+    def add_dot(self, dot: Dot, sums: Vec, left: Vec, right: Vec) -> Vec:
+        f = sums.f
+        if dot == PAIRS:
+            low, high = (left.shuffle(half).to(I32) * right.shuffle(half).to(I32) for half in (range(4), range(4, 8)))
+            return sums + f.call("llvm.aarch64.neon.addp.v4i32", low, high, result=I32, lanes=4)
+        name = "smmla" if dot == SIGNED_MATRIX else "sdot"
+        return f.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", sums, left, right, result=I32, lanes=4)
+
+
+TARGETS = [  # best first
+    Arm("neon-i8mm", ArmMachine("generic", ("neon", "dotprod", "i8mm")), 16, 32, True, SIGNED_MATRIX),
+    Arm("neon-dotprod", ArmMachine("generic", ("neon", "dotprod")), 16, 32, True, SIGNED_QUADS),
+    Arm("neon", ArmMachine("generic", ("neon",)), 16, 32, True, level2=256 << 10),
+]

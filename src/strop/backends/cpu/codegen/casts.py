@@ -1,0 +1,62 @@
+"""The conversions of `ops.elementwise.Cast`, on vectors."""
+
+from strop.backends.cpu.codegen import narrow
+from strop.backends.cpu.codegen.floats import bits, clamp, is_nan
+from strop.backends.cpu.codegen.vectors import Vec
+from strop.ir.types import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    DType,
+    float_info,
+    integer_range,
+    is_float,
+    is_integer,
+    working_type,
+)
+
+
+def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
+    """A Vec of a narrow type holds its bits, as they lie in memory."""
+    if x.dtype == dtype and not saturate:
+        return x
+    if dtype == BOOL and is_float(x.dtype) and not x.is_float:  # its least numbers may be subnormal in float32
+        return (bits(_widened(x, F32)) << 1).differs(0)
+    x = _widened(x, F64 if dtype == F64 else F32)
+    if is_integer(dtype):
+        wide = working_type(dtype)
+        x = _truncated(x, wide) if x.is_float else x.to(wide)
+        return x if wide == dtype else (x & (1 << _width(dtype)) - 1).bitcast(dtype)
+    if dtype == BOOL:
+        return x.to(BOOL)
+    if dtype not in (F32, F64):
+        return narrow.narrowed(x if x.is_float else x.to(F32), dtype, saturate)
+    if saturate:  # by selection, as a minimum would flush what came from a narrow type
+        x, largest = x.to(dtype), float(float_info(dtype).max)
+        return (abs(x) > largest).select(clamp(x, -largest, largest), x)
+    return x.to(dtype)
+
+
+def _width(dtype: DType) -> int:
+    low, high = integer_range(dtype)
+    return (high - low).bit_length()
+
+
+def _widened(x: Vec, real: DType) -> Vec:
+    """x in a type that has arithmetic: `real`, if it is a narrow float."""
+    wide = working_type(x.dtype)
+    if wide == x.dtype:
+        return x
+    if is_float(wide):
+        return narrow.widened(x, real)
+    spare = 8 - _width(x.dtype)
+    return x.bitcast(wide) << spare >> spare
+
+
+def _truncated(x: Vec, dtype: DType) -> Vec:
+    low, high = integer_range(dtype)
+    x = is_nan(x).select(0, x)
+    if int(x.dtype.type(high)) == high:
+        return clamp(x, low, high).to(I32 if dtype.itemsize < 4 else dtype).to(dtype)
+    return (x >= high + 1).select(high, x.maximum(low).to(dtype))

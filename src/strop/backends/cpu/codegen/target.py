@@ -1,0 +1,162 @@
+"""What kernels need to know about a CPU, and the portable meaning of each operation that a CPU may do better."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.ir.types import I8, I16, I32, I64, U8, DType, integer_range
+
+if TYPE_CHECKING:
+    from strop.backends.cpu.codegen.function import Function
+
+
+Execute = Callable[[bytes], Vec]  # calls these instructions as a function that returns an int64
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds `depth` neighbouring products to each 32-bit lane, exactly.
+
+    With `rows` 2 it is a matrix instruction: each 128 bits hold two rows by two columns of sums.
+    """
+
+    left: DType
+    right: DType
+    depth: int
+    rows: int = 1
+
+
+PAIRS = Dot(I16, I16, 2)
+UNSIGNED_QUADS = Dot(U8, I8, 4)
+SIGNED_QUADS = Dot(I8, I8, 4)
+SIGNED_MATRIX = Dot(I8, I8, 8, rows=2)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What LLVM compiles for. `features` must all be present for the code to run."""
+
+    architecture: ClassVar[str]
+    pointer_bytes: ClassVar[int] = 8
+    threaded: ClassVar[bool] = True  # if not, nothing needs to be atomic, and code lies where it was linked
+    abi: ClassVar[str] = ""
+    switches: ClassVar[tuple[str, ...]] = ()  # LLVM features that ask nothing of the CPU
+    flushing_feature: ClassVar[str] = ""  # one whose instructions flush subnormal numbers in every mode
+    cpu: str
+    features: tuple[str, ...] = ()
+    triple: str = ""  # none for code that runs in this process
+
+    @property
+    def llvm_features(self) -> str:
+        return ",".join([*(f"+{name}" for name in self.features), *self.switches])
+
+    def is_present(self, f: Function, execute: Execute) -> Vec:
+        """Asks the CPU whether it has the features."""
+        raise NotImplementedError
+
+    def current_mode(self, f: Function) -> Vec:
+        """This thread's floating-point mode, for `restore_mode`."""
+        return f.constant(0, I32)
+
+    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+        """Makes this thread round to nearest, without traps. With `flush`, subnormal numbers count as zero, if the
+        machine has such a mode."""
+
+    def restore_mode(self, f: Function, mode: Vec) -> None:
+        pass
+
+    def pause(self, f: Function) -> None:
+        """A hint that this thread is only waiting."""
+
+    def ticks(self, f: Function) -> Vec:
+        """A counter that rises with time. Where programs may not read a clock, it counts the function's readings."""
+        if (slot := f.recall("readings")) is None:
+            slot = f.remember("readings", f.emit("alloca i64", ADDRESS, level=0), 0)
+            f.scopes[0].block.lines.append(f"store i64 0, {slot.typed}")
+        count = f.emit(f"load i64, {slot.typed}", I64)
+        f.statement(f"store {(count + 1).typed}, {slot.typed}")
+        return count
+
+
+@dataclass(frozen=True)
+class Target:
+    """The methods here are the portable twins: plain IR that any machine runs. Each instruction set overrides some."""
+
+    name: str
+    machine: Machine
+    vector_bytes: int
+    registers: int
+    fused: bool  # has a fused multiply-add
+    dot: Dot = PAIRS
+    level1: int = 32 << 10  # data cache sizes, in bytes a core
+    level2: int = 512 << 10
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def fuses(self, dot: Dot | None) -> bool:
+        """Whether one instruction multiplies and adds: for floats, or for this kind of integer product."""
+        return self.fused if dot is None else dot == self.dot != PAIRS
+
+    @property
+    def frugal(self) -> bool:
+        """Whether memory is so scarce that no tensor or weight should be made larger for the sake of speed."""
+        return False
+
+    @property
+    def dot_tile(self) -> tuple[int, int] | None:
+        """The rows and vectors of an integer product's tile, if the few registers that do those leave no choice."""
+        return None
+
+    def loaded_as(self, dtype: DType, lanes: int) -> DType:
+        """The type in which a vector is best read from memory."""
+        return dtype
+
+    @property
+    def rounds(self) -> bool:
+        """Whether floor, ceil, trunc and roundeven are instructions. If not, their intrinsics become library calls."""
+        return False
+
+    @property
+    def converts_half(self) -> bool:
+        """Whether conversions between float16 and float32 are instructions."""
+        return False
+
+    @property
+    def has_saturating_quads(self) -> bool:
+        """Whether `add_dot` takes UNSIGNED_QUADS by way of 16-bit sums of pairs. Those are exact only for weights
+        whose neighbouring pairs cannot reach 2¹⁵, which the compiler must prove."""
+        return False
+
+    def extreme(self, which: str, a: Vec, b: Vec, quick: bool) -> Vec:
+        """ "max" or "min" of floats. A NaN in `a` wins, and unless `quick`, so does one in `b`."""
+        chosen = (b > a if which == "max" else b < a).select(b, a)
+        return chosen if quick else b.differs(b).select(b, chosen)
+
+    def square_root(self, x: Vec) -> Vec:
+        return x.f.pure(x.f.call_text(f"llvm.sqrt.{x.suffix}", x.type, [x]), x.dtype, x.lanes, x)
+
+    def nearest_integer(self, x: Vec) -> Vec:
+        """float32 of less than 2²² in size to int32; ties go to even."""
+        return (x + 1.5 * 2**23).bitcast(I32) - 0x4B400000
+
+    def narrowed(self, x: Vec, dtype: DType) -> Vec:
+        """int32 to a narrower integer, saturating."""
+        low, high = integer_range(dtype)
+        return x.maximum(low).minimum(high).to(dtype)
+
+    def add_dot(self, dot: Dot, sums: Vec, left: Vec, right: Vec) -> Vec:
+        """Lane i of `sums` gains the dot product of the i-th groups of `left` and `right`."""
+        lanes = range(sums.lanes)
+        if dot.rows == 1:
+            lefts = rights = [lane * dot.depth for lane in lanes]
+        else:
+            lefts = [(lane // 2) * dot.depth for lane in lanes]
+            rights = [(lane // 4 * 2 + lane % 2) * dot.depth for lane in lanes]
+        left, right = left.to(I32), right.to(I32)
+        for step in range(dot.depth):
+            sums = sums + left.shuffle([i + step for i in lefts]) * right.shuffle([i + step for i in rights])
+        return sums

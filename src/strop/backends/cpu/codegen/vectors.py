@@ -1,0 +1,240 @@
+"""Values of the vector language. Python's operators on them emit instructions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from strop.ir.dims import Expr
+from strop.ir.types import BOOL, F32, F64, DType, category
+
+if TYPE_CHECKING:
+    from strop.backends.cpu.codegen.function import Function
+
+ADDRESS = np.dtype((np.void, 8))  # the element type of a raw pointer
+
+Number: TypeAlias = "Vec | Expr | int | float"
+
+_ELEMENTS = {F32: "float", F64: "double", BOOL: "i1", ADDRESS: "ptr"}
+_ARITHMETIC = {  # for floats, signed and unsigned integers
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+
+
+@functools.cache
+def type_text(dtype: DType, lanes: int = 1) -> str:
+    """Narrow floats, and the handles of Python objects, are only bits to the generated code."""
+    element = _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype == BOOL:
+        return "true" if value else "false"
+    if dtype in (F32, F64):
+        with np.errstate(over="ignore"):
+            return f"0x{int(np.float64(dtype.type(value)).view(np.uint64)):016X}"
+    if category(dtype) == "float":
+        value = int(np.asarray(value, dtype).view(f"u{dtype.itemsize}"))
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[[Vec, Number], Vec]:
+    def method(self: Vec, other: Number) -> Vec:
+        a, b = self.f.alike(self, other)
+        a, b = (b, a) if swapped else (a, b)
+        instruction = _ARITHMETIC[name][0 if a.is_float else 1 if a.is_signed else 2] if name in _ARITHMETIC else name
+        text = f"{instruction} {a.typed}, {b.ref}"
+        if name == "div":  # it may trap, so it stays where it was asked for
+            return self.f.emit(text, a.dtype, a.lanes)
+        return self.f.pure(text, BOOL if "cmp" in instruction else a.dtype, a.lanes, a, b)
+
+    return method
+
+
+class Vec:
+    """A scalar (one lane) or a vector in a register. Scalars and Python numbers broadcast. `/` on integers truncates.
+
+    `level` is the depth of the scope that defines it, and `constant` the number in every lane, if that is known.
+    """
+
+    __slots__ = ("constant", "dtype", "f", "lanes", "level", "ref")
+
+    def __init__(
+        self, f: Function, ref: str, dtype: DType, lanes: int, level: int, constant: float | None = None
+    ) -> None:
+        self.f, self.ref, self.dtype, self.lanes, self.level, self.constant = f, ref, dtype, lanes, level, constant
+
+    @property
+    def type(self) -> str:
+        return type_text(self.dtype, self.lanes)
+
+    @property
+    def typed(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    @property
+    def suffix(self) -> str:
+        """The type, as the names of overloaded intrinsics spell it."""
+        element = f"f{8 * self.dtype.itemsize}" if self.is_float else type_text(self.dtype).replace("ptr", "p0")
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in (F32, F64)
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype.kind == "i"
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    equals, differs = _operator("eq"), _operator("ne")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value is not known yet: use `when` or `select`")
+
+    def __neg__(self) -> Vec:
+        return self.f.pure(f"fneg {self.typed}", self.dtype, self.lanes, self) if self.is_float else 0 - self
+
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __abs__(self) -> Vec:
+        return self.intrinsic("fabs") if self.is_float else self.maximum(-self) if self.is_signed else self
+
+    def intrinsic(self, name: str, *others: Number) -> Vec:
+        """An LLVM intrinsic whose operands and result all have one type."""
+        if name == "sqrt":  # the one that some targets lack
+            return self.f.target.square_root(self)
+        operands = self.f.alike(self, *others)
+        first = operands[0]
+        text = self.f.call_text(f"llvm.{name}.{first.suffix}", first.type, operands)
+        return self.f.pure(text, first.dtype, first.lanes, *operands)
+
+    def select(self, yes: Number, no: Number) -> Vec:
+        """Lane by lane, for a boolean. At least one choice must be a Vec."""
+        a, b = self.f.alike(yes, no, lanes=self.lanes)
+        return self.f.pure(f"select {self.typed}, {a.typed}, {b.typed}", a.dtype, a.lanes, self, a, b)
+
+    def maximum(self, other: Number, *, quick: bool = False) -> Vec:
+        """NaN wins; with `quick`, only a NaN in `self` is sure to."""
+        return self._extreme("max", other, quick)
+
+    def minimum(self, other: Number, *, quick: bool = False) -> Vec:
+        return self._extreme("min", other, quick)
+
+    def _extreme(self, which: str, other: Number, quick: bool) -> Vec:
+        a, b = self.f.alike(self, other)
+        if not a.is_float:
+            return a.intrinsic(("s" if a.is_signed else "u") + which, b)
+        a, b = (b, a) if a.constant is not None else (a, b)
+        quick = quick or (b.constant is not None and b.constant == b.constant)
+        return self.f.target.extreme(which, a, b, quick)
+
+    def multiply_add(self, factor: Number, addend: Number) -> Vec:
+        """self × factor + addend, fused where the target can. Nothing else is ever fused."""
+        return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
+
+    def to(self, dtype: DType) -> Vec:
+        """C's conversion between bool, integers, float32 and float64. A float must fit the integer that it becomes."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.differs(0)
+        wider = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
+        if self.is_float:
+            instruction = (
+                ("fpext" if wider else "fptrunc")
+                if dtype in (F32, F64)
+                else "fptosi"
+                if dtype.kind == "i"
+                else "fptoui"
+            )
+        elif dtype in (F32, F64):
+            instruction = "sitofp" if self.is_signed else "uitofp"
+        elif not wider and dtype.itemsize == self.dtype.itemsize:
+            return self.bitcast(dtype)
+        else:
+            instruction = "trunc" if not wider else "sext" if self.is_signed else "zext"
+        return self.f.pure(f"{instruction} {self.typed} to {type_text(dtype, self.lanes)}", dtype, self.lanes, self)
+
+    def bitcast(self, dtype: DType) -> Vec:
+        """The same bits; the number of lanes changes with the width of the type."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        if (wanted := type_text(dtype, lanes)) == self.type:
+            return Vec(self.f, self.ref, dtype, lanes, self.level)
+        return self.f.pure(f"bitcast {self.typed} to {wanted}", dtype, lanes, self)
+
+    def broadcast(self, lanes: int) -> Vec:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1, f"{self.lanes} lanes cannot become {lanes}"
+        if self.constant is not None:
+            return self.f.constant(self.constant, self.dtype, lanes)
+        return self.f.pure(
+            f"insertelement {type_text(self.dtype, lanes)} poison, {self.typed}, i32 0", self.dtype, lanes, self
+        ).shuffle([0] * lanes)
+
+    def __getitem__(self, lane: int) -> Vec:
+        return self if self.lanes == 1 else self.f.pure(f"extractelement {self.typed}, i32 {lane}", self.dtype, 1, self)
+
+    def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
+        """The given lanes; those of `other` are numbered after this vector's own."""
+        if len(lanes) == 1:
+            return self[lanes[0]] if other is None or lanes[0] < self.lanes else other[lanes[0] - self.lanes]
+        if self.lanes == 1 and other is not None:
+            return from_lanes([other if lane else self for lane in lanes])
+        if self.lanes == 1 or list(lanes) == list(range(self.lanes)):
+            return self.broadcast(len(lanes))
+        mask = f"<{len(lanes)} x i32> " + (
+            f"<{', '.join(f'i32 {i}' for i in lanes)}>" if any(lanes) else "zeroinitializer"
+        )
+        second = self if other is None else other
+        text = f"shufflevector {self.typed}, {self.type} {'poison' if other is None else other.ref}, {mask}"
+        return self.f.pure(text, self.dtype, len(lanes), self, second)
+
+    def resized(self, lanes: int) -> Vec:
+        """The first lanes, or more by repeating the first."""
+        return self.shuffle([i if i < self.lanes else 0 for i in range(lanes)])
+
+    def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """All lanes combined into a scalar."""
+        if self.lanes == 1:
+            return self
+        half = self.lanes // 2
+        folded = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        return combine(folded, self[self.lanes - 1]) if self.lanes % 2 else folded
+
+
+def from_lanes(scalars: Sequence[Vec]) -> Vec:
+    first, lanes = scalars[0], len(scalars)
+    vector = first if lanes == 1 else Vec(first.f, "poison", first.dtype, lanes, 0)
+    for lane, scalar in enumerate(scalars if lanes > 1 else ()):
+        vector = first.f.pure(
+            f"insertelement {vector.typed}, {scalar.typed}, i32 {lane}", first.dtype, lanes, vector, scalar
+        )
+    return vector
+
+
+def joined(a: Vec, b: Vec) -> Vec:
+    """The lanes of `a`, then those of `b`, which has no more."""
+    return a.shuffle(range(a.lanes + b.lanes), b.resized(a.lanes)) if a.lanes > 1 else from_lanes([a, b])

@@ -1,0 +1,67 @@
+"""From a graph to a Program: fusion groups, kernels, a memory plan, and the entry function that runs them."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.module import Module
+from strop.backends.cpu.codegen.parallel import ParallelModule
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.entry import add_entry
+from strop.backends.cpu.pool import pool_module
+from strop.backends.cpu.prepare import prepare
+from strop.backends.cpu.selftest import check_against_twins
+from strop.ir.graph import Graph
+from strop.passes import defined_arithmetic, lower, optimize
+from strop.runtime.program import Program, Tensor
+from strop.runtime.system import allowed_cores
+
+__all__ = ["compile_graph", "generate"]
+
+_MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
+
+
+def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
+    """All of a program but its machine code."""
+    assembly = Assembly(prepare(lower(optimize(defined_arithmetic(graph))), target), module or Module(target))
+    add_entry(assembly)
+    return assembly
+
+
+@functools.cache
+def _pool(target: Target) -> tuple[bytes, dict[str, int]]:
+    return link(pool_module(target).object_code())
+
+
+def compile_graph(graph: Graph, target: Target) -> Program:
+    """For a process on this system and architecture."""
+    with ThreadPoolExecutor(min(allowed_cores(), _MOST_COMPILING_THREADS)) as executor:
+        checked, pool = executor.submit(check_against_twins, target), executor.submit(_pool, target)
+        module = ParallelModule(target, executor)
+        assembly = generate(graph, target, module)
+        weights = executor.submit(assembly.weights)
+        image, functions = link(*module.objects())
+    checked.result()
+    pool_image, pool_functions = pool.result()
+    graph = assembly.graph
+    return Program(
+        target=target.name,
+        features=target.machine.features,
+        image=image,
+        entry=functions["entry"],
+        pool_image=pool_image,
+        pool_functions=pool_functions,
+        weights=weights.result(),
+        inputs=tuple(Tensor(value.name, value.type) for value in graph.parameters),
+        outputs=tuple(Tensor(name, value.type) for name, value in zip(graph.result_names, graph.results, strict=True)),
+        sizes=assembly.sizes,
+        late=assembly.late,
+        state=tuple(assembly.state),
+        state_bytes=assembly.state_bytes,
+        failures=tuple(assembly.failures),
+        callbacks=tuple(assembly.callbacks),
+        objects=tuple(assembly.objects),
+        steps=tuple(assembly.steps),
+        metadata=graph.metadata,
+    )

@@ -1,0 +1,178 @@
+"""The function that runs a program's steps: its view of the call, its failures, and how it launches a kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.callbacks import poll_function
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.kernels.kernel import Buffer, Given
+from strop.backends.cpu.launches import Launch
+from strop.ir import dims
+from strop.ir.dims import Atom, Dim, Shape
+from strop.ir.graph import Guard
+from strop.ir.types import F64, I64, U8, DType
+from strop.runtime.program import MOST_DETAILS, Call, Failure, Status
+
+_MOST_COMPARED = 8
+_LITTLE_TRAFFIC = 1 << 16  # bytes
+_SHORT = 16  # such axes are within the margin below
+_MOST_ELEMENTS = 1 << 46  # beyond any memory, and far from where sizes would wrap around
+
+
+def _launch_function(target: Target, mode: DType, poll: str | None) -> Function:
+    """Skips the kernel once the run has failed or was cancelled, which spares the caller a check at every step."""
+    f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64, I64, mode])
+    words, kernel, arguments, tasks, chunks, number, callers_mode = f.parameters
+    call = Pointer(words, I64)
+    if poll:
+        with f.when(chunks > 0):  # only a kernel that is worth sharing is worth a look at the clock
+            f.perform(poll, words, callers_mode)
+    with f.when((call + Call.STATUS).load_atomic().differs(0) | (tasks <= 0)):
+        f.leave()
+    timed = call[Call.TICKS].differs(0)
+    start = f.either(timed, f.ticks, lambda: f.index(0))
+    shared = (chunks > 0) & (tasks > 1) & (call[Call.THREADS] > 1)
+    with f.when(shared):
+        f.perform(call.cast(ADDRESS)[Call.PARALLEL], call.cast(ADDRESS)[Call.POOL], kernel, arguments, tasks, chunks)
+    with f.when(~shared):
+        f.perform(kernel, arguments, 0, tasks, 0)
+    with f.when(timed):
+        counter = Pointer(call.cast(ADDRESS)[Call.TICKS], I64) + f.bind(number)
+        counter.store(counter.load() + f.ticks() - start)
+    return f
+
+
+def _move_function(target: Target) -> Function:
+    """Copies bytes from the front, so the destination may overlap the source from below."""
+    f = Function(target, [ADDRESS, ADDRESS, I64])
+    to, source, size, lanes = (
+        Pointer(f.parameters[0], U8),
+        Pointer(f.parameters[1], U8),
+        f.bind(f.parameters[2], 0),
+        target.vector_bytes,
+    )
+    for i in f.range(size // lanes):
+        to[i * lanes + f.lane(lanes)] = source[i * lanes + f.lane(lanes)]
+    for i in f.range(size // lanes * lanes, size):
+        to[i] = source[i]
+    return f
+
+
+class Frame(Function):
+    """`int64 steps(call, the caller's floating-point mode)`."""
+
+    hot = False
+
+    def __init__(self, assembly: Assembly, mode: Vec) -> None:
+        super().__init__(assembly.module.target, [ADDRESS, mode.dtype], I64)
+        self.assembly, self.words = assembly, Pointer(self.parameters[0], I64)
+        self.pointers = self.words.cast(ADDRESS)
+        self.arena = Pointer(self.pointers[Call.ARENA], U8)
+        self.threads = assembly.threads = self.bind(self.words[Call.THREADS], 1, 1 << 16)
+        self.addresses: dict[Buffer, Pointer] = {}
+        self._weights = Pointer(self.pointers[Call.WEIGHTS], U8)
+        exported = bool(self.target.machine.triple)  # a library has no Python to call
+        self._poll = None if exported else assembly.module.add(poll_function(self.target, mode.dtype), "poll")
+        self._launch = assembly.module.add(_launch_function(self.target, mode.dtype, self._poll), "launch")
+        self._arguments, self._most_arguments = Pointer(Vec(self, "%arguments", ADDRESS, 1, 0), I64), 1
+
+    def address(self, buffer: Buffer) -> Pointer:
+        return self.addresses[buffer] if buffer.data is None else self._weights + self.assembly.weight_offset(buffer)
+
+    def words_for(self, count: int) -> Pointer:
+        """Room on the stack, for one step at a time."""
+        self._most_arguments = max(self._most_arguments, count)
+        return self._arguments
+
+    def body(self) -> str:
+        return super().body().replace("\n", f"\n%arguments = alloca i64, i64 {self._most_arguments}, align 64\n", 1)
+
+    def launch(self, launch: Launch, chunks: Dim, scratch: Dim) -> None:
+        words = self.words_for(len(launch.arguments))
+        for i, argument in enumerate(launch.arguments):
+            match argument:
+                case Buffer():
+                    words.cast(ADDRESS)[i] = self.address(argument).address
+                case Atom():
+                    words[i] = argument.dim
+                case Failure():
+                    words[i] = self.assembly.status(argument)
+                case Given.STATUS:
+                    words.cast(ADDRESS)[i] = (self.words + Call.STATUS).address
+                case Given.SCRATCH:
+                    words.cast(ADDRESS)[i] = (self.arena + scratch).address
+                case Given.SCRATCH_STRIDE:
+                    words[i] = launch.scratch_bytes
+        if launch.cycles == 0 and not dims.at_least(_LITTLE_TRAFFIC, self.assembly.steps[launch.number].traffic):
+            self.poll_signals()  # a kernel that cannot be shared has no chunks, however long it takes
+        call, mode = self.parameters
+        kernel = self.address_of(launch.function)
+        self.perform(self._launch, call, kernel, words.address, launch.tasks, chunks, launch.number, mode)
+
+    def poll_signals(self) -> None:
+        if self._poll:
+            self.perform(self._poll, *self.parameters)
+
+    def move(self, to: Pointer, source: Pointer, size: Dim) -> None:
+        if size != 0:
+            self.perform(
+                self.assembly.module.add(_move_function(self.target), "move"), to.address, source.address, size
+            )
+
+    def stop_if_failed(self) -> None:
+        """Before anything that acts on what kernels computed."""
+        with self.when((self.words + Call.STATUS).load_atomic().differs(0)):
+            self.leave(self.words[Call.STATUS])
+
+    def fail_if(self, wrong: Vec, failure: Failure, details: Iterable[Dim | Vec] = ()) -> None:
+        with self.when(wrong):
+            for i, detail in zip(range(MOST_DETAILS), details, strict=False):
+                self.words[Call.DETAILS + i] = detail
+            self.words[Call.STATUS] = self.assembly.status(failure)
+            self.leave(self.words[Call.STATUS])
+
+    def check(self, guard: Guard) -> None:
+        value = self.index(guard.dim)
+        self.fail_if(
+            value.differs(0) if guard.exact else value < 0, Failure(guard.source, guard.message), guard.details
+        )
+
+    def check_size(self, shape: Shape) -> None:
+        key = ("size", frozenset(Counter(dim for dim in shape if not dims.at_least(_SHORT, dim)).items()))
+        if dims.bounds(dims.product(shape))[1] > 1 << 58 and self.recall(key) is None:
+            size = self.constant(1, F64)
+            for dim in shape:
+                size = size * dim
+            self.fail_if(size > _MOST_ELEMENTS, Failure("the model", "a tensor would be too large for any memory"))
+            self.remember(key, size)
+
+    def reserve(self, top: Dim) -> None:
+        """Returns to the caller for a larger arena, unless it reaches this far."""
+        if top != 0:
+            self.assembly.arena_tops.append(top)
+            with self.when(self.words[Call.CAPACITY] < top):
+                self.words[Call.NEEDED] = top
+                self.words[Call.STATUS] = Status.ARENA_SHORT
+                self.leave(self.words[Call.STATUS])
+
+    def largest(self, sizes: Iterable[Dim]) -> Dim:
+        """Their maximum. It is computed at once if it does not simplify, so that formulas stay short."""
+        rivals: list[Dim] = []
+        for size in dict.fromkeys(sizes):
+            if len(rivals) > _MOST_COMPARED:
+                rivals.append(size)
+            elif not any(dims.at_least(rival, size, 0) for rival in rivals):
+                rivals = [*(rival for rival in rivals if not dims.at_least(size, rival, 0)), size]
+        if len(rivals) == 1 and (isinstance(rivals[0], int) or len(rivals[0].terms) < 4):
+            return rivals[0]
+        value = self.index(rivals[0])
+        for rival in rivals[1:]:
+            value = value.maximum(rival)
+        self.assembly.maxima[maximum := self.bind(value, 0)] = rivals
+        return maximum

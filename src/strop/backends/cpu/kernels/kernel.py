@@ -1,0 +1,148 @@
+"""A kernel: a function that does a range of its tasks, and that gets all it needs from an array of arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+import numpy as np
+
+from strop.backends.cpu.codegen.blocks import Variable
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.ir import dims
+from strop.ir.dims import Atom, Dim, Shape
+from strop.ir.types import I64, U8, Array, DType
+from strop.runtime.program import ALIGNMENT, Call, Failure
+
+NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that the compiler will place. One with `data` goes among the weights."""
+
+    size: Dim  # in bytes
+    data: Array | None = None
+
+    @staticmethod
+    def of(data: Array) -> Buffer:
+        return Buffer(data.nbytes, data)
+
+
+class Given(Enum):
+    STATUS = auto()  # the address of the call's status
+    SCRATCH = auto()  # of the first thread's scratch memory
+    SCRATCH_STRIDE = auto()
+
+
+Argument: TypeAlias = Buffer | Atom | Failure | Given
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """Memory that a kernel will read soon. Its products fetch it meanwhile, a few lines with each tile."""
+
+    address: Variable
+    size: int  # in bytes, typically
+
+
+def _in_a_chosen_lane(value: Vec, chosen: Vec) -> Vec:
+    return chosen.select(value, 0).fold(lambda a, b: a.differs(0).select(a, b))
+
+
+class Kernel(Function):
+    """`void kernel(arguments, first task, end task, thread)`.
+
+    Addresses and the graph's sizes are arguments, numbered as they are first used, so layers that differ only in
+    those share their code.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, [ADDRESS, I64, I64, I64])
+        self.arguments: dict[Argument, Vec] = {}
+        self.local: dict[Buffer, Pointer] = {}  # buffers that live in this thread's scratch memory
+        self.scratch_bytes: Dim = 0
+        self.tasks: Dim = 1
+        self.cycles: Dim = 0  # a rough count, to decide whether threads pay
+        self.divisible = True  # whether a thread's share may be cut finer, to even out the load
+        self.whole = False  # set while `runs` must cover everything, because the tasks are already given out
+        self.rewrites = False  # whether some results are stored twice, which rules out working in place
+        self.upcoming: Upcoming | None = None
+
+    def argument(self, key: Argument, dtype: DType = I64) -> Vec:
+        if key not in self.arguments:
+            slot = Pointer(self.parameters[0], dtype, len(self.arguments)).address
+            self.arguments[key] = self.emit(
+                f"load {'ptr' if dtype == ADDRESS else 'i64'}, {slot.typed}", dtype, level=0
+            )
+        return self.arguments[key]
+
+    def atom(self, atom: Atom) -> Vec:
+        return self.argument(atom) if atom.symbols.isdisjoint(self.values) else super().atom(atom)
+
+    def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
+        return (
+            self.local[buffer].cast(dtype) if buffer in self.local else Pointer(self.argument(buffer, ADDRESS), dtype)
+        )
+
+    def table(self, data: Array) -> Pointer:
+        """Constant data, such as packed weights."""
+        return self.pointer(Buffer.of(data), np.dtype(data.dtype))
+
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """Memory that only this thread uses, during this kernel."""
+        own = self.bind(self.parameters[3] * self.argument(Given.SCRATCH_STRIDE))
+        start = Pointer(self.argument(Given.SCRATCH, ADDRESS), U8, own + self.scratch_bytes)
+        self.scratch_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
+        return Pointer(start.address, dtype)
+
+    def fail_if(self, wrong: Vec, failure: Failure, details: Sequence[Vec] = ()) -> None:
+        """Makes the run fail. The kernel goes on, so it must still stay inside its buffers.
+
+        `details` are the int64 numbers for the message, of which those in one of the `wrong` lanes are reported.
+        """
+        with self.when(self.any(wrong)):
+            status = Pointer(self.argument(Given.STATUS, ADDRESS), I64)
+            with self.when(status.load_atomic().equals(0)):  # the first failure is the cause
+                if not details or self.target.machine.triple:  # an exported library's messages have no numbers
+                    status.store_atomic(self.argument(failure))
+                    return
+                with self.when(status.replace_atomic(0, self.argument(failure))):
+                    for i, detail in enumerate(details):
+                        status[Call.DETAILS - Call.STATUS + i] = _in_a_chosen_lane(detail, wrong)
+
+    def runs(self, shape: Sequence[Dim], cycles: Dim) -> Iterator[tuple[Shape, Dim, Dim]]:
+        """Makes each index of `shape` a task, and walks this thread's share as runs along the last axis.
+
+        Gives the index in the other axes, and the start and stop in the last. `cycles` is the cost of all tasks.
+        """
+        *outer, last = shape
+        if self.whole or dims.product(shape) == 1 or dims.at_least(NEVER_SHARED, cycles):
+            yield from ((index, 0, last) for index in self.grid(outer))
+            return
+        self.tasks, self.cycles = dims.product(shape), cycles
+        most = dims.bounds(self.tasks)[1]
+        begin, end = self.bind(self.parameters[1], 0, most - 1), self.bind(self.parameters[2], 1, most)
+        if dims.product(outer) == 1:
+            yield (0,) * len(outer), begin, end
+            return
+        for run in self.range(begin // last, (end - 1) // last + 1):
+            index = [self.named(i, size - 1) for i, size in zip(dims.unflatten(run, outer), outer, strict=True)]
+            start, stop = dims.maximum(begin - run * last, 0), dims.minimum(end - run * last, last)
+            yield tuple(index), self.named(start, last - 1), self.named(stop, last)
+
+    def each(self, shape: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
+        """Makes each index of `shape` a task, and walks this thread's share."""
+        for outer, start, stop in self.runs(shape or [1], cycles):
+            yield from ((*outer, i)[: len(shape)] for i in self.range(start, stop))
+
+    def named(self, dim: Dim, most: Dim) -> Dim:
+        """A value known to lie in 0..most, as a single symbol: what follows simplifies better, and sooner."""
+        if most == 0 or isinstance(dim, int):
+            return 0 if most == 0 else dim
+        return self.bind(self.index(dim), 0, dims.bounds(most)[1])

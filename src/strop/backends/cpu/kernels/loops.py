@@ -1,0 +1,69 @@
+"""The generic loop nest: any chain of elementwise operators and data movement, in one pass."""
+
+from strop.backends.cpu.kernels.axes import Axes, binding, cheapest_to_vectorise, lanes_for, sizes_of, vectors
+from strop.backends.cpu.kernels.evaluate import hoist, write
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.ir import dims
+from strop.ir.dims import Dim, Shape
+from strop.ir.types import F32
+from strop.ops.movement import Pad
+from strop.schedule.elements import Sink, instructions
+
+_ENOUGH_TASKS = 8
+
+
+def loop_nest(k: Kernel, sink: Sink) -> None:
+    axes = Axes.merged(sink.shape, lambda index: [sink.store(sink.absolute(index))])
+    store, loops = sink.store(sink.absolute(axes.index)), axes.loops
+    if not loops:
+        write(k, store, {})
+        return
+    lanes = lanes_for(k, store)
+    inner = cheapest_to_vectorise(loops, lanes, store)
+    position = loops.index(inner)
+    # A few short loops may stay inside the vector loop, so that memory is still visited in order.
+    after = loops[position + 1 :]
+    within = after if dims.typical(dims.product(sizes_of(after))) <= lanes else []
+    outer = [loop for loop in loops if loop is not inner and loop not in within]
+    cycles = dims.product(sink.shape) * (2 + instructions(store)) // (2 * lanes)
+
+    def row(index: Shape, start: Dim, stop: Dim | None) -> None:
+        at = binding(outer, index)
+        hoist(k, store, at)
+        for i in vectors(k, inner.size, lanes, start, stop):
+            for rest in k.grid(sizes_of(within)):
+                write(k, store, {**at, inner.symbol: i, **binding(within, rest)})
+
+    if dims.typical(dims.product(sizes_of(outer))) >= _ENOUGH_TASKS:
+        for index in k.each(sizes_of(outer), cycles):
+            row(index, 0, None)
+    else:
+        for index, start, stop in k.runs([*sizes_of(outer), dims.ceildiv(inner.size, lanes)], cycles):
+            row(index, start, stop)
+
+
+def padded_nest(k: Kernel, op: Pad, inner: Shape, body: Sink, fill: Sink) -> None:
+    """Padding as boxes, so that no element needs a test: `body` where the input of shape `inner` lies, else `fill`."""
+    padded = [axis for axis in range(len(inner)) if op.before[axis] != 0 or op.after[axis] != 0]
+    rows = min(padded[0] + 1, len(inner) - 1)
+    rows = max([rows, *(axis + 1 for axis, start in enumerate(fill.origin) if start != 0)])
+    whole, one = k.whole, (1,) * rows
+    for index in k.each(fill.shape[:rows], dims.product(fill.shape) * 2 // k.target.lanes(F32)):
+        k.whole = True
+        origin = tuple(start + i for start, i in zip(fill.origin, index, strict=False))
+        margins = [
+            m for a in padded if a < rows for m in (origin[a] - op.before[a], op.before[a] + inner[a] - 1 - origin[a])
+        ]
+        inside = k.holds(0, *margins)
+        with k.when(inside):
+            loop_nest(k, body.part((*origin, *op.before[rows:]), (*one, *inner[rows:])))
+            for axis in (axis for axis in padded if axis >= rows):
+                for start, size in ((0, op.before[axis]), (op.before[axis] + inner[axis], op.after[axis])):
+                    if size != 0:
+                        loop_nest(
+                            k, fill.part((*origin, *op.before[rows:axis], start), (*one, *inner[rows:axis], size))
+                        )
+        if margins:
+            with k.when(~inside):
+                loop_nest(k, fill.part(origin, one))
+    k.whole = whole

@@ -1,0 +1,75 @@
+"""Matrix multiplication and dense convolution, each put as a product."""
+
+from collections.abc import Sequence
+
+from strop.backends.cpu.kernels.problem import Problem
+from strop.ir import dims
+from strop.ir.dims import Dim, Shape
+from strop.ir.types import DType
+from strop.ops.spatial import Conv
+from strop.schedule.elements import Element, Operand, Sink
+
+
+def broadcast_index(index: Sequence[Dim], shape: Shape, full: Sequence[Dim]) -> Shape:
+    """Where a tensor of `shape` is read for an index in `full`. A size that may be 1 gets a run-time stride."""
+    lead = len(full) - len(shape)
+    return tuple(
+        i if size == whole else i * dims.positive(size - 1)
+        for i, size, whole in zip(index[lead:], shape, full[lead:], strict=True)
+    )
+
+
+def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Problem:
+    """`full` is the shape of the whole result."""
+    shared = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]  # a guard may be all that makes them equal
+    quantization = b.quantization
+    depth: Shape = (shared,)
+    if quantization is not None:
+        size = quantization.block or shared
+        depth = (shared // size, size)
+
+    def batch(x: Operand, outer: Shape) -> tuple[Shape, Dim]:
+        *index, row, _ = sink.absolute((*outer, 0))
+        return broadcast_index(index, x.shape[:-2], full[:-2]), row
+
+    def left(outer: Shape, inner: Shape) -> Element:
+        index, row = batch(a, outer)
+        return a.element((*index, row, dims.flatten(inner, depth)))
+
+    return Problem(
+        dtype,
+        outer=sink.shape[:-1],
+        depth=depth,
+        columns=b.shape[-1],
+        left=left,
+        right=lambda outer, inner, column: b.element((*batch(b, outer)[0], *inner, column)),
+        store=lambda outer, column: sink.store(sink.absolute((*outer, column))),
+        weights=None if b.data is None or not b.data.size else b.data.reshape(-1, *b.data.shape[-2:]),
+        quantization=quantization,
+        group=lambda outer: dims.flatten(batch(b, outer)[0], b.shape[:-2]),
+    )
+
+
+def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> Problem:
+    """The left side is the image seen through the window, which is never copied out. It must need no padding."""
+    inner, columns = w.shape[-2], w.shape[-1] // op.groups
+
+    def left(outer: Shape, depth: Shape) -> Element:
+        group, (image, *place, _) = outer[0], sink.absolute((*outer[1:], 0))
+        sources = [window.source(i, tap) for window, i, tap in zip(op.windows, place, depth, strict=False)]
+        return x.element((image, *sources, group * inner + depth[-1]))
+
+    weights = None
+    if w.data is not None and w.data.size:
+        weights = w.data.reshape(-1, op.groups, w.data.shape[-1] // op.groups).transpose(1, 0, 2)
+    return Problem(
+        dtype,
+        outer=(op.groups, *sink.shape[:-1]),
+        depth=w.shape[:-1],
+        columns=columns,
+        left=left,
+        right=lambda outer, depth, column: w.element((*depth, outer[0] * columns + column)),
+        store=lambda outer, column: sink.store(sink.absolute((*outer[1:], outer[0] * columns + column))),
+        weights=weights,
+        group=lambda outer: outer[0],
+    )

@@ -1,0 +1,170 @@
+"""The right side of a product, cut into panels as wide as the register tile and laid out in the order of use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.target import Dot
+from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of
+from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.ir import dims
+from strop.ir.dims import Dim
+from strop.ir.types import F32, I8, I32, U8, Array, DType, Quantization, integer_range
+from strop.schedule.elements import Element, Load
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`depth` are the loops over the shared axis. The last of them advances `step` elements at a time."""
+
+    depth: Sequence[Loop]
+    column: Loop
+    lanes: int
+    width: int  # columns in a panel
+    step: int
+
+    @property
+    def steps(self) -> list[Dim]:
+        return [*sizes_of(self.depth[:-1]), dims.ceildiv(self.depth[-1].size, self.step)]
+
+    @property
+    def panels(self) -> Dim:
+        return dims.ceildiv(self.column.size, self.width)
+
+    @property
+    def panel_size(self) -> Dim:
+        return dims.product(self.steps) * self.width * self.step
+
+    def offset(self, panel: Dim, depth: Sequence[Dim], column: int) -> Dim:
+        return panel * self.panel_size + (dims.flatten(depth, self.steps) * self.width + column) * self.step
+
+    def arrange(self, weights: Array, dtype: DType) -> Array:
+        """[groups, shared, columns] as [groups, panels, steps, width, step], filled up with zeros."""
+        groups, _, columns = weights.shape
+        run = dims.typical(self.depth[-1].size)
+        weights = weights.reshape(groups, -1, run, columns).astype(dtype, copy=False)
+        if run % self.step or columns % self.width:
+            weights = np.pad(weights, [(0, 0), (0, 0), (0, -run % self.step), (0, -columns % self.width)])
+        return weights.reshape(groups, -1, self.step, weights.shape[-1] // self.width, self.width).transpose(
+            0, 3, 1, 4, 2
+        )
+
+
+class Panels:
+    """`at` binds the product's batch loops."""
+
+    def __init__(self, k: Kernel, layout: Layout) -> None:
+        self.k, self.layout = k, layout
+
+    def prepare(self, at: At, first: Dim, stop: Dim) -> None:
+        """Before a run of rows that uses these panels."""
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        """One step's weights for `lanes` columns. Only the first columns that exist need be right."""
+        raise NotImplementedError
+
+    def start(self, at: At, panel: Dim) -> Pointer | None:
+        """Where a panel begins, if it is worth fetching ahead."""
+        return None
+
+
+class Prepacked(Panels):
+    """Constant weights. Those that fit eight bits may be stored so, and widened as they are loaded."""
+
+    def __init__(self, k: Kernel, layout: Layout, weights: Array, group: Dim, dot: Dot | None, narrow: bool) -> None:
+        super().__init__(k, layout)
+        self.dtype = dot.right if dot else weights.dtype
+        stored = I8 if dot and narrow and weights.min() >= -128 and weights.max() <= 127 else self.dtype
+        self.table, self.group = k.table(layout.arrange(weights, stored)), group
+
+    def start(self, at: At, panel: Dim) -> Pointer:
+        return self.table + (dims.substitute(self.group, at) * self.layout.panels + panel) * self.layout.panel_size
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        first = self.start(at, panel) + self.layout.offset(0, depth, column)
+        return first[self.k.lane(lanes * self.layout.step)].to(self.dtype)
+
+
+class Compressed(Panels):
+    """Quantized weights of a float product, which stay 8 or 4 bits in memory. `layout.depth` is (block, within)."""
+
+    def __init__(self, k: Kernel, layout: Layout, codes: Array, quantization: Quantization) -> None:
+        super().__init__(k, layout)
+        low, high = integer_range(codes.dtype)
+        blocks, self.nibbles = dims.typical(layout.depth[0].size), high - low < 16 and layout.width == 2 * layout.lanes
+        scale, zero_point = (
+            np.broadcast_to(x, (blocks, codes.shape[1])) for x in (quantization.scale, quantization.zero_point)
+        )
+        packed = layout.arrange((codes.astype(np.int16) - low)[None], U8)
+        if self.nibbles:  # a byte holds the same lane of the panel's two vectors
+            packed = packed[..., : layout.lanes, :] | packed[..., layout.lanes :, :] << 4
+        by_block = Layout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
+        self.by_block, self.codes = by_block, k.table(packed)
+        self.scales = k.table(by_block.arrange(scale[None], F32))
+        self.offsets = k.table(by_block.arrange(((low - zero_point) * scale)[None], F32))
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        lane = self.k.lane(lanes)
+        if self.nibbles:
+            both = self.codes[self.layout.offset(panel, depth, 0) // 2 + lane].to(I32)
+            codes = both >> 4 if column else both & 15
+        else:
+            codes = self.codes[self.layout.offset(panel, depth, column) + lane].to(I32)
+        place = self.by_block.offset(panel, depth[:1], column) + lane
+        return codes.to(F32).multiply_add(self.scales[place], self.offsets[place])
+
+
+class InPlace(Panels):
+    """A tensor whose rows are contiguous, read where it lies."""
+
+    def __init__(self, k: Kernel, layout: Layout, element: Load) -> None:
+        super().__init__(k, layout)
+        self.element = element
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        layout, first = self.layout, panel * self.layout.width + column
+        count = (
+            min(lanes, size - first)
+            if isinstance(size := layout.column.size, int) and isinstance(first, int)
+            else lanes
+        )
+        here = {**at, **binding(layout.depth, depth), layout.column.symbol: first + self.k.lane(count)}
+        return pointer(self.k, self.element, here).load().resized(lanes)
+
+
+class Packed(Panels):
+    """Any other tensor: each thread copies the panels that it is about to use into its scratch memory."""
+
+    def __init__(self, k: Kernel, layout: Layout, element: Element, dtype: DType, most: Dim) -> None:
+        super().__init__(k, layout)
+        self.element, self.copy = element, k.scratch(dtype, most * layout.panel_size)
+        self.first: Dim = 0
+
+    def prepare(self, at: At, first: Dim, stop: Dim) -> None:
+        k, layout, self.first = self.k, self.layout, first
+        assert layout.step == 1
+
+        def fill(panel: Dim, columns: Callable[[], Iterable[Dim]], clear: bool) -> None:
+            for depth in k.grid(layout.steps):
+                row = self.copy + layout.offset(panel - first, depth, 0)
+                for column in range(0, layout.width if clear else 0, layout.lanes):
+                    row[column + k.lane(layout.lanes)] = k.constant(0, row.dtype)
+                for i in columns():
+                    here = {**at, **binding(layout.depth, depth), layout.column.symbol: panel * layout.width + i}
+                    row[i] = evaluate(k, self.element, here)
+
+        whole, rest = layout.column.size // layout.width, layout.column.size % layout.width
+        for panel in k.range(first, dims.minimum(stop, whole)):
+            fill(panel, lambda: [i + k.lane(layout.lanes) for i in range(0, layout.width, layout.lanes)], False)
+        if rest != 0:
+            with k.provided(stop - whole - 1):
+                fill(whole, lambda: k.range(rest), True)
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        return self.copy[self.layout.offset(panel - self.first, depth, column) + self.k.lane(lanes)]

@@ -1,0 +1,81 @@
+"""The cost model that shapes a product's register tile and its blocks of weights."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strop.backends.cpu.codegen.target import PAIRS, Dot, Target
+from strop.ir import dims
+from strop.ir.dims import Dim
+
+_IN_FLIGHT = 8  # independent sums that keep two pipes of latency four busy
+_CACHE_WAY = 4096  # bytes
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+
+    @property
+    def copies(self) -> int:
+        """A small tile keeps several partial sums for each result, or it would wait on itself."""
+        return max(1, min(4, _IN_FLIGHT // (self.rows * self.vectors)))
+
+
+def choose_tile(
+    target: Target, dot: Dot | None, lanes: int, rows: Dim, columns: Dim, *, most_rows: int, streamed: bool
+) -> Tile:
+    """`streamed`: the weights do not stay in the first-level cache."""
+    if dot and target.dot_tile:
+        return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
+    spare = 1 if target.fuses(dot) else 2 if dot in (None, PAIRS) else 3  # registers beside sums and weights
+    pairs = dot.rows if dot else 1
+    known_rows = rows if isinstance(rows, int) else 120 if dims.typical(rows) > 1 else None
+    vectors = -(-dims.typical(columns) // lanes)
+    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, streamed)
+
+
+def tallest_tile(distances: Sequence[Dim | None]) -> int:
+    """`distances`: the bytes from one row to the next, in each tensor that the left side reads."""
+    if not all(isinstance(distance, int) for distance in distances):
+        return 8  # each row needs a register for its address
+    # Rows that meet in one set of the first-level cache must leave half of its ways to the weights.
+    return 4 if any(distance and distance % _CACHE_WAY == 0 for distance in distances) else 14
+
+
+@functools.cache
+def _cheapest(registers: int, pairs: int, rows: int | None, vectors: int, most_rows: int, streamed: bool) -> Tile:
+    def step(height: int, breadth: int) -> float:
+        """Cycles for one step along the shared axis."""
+        if not height or not breadth:
+            return 0
+        loads = max((height + breadth) / 2, breadth * (1.5 if streamed else 0))
+        return max(height * breadth / 2, loads, 4 / Tile(height, breadth).copies) + 0.1 * loads + 0.3
+
+    def cost(tile: Tile) -> float:
+        def band(height: int) -> float:
+            return vectors // tile.vectors * step(height, tile.vectors) + step(height, vectors % tile.vectors)
+
+        if rows is None:  # a batch: mostly one row, but it may be any number
+            return band(1) + band(tile.rows) / tile.rows
+        variants = (1 + bool(rows % tile.rows)) * (1 + bool(vectors % tile.vectors))
+        return (rows // tile.rows * band(tile.rows) + band(rows % tile.rows)) * (1 + 0.005 * variants)
+
+    tiles = [
+        Tile(height, breadth)
+        for breadth in range(1, min(vectors, 8) + 1)
+        for height in range(1, min(rows or most_rows, most_rows) + 1)
+        if -(-height // pairs) * pairs * breadth + (breadth * pairs if height > 1 else 0) <= registers
+    ]
+    return min(tiles, key=cost)
+
+
+def panels_per_block(target: Target, panels: Dim, panel_bytes: Dim, other_tasks: Dim) -> int:
+    """How many panels of weights to use for all rows before going on: as many as stay in the second-level cache,
+    and fewer if the rows alone would leave threads idle."""
+    count = dims.typical(panels)
+    blocks = -(-count // max(target.level2 // 3 // max(dims.typical(panel_bytes), 1), 1))
+    if count * dims.typical(panel_bytes) > target.level1 and dims.typical(other_tasks) < 4:
+        blocks = max(blocks, 8 // dims.typical(other_tasks))
+    return max(1, -(-count // max(blocks, 1)))

@@ -1,0 +1,257 @@
+"""Winograd's minimal filtering for 3×3 convolutions: a transform, a batch of matrix products, and a transform back.
+
+A tile of m×m results takes (m + 2)² multiplications for each pair of channels instead of 9m². The transforms evaluate
+polynomials at 0, at infinity, and at pairs of points ±p, which share most of their work.
+
+Every input of a tile enters every result of it, and should cancel where it lies outside the result's window. A NaN or
+an outlier does not. So a tile whose pixels differ too much in size is computed again by the direct sum.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
+from strop.backends.cpu.kernels.evaluate import evaluate, write
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.ir import dims
+from strop.ir.dims import Dim, Shape
+from strop.ir.types import F32, Array, TensorType
+from strop.ops.base import Op, Rules
+from strop.schedule.elements import Operand, Sink, instructions
+
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # by tile size; near 1 and exact in binary, which keeps the rounding error low
+_WIDEST_SPREAD = 128  # of the sizes of a tile's pixels; the smallest then has a relative error of about 1e-4
+_BYTES_A_CYCLE = 5  # from main memory, where the weights of a large model are
+
+Span: TypeAlias = tuple[Dim, Dim]
+
+
+def _roots(tile: int) -> list[float]:
+    return [0.0, *(sign * p for p in _POINTS[tile] for sign in (1, -1))]
+
+
+def transformed_weights(weights: Array, tile: int) -> Array:
+    """[3, 3, inputs, outputs] as [(tile + 2)², inputs, outputs]."""
+    roots = _roots(tile)
+    rows = [np.array([1, r, r * r]) / np.prod([r - other for other in roots if other != r]) for r in roots]
+    spread = np.array([*rows, [0, 0, 1]])
+    return np.asarray(np.kron(spread, spread).astype(F32) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
+
+
+@dataclass(frozen=True)
+class Tiling(Op):
+    """`shape` is the batch, height and width of the convolution's result."""
+
+    tile: int
+    shape: Shape
+
+    @property
+    def grid(self) -> Shape:
+        return self.shape[0], dims.ceildiv(self.shape[1], self.tile), dims.ceildiv(self.shape[2], self.tile)
+
+    @property
+    def side(self) -> int:
+        return self.tile + 2
+
+
+@dataclass(frozen=True)
+class IntoTiles(Tiling):
+    """From an image that is padded to whole tiles, to [side², tiles, channels]."""
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return x.with_shape((self.side**2, dims.product(self.grid), x.shape[-1]))
+
+
+@dataclass(frozen=True)
+class FromTiles(Tiling):
+    """From the products to the result. The padded image and the plain weights are for the direct sum."""
+
+    def infer(self, rules: Rules, x: TensorType, image: TensorType, weights: TensorType) -> TensorType:
+        return x.with_shape((*self.shape, x.shape[-1]))
+
+
+def _weighted(factors: Iterable[float], values: Iterable[Vec]) -> Vec:
+    (factor, first), *terms = sorted(
+        ((f, x) for f, x in zip(factors, values, strict=False) if f), key=lambda t: t[0] != 1
+    )
+    start = first if factor == 1 else first * float(factor)
+    return functools.reduce(
+        lambda total, t: total + t[1] if t[0] == 1 else t[1].multiply_add(float(t[0]), total), terms, start
+    )
+
+
+def _spread(tile: int, d: Sequence[Vec]) -> list[Vec]:
+    """Each result weighs the inputs by the polynomial that has all the other points as its roots."""
+    roots = _roots(tile)
+    results = [_weighted(polynomial.polyfromroots(roots[1:]), d)]
+    for p in _POINTS[tile]:
+        others = polynomial.polyfromroots([r for r in roots if abs(r) != p])
+        odd, even = _weighted(others, d), _weighted(others, d[1:])
+        results += [_weighted([1, sign * p], [even, odd]) for sign in (1, -1)]
+    return [*results, _weighted(polynomial.polyfromroots(roots), d)]
+
+
+def _gather(tile: int, m: Sequence[Vec]) -> list[Vec]:
+    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _weighted([i == 0, i == tile - 1, *(p**i for p in _POINTS[tile])], [m[0], m[-1], *by_parity[i % 2]])
+        for i in range(tile)
+    ]
+
+
+def _tiles(k: Kernel, op: Tiling, span: Span | None, cycles: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
+    """Each tile's number, image, top and left: those in `span`, or else this thread's share of all."""
+    if span is None:
+        for image, down, across in k.each(op.grid, cycles):
+            yield dims.flatten((image, down, across), op.grid), image, down * op.tile, across * op.tile
+        return
+    for number in k.range(*span):
+        place = zip(dims.unflatten(number, op.grid), op.grid, strict=True)
+        image, down, across = (k.named(i, size - 1) for i, size in place)
+        yield number, image, down * op.tile, across * op.tile
+
+
+def into_tiles(k: Kernel, op: IntoTiles, x: Operand, sink: Sink, span: Span | None = None) -> None:
+    side, channels, lanes = op.side, x.shape[-1], k.target.lanes(F32)
+    pixel, place = list(map(Loop.over, x.shape)), list(map(Loop.over, sink.shape))
+    element, store = x.element(tuple(a.symbol.dim for a in pixel)), sink.store(tuple(a.symbol.dim for a in place))
+    half = k.scratch(F32, side * side * channels)
+    for number, image, top, left in _tiles(k, op, span, dims.product(sink.shape) * 3 // lanes):
+        for row in k.range(side):
+            for c in vectors(k, channels, lanes):
+                line = [evaluate(k, element, binding(pixel, (image, top + row, left + i, c))) for i in range(side)]
+                for i, value in enumerate(_spread(op.tile, line)):
+                    half[(i * side + row) * channels + c] = value
+        for column in k.range(side):
+            for c in vectors(k, channels, lanes):
+                for i, value in enumerate(
+                    _spread(op.tile, [half[(column * side + i) * channels + c] for i in range(side)])
+                ):
+                    write(k, store, binding(place, (i * side + column, number, c)), value)
+
+
+def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, span: Span | None = None) -> None:
+    x, padded, weights = inputs
+    side, channels, lanes = op.side, x.shape[-1], k.target.lanes(F32)
+    place, pixel = list(map(Loop.over, x.shape)), list(map(Loop.over, sink.shape))
+    element, store = x.element(tuple(a.symbol.dim for a in place)), sink.store(tuple(a.symbol.dim for a in pixel))
+    half = k.scratch(F32, op.tile * side * channels)
+    k.rewrites = True
+
+    def inside(start: Dim, size: Dim) -> Dim:
+        return op.tile if size % op.tile == 0 else dims.minimum(size - start, op.tile)
+
+    cycles = (dims.product(x.shape) * 2 + dims.product(sink.shape) * instructions(store)) // lanes
+    for number, image, top, left in _tiles(k, op, span, cycles):
+        rows, columns = inside(top, op.shape[1]), inside(left, op.shape[2])
+        for column in k.range(side):
+            for c in vectors(k, channels, lanes):
+                line = [evaluate(k, element, binding(place, (i * side + column, number, c))) for i in range(side)]
+                for i, value in enumerate(_gather(op.tile, line)):
+                    half[(i * side + column) * channels + c] = value
+        spread = _Spread(k, op.tile)
+        for row in k.range(rows):
+            for c in spread.row(vectors(k, channels, lanes), columns):
+                results = _gather(op.tile, [half[(row * side + i) * channels + c] for i in range(side)])
+                for i, value in enumerate(results):
+                    spread.add(i, value)
+                    with k.provided(columns - 1 - i if i else 0):
+                        write(k, store, binding(pixel, (image, top + row, left + i, c)), value)
+        with k.when(spread.is_too_wide()):
+            line_of_sums = k.stack(F32, op.tile * lanes)
+            for row in k.range(rows):
+                for c in vectors(k, channels, lanes):
+                    lane = k.lane(width(k, c))
+                    for i, total in enumerate(_direct_sums(k, op.tile, padded, weights, (image, top + row, left, c))):
+                        line_of_sums[i * lanes + lane] = total
+                    for j in k.range(columns):
+                        write(k, store, binding(pixel, (image, top + row, left + j, c)), line_of_sums[j * lanes + lane])
+
+
+class _Spread:
+    """Compares the sizes of a tile's pixels. A pixel's size is the sum of the squares of its channels."""
+
+    def __init__(self, k: Kernel, tile: int) -> None:
+        self._k, self._tile, self._lanes = k, tile, k.target.lanes(F32)
+        self._least, self._total = k.variable(k.constant(math.inf, F32, tile)), k.variable(k.constant(0, F32, tile))
+
+    def row(self, channels: Iterable[Dim], columns: Dim) -> Iterator[Dim]:
+        """Wraps the loop over the channels of one row, of which the first `columns` pixels lie in the image."""
+        k = self._k
+        self._squares = [k.variable(k.constant(0, F32, self._lanes)) for _ in range(self._tile)]
+        yield from channels
+        sizes = _totals([squares.value for squares in self._squares])
+        counted = sizes if columns == self._tile else k.holds(columns - 1 - k.lane(self._tile)).select(sizes, math.inf)
+        self._least.value = self._least.value.minimum(counted, quick=True)
+        self._total.value = self._total.value + sizes
+
+    def add(self, column: int, value: Vec) -> None:
+        if value.lanes < self._lanes:
+            zeros = self._k.constant(0, F32, value.lanes)
+            value = value.shuffle([min(i, value.lanes) for i in range(self._lanes)], zeros)
+        self._squares[column].value = value.multiply_add(value, self._squares[column].value)
+
+    def is_too_wide(self) -> Vec:
+        """Also for NaN and infinity."""
+        total = self._total.value.fold(operator.add)
+        return self._k.any(~(total - self._least.value * _WIDEST_SPREAD**2 <= 0))
+
+
+def _totals(parts: Sequence[Vec]) -> Vec:
+    """A vector of the sum of each one's lanes. Merging them in pairs takes fewer steps than folding each."""
+
+    def neighbours_added(a: Vec, b: Vec | None) -> Vec:
+        lanes = a.lanes * (1 if b is None else 2)
+        return a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b)
+
+    count = len(parts)
+    while len(parts) > 1:
+        parts = [neighbours_added(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    (total,) = parts
+    while total.lanes > count:
+        total = neighbours_added(total, None)
+    return total
+
+
+def _direct_sums(k: Kernel, count: int, x: Operand, weights: Operand, first: Shape) -> list[Vec]:
+    """The convolution at `count` pixels of a row, from the index `first` on, whose channel is a vector."""
+    image, top, left, channel = first
+    pixel, tap = list(map(Loop.over, x.shape)), list(map(Loop.over, weights.shape))
+    source, weight = x.element(tuple(a.symbol.dim for a in pixel)), weights.element(tuple(a.symbol.dim for a in tap))
+    sums = [k.variable(k.constant(0, F32, width(k, channel))) for _ in range(count)]
+    for down, across, depth in k.grid(weights.shape[:-1]):
+        w = evaluate(k, weight, binding(tap, (down, across, depth, channel)))
+        for i, total in enumerate(sums):
+            value = evaluate(k, source, binding(pixel, (image, top + down, left + across + i, depth)))
+            total.value = value.multiply_add(w, total.value)
+    return [total.value for total in sums]
+
+
+def choose_tiling(pixels: Shape, inputs: int, outputs: int, lanes: int) -> int | None:
+    """The cheapest tile size, or None if the direct product is about as cheap. Costs are in cycles."""
+    batch, height, width = map(dims.typical, pixels)
+    vectors_in, vectors_out = -(-inputs // lanes), -(-outputs // lanes)
+
+    def product(count: int, rows: int) -> float:
+        compute, fetch = count * rows * (inputs + 4) * vectors_out / 2, count * inputs * outputs * 4 / _BYTES_A_CYCLE
+        return max(compute, fetch) + min(compute, fetch) / 4
+
+    def cost(tile: int) -> float:
+        points, tiles = (tile + 2) ** 2, batch * -(-height // tile) * -(-width // tile)
+        return product(points, tiles) + points * tiles * (vectors_in + vectors_out) * 5
+
+    if inputs < lanes:
+        return None
+    best = min(_POINTS, key=cost)
+    return best if cost(best) < 0.8 * product(9, batch * height * width) else None

@@ -1,0 +1,260 @@
+"""Decides which values are stored in memory. All others are computed inside the kernel that uses them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import TypeAlias
+
+from strop.backends.cpu.convolutions import is_depthwise
+from strop.backends.cpu.integers import Widen
+from strop.backends.cpu.kernels.winograd import Tiling
+from strop.backends.cpu.prepare import stays_compressed
+from strop.ir import dims
+from strop.ir.graph import Graph, Node, Value
+from strop.ir.types import F32, is_integer
+from strop.ops.control import If, Loop
+from strop.ops.elementwise import Cast, Elementwise, Map, Require
+from strop.ops.foreign import Callback
+from strop.ops.indexing import Gather, GatherElements, GatherND
+from strop.ops.linear import MatMul
+from strop.ops.movement import Concat, Pad, Reshape, Transpose, View
+from strop.ops.ordering import Suppress, TopK
+from strop.ops.quantized import Dequantize, Quantize, Reinterpret, Steps
+from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
+from strop.ops.sizes import Bind, Dims, Iota
+from strop.ops.spatial import Conv, Pool
+
+ANCHORS = Conv | MatMul | Pool | Tiling | Reduce | Softmax | Normalize | Cumulate | ArgReduce | TopK | Suppress
+CONTROL = If | Loop | Callback | Bind
+POINTWISE = Elementwise | Quantize | Dequantize | Steps | Reinterpret
+GATHERS = Gather | GatherElements | GatherND
+ALIASES = Reshape | Reinterpret
+
+_MOST_FUSED = 48  # operators in a row
+_SMALL_MASK = 1024  # elements, which are as well stored
+_MOST_COPIES = 4  # of one operator in one kernel
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel: an `anchor` with the `epilogue` that follows it, or a node that draws all it needs into one loop."""
+
+    node: Node
+    epilogue: list[Node] = field(default_factory=list)
+
+    @property
+    def last(self) -> Node:
+        return self.epilogue[-1] if self.epilogue else self.node
+
+    @property
+    def result(self) -> Value:
+        return self.last.outputs[0]
+
+
+_Use: TypeAlias = tuple[
+    Group | Node, tuple[tuple[Node, int], ...]
+]  # a kernel, and the views' operands on the way to it
+
+
+class Need(Flag):
+    """What a value's users ask of it."""
+
+    NOTHING = 0
+    DENSE = auto()  # contiguous memory
+    STRIDED = auto()  # memory, in any even layout
+    WINDOWED = auto()  # read many times, so at most converted on the way
+    REPEATED = auto()  # elements are asked for more than once
+    MERGED = auto()  # axes are joined, which is free only if they are contiguous
+    MASKED = auto()  # elements that do not exist are asked for, and must not fail
+
+
+def operands(node: Node) -> tuple[Value, ...]:
+    """The values that a kernel reads: products see through the marks on narrow and compressed operands."""
+    if not isinstance(node.op, Conv | MatMul):
+        return node.inputs
+    x, w = node.inputs
+    return x.operands[0] if isinstance(x.op, Widen) else x, w.operands[0] if isinstance(
+        node.op, MatMul
+    ) and stays_compressed(w) else w
+
+
+def is_product(node: Node) -> bool:
+    return isinstance(node.op, MatMul) or (isinstance(node.op, Conv) and not is_depthwise(node.op, node.inputs[1]))
+
+
+class Fusion:
+    """`order` holds the groups and the control nodes as they run. `dense` are the values that must be contiguous."""
+
+    def __init__(self, graph: Graph, *, frugal: bool = False) -> None:
+        self._frugal = frugal
+        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        self.sinks = set(graph.sinks)
+        self.nodes: list[Node] = []
+        for node in reversed(graph.nodes):
+            if node.op.binds or any(value in self.sinks or self.users[value] for value in node.outputs):
+                self.nodes.append(node)
+                for value in dict.fromkeys(operands(node)):
+                    self.users[value].append(node)
+        self.nodes.reverse()
+        self._position = {node: i for i, node in enumerate(self.nodes)}
+        self._home: dict[Node, Group] = {}
+        for node in reversed(self.nodes):
+            if isinstance(node.op, ANCHORS):
+                group = Group(node, self._epilogue(node))
+                self._home.update(dict.fromkeys([node, *group.epilogue], group))
+        self.dense: set[Value] = set()
+        self.readers: dict[Value, set[Group | Node]] = {}  # for each stored value
+        self._choose_stored()
+        homes = ((node, self._home.get(node)) for node in self.nodes)
+        self.order = [
+            group or node for node, group in homes if (group.last is node if group else isinstance(node.op, CONTROL))
+        ]
+
+    def members(self, group: Group) -> list[Node]:
+        """The nodes that the group's kernel computes, in order: its own, and the unstored ones that they read."""
+        found, pending = {group.node, *group.epilogue}, [group.node, *group.epilogue]
+        while pending:
+            for value in pending.pop().inputs:
+                if value.node and value.node not in found and value not in self.readers:
+                    found.add(value.node)
+                    pending.append(value.node)
+        return sorted(found, key=self._order.__getitem__)
+
+    def _epilogue(self, anchor: Node) -> list[Node]:
+        """The longest run of operators after the anchor that keeps each element apart, and leaves just one result."""
+        paths: dict[Value, tuple[Node, ...]] = {anchor.outputs[0]: ()}  # the views that lead to each member
+        taken: list[Node] = []
+        best, waiting = 0, [self._position[user] for user in self.users[anchor.outputs[0]]]
+        heapq.heapify(waiting)
+        while waiting and len(taken) < _MOST_FUSED and self.sinks.isdisjoint(paths):
+            node = self.nodes[heapq.heappop(waiting)]
+            if node in self._home or not isinstance(node.op, POINTWISE | Reshape | Transpose):
+                break
+            inside = [value for value in node.inputs if value in paths]
+            if len({paths[value] for value in inside}) > 1:
+                break
+            if self._frugal and isinstance(node.op, Cast | Dequantize) and inside[0].dtype.itemsize == 1:
+                break  # the narrow integers are stored, and widened as they are read
+            if isinstance(node.op, POINTWISE) and all(value.shape == node.outputs[0].shape for value in inside):
+                paths[node.outputs[0]] = paths[inside[0]]
+            elif isinstance(node.op, Reshape) or (
+                isinstance(node.op, Transpose) and node.op.order[-1] == inside[0].rank - 1
+            ):
+                paths[node.outputs[0]] = (*paths[inside[0]], node)
+            else:
+                break
+            taken.append(node)
+            if not waiting:
+                best = len(taken)
+            for position in {self._position[user] for user in self.users[node.outputs[0]]}.difference(waiting):
+                heapq.heappush(waiting, position)
+        return taken[:best]
+
+    def _choose_stored(self) -> None:
+        """Goes from the results back."""
+        needs: dict[Value, Need] = defaultdict(lambda: Need.NOTHING, dict.fromkeys(self.sinks, Need.DENSE))
+        uses: dict[Value, set[_Use]] = defaultdict(set)
+        depths: dict[Value, int] = defaultdict(int)
+        for node in reversed(self.nodes):
+            group, need, depth = self._home.get(node), Need.NOTHING, 0
+            result = node.outputs[0] if node.outputs else None
+            if result is not None and group is None and not isinstance(node.op, CONTROL):
+                kernels = {kernel for kernel, _ in uses[result]}
+                crowded = len(uses[result]) > _MOST_COPIES or depths[result] > _MOST_FUSED
+                if _must_store(node, needs[result], len(kernels) > 1, crowded):
+                    group = self._home[node] = Group(node)
+                else:
+                    need, depth = needs[result], depths[result] + 1
+            if group or isinstance(node.op, CONTROL):
+                inherited: set[_Use] = {(group or node, ())}
+                for value in node.outputs:
+                    self.readers[value] = {kernel for kernel, _ in uses[value]}
+                    if Need.DENSE in needs[value]:
+                        self.dense.add(value)
+            else:
+                inherited = uses[node.outputs[0]]
+            moves = group is None and not isinstance(node.op, POINTWISE | CONTROL)
+            for position, value in enumerate(operands(node)):
+                needs[value] |= _need_of(node, position, value, need)
+                uses[value] |= (
+                    {(kernel, (*path, (node, position))) for kernel, path in inherited} if moves else inherited
+                )
+                depths[value] = max(depths[value], depth)
+
+
+def _from_positions_alone(value: Value, depth: int = 6) -> bool:
+    """Such as a causal mask: cheaper to compute again than to store."""
+    if isinstance(value.op, Iota | Dims) or (value.data is not None and value.size == 1):
+        return True
+    plain = isinstance(value.op, View) or (isinstance(value.op, Elementwise) and not _may_fail(value.node))
+    return depth > 0 and plain and all(_from_positions_alone(operand, depth - 1) for operand in value.operands)
+
+
+def _may_fail(node: Node | None) -> bool:
+    assert node is not None
+    divides = isinstance(node.op, Map) and node.op.function in ("div", "floor_div", "rem", "mod")
+    return isinstance(node.op, Require | GATHERS) or (divides and is_integer(node.outputs[0].dtype))
+
+
+def _widens(node: Node) -> bool:
+    """Converting to a wider type, with an integer's zero point, is cheaper than storing the result."""
+    x, *others = node.inputs
+    if node.op in (Map("sub"), Map("add")) and others[0].size == 1 and x.node and isinstance(x.op, Cast):
+        return _widens(x.node)
+    return (
+        isinstance(node.op, Cast | Dequantize)
+        and (is_integer(x.dtype) or x.dtype == F32)
+        and x.dtype.itemsize < node.outputs[0].dtype.itemsize
+    )
+
+
+def _must_store(node: Node, need: Need, shared: bool, crowded: bool) -> bool:
+    op, result = node.op, node.outputs[0]
+    if isinstance(op, ALIASES):
+        return crowded and not need & (Need.DENSE | Need.STRIDED)
+    if crowded or Need.DENSE in need or not isinstance(op, POINTWISE | View | Pad | GATHERS | Iota | Dims):
+        return True
+    if isinstance(op, View):
+        return Need.MERGED in need or (
+            Need.WINDOWED in need and isinstance(op, Transpose) and op.order[-1] != result.rank - 1
+        )
+    if Need.STRIDED in need or (Need.MASKED in need and _may_fail(node)):
+        return True
+    if isinstance(op, Iota | Dims):
+        return isinstance(op, Dims) and result.size != 1
+    if isinstance(op, Pad | GATHERS):
+        return shared or bool(need & (Need.MERGED | Need.WINDOWED))
+    if Need.MERGED in need and any(x.size != 1 and x.shape != result.shape for x in node.inputs):
+        return True
+    if _widens(node) or (_from_positions_alone(result) and dims.typical(result.size) > _SMALL_MASK):
+        return False
+    return shared or bool(need & (Need.REPEATED | Need.WINDOWED))
+
+
+def _merges_axes(before: dims.Shape, after: dims.Shape) -> bool:
+    def boundaries(shape: dims.Shape) -> set[dims.Dim]:
+        return {dims.product(shape[:axis]) for axis in range(len(shape) + 1)}
+
+    return not boundaries(before) <= boundaries(after)
+
+
+def _need_of(node: Node, position: int, value: Value, passed_on: Need) -> Need:
+    """What `node` asks of one operand. `passed_on` is what is asked of the node itself, if it is not stored."""
+    op = node.op
+    if isinstance(op, CONTROL):
+        return Need.DENSE
+    if isinstance(op, Conv | MatMul | Pool | Tiling):
+        return Need.WINDOWED if not is_product(node) else Need.REPEATED if position else Need.STRIDED
+    if isinstance(op, ANCHORS | Concat):
+        return Need.NOTHING
+    if isinstance(op, Reshape):
+        return passed_on | Need.MERGED if _merges_axes(value.shape, op.shape) else passed_on
+    if isinstance(op, Pad):
+        passed_on |= Need.MASKED
+    elif dims.typical(node.outputs[0].size) > dims.typical(value.size):
+        passed_on = (passed_on | Need.REPEATED) & ~Need.MERGED
+    return passed_on
