@@ -43,7 +43,7 @@ def test_a_warm_start_imports_no_reader_and_no_compiler(tmp_path):
     assert warm == [True, cold([1, 2, 3]).tolist(), repr(cold), cold.metadata]
     assert cold.metadata["author"] == "é"
     own = {name.split(".")[1] for name in modules if name.startswith("strop.")}
-    assert own == {"errors", "ir", "limits", "files", "runtime", "session"}
+    assert own == {"errors", "files", "ir", "runtime", "session"}
     assert {"llvmlite", "onnx", "google", "flatbuffers", "ml_dtypes", "huggingface_hub", "logging"}.isdisjoint(modules)
 
 
@@ -237,8 +237,8 @@ def test_what_was_read_longest_ago_makes_way(path, folder, monkeypatch):
     for file in stale:
         if file != old:
             file.touch()
-        os.utime(file, (0, 0))
-    os.utime(old, (1, 1))
+        os.utime(file, (10**6, 10**6))
+    os.utime(old, (10**7, 10**7))
     (folder / f"{'1' * 32}.part").touch()
     monkeypatch.setenv("STROP_MAX_CACHE", str(old.stat().st_size * 3 // 2))
     assert hits(path, shapes={"x": (2, 64)}) == [False, True]

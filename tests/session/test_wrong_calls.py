@@ -19,10 +19,8 @@ def adder(*names):
     "call",
     [
         lambda session, feeds: session(feeds),
-        lambda session, feeds: session(**feeds),
         lambda session, feeds: session.run(None, feeds),
         lambda session, feeds: session.run(["y"], feeds),
-        lambda session, feeds: session.run(None, input_feed=feeds),
     ],
 )
 def test_inputs_by_name_go_to_run(backend, names, call):

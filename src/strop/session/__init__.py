@@ -92,12 +92,10 @@ class Session:
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         self._start(variables)
 
-    def run(
-        self, feeds: Mapping[str, Any], *refused: Never, timeout: float | None = None, **refused_names: Never
-    ) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, Any], *refused: Never, timeout: float | None = None) -> dict[str, Array]:
         """The outputs by name, in the model's order. They belong to the caller."""
-        if refused or refused_names:
-            raise wrong_calls.extra_arguments_of_run(self._input_names, refused_names)
+        if refused:
+            raise wrong_calls.extra_arguments_of_run(self._input_names)
         if timeout is None:
             results = self._run(in_order(feeds, self._input_names), None)
             names = self._output_names
@@ -115,10 +113,8 @@ class Session:
             finally:
                 cancel.request("the run was cancelled")
 
-    def __call__(self, /, *inputs: Any, **refused: Never) -> Any:
+    def __call__(self, *inputs: Any) -> Any:
         """Inputs by position; gives the only output, or a tuple of them."""
-        if refused:
-            raise wrong_calls.named_inputs_in_call(self._input_names)
         try:
             if len(inputs) != len(self._input_names):
                 raise InputError(

@@ -1,6 +1,6 @@
 """Errors for calls that are written as for another engine. Each points to the right call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from strop.errors import InputError
 
@@ -21,11 +21,10 @@ def unknown_option(name: str) -> WrongCall:
     return WrongCall(f"Session() got an unexpected keyword argument {name!r}")
 
 
-def extra_arguments_of_run(inputs: Sequence[str], keywords: Iterable[str]) -> WrongCall:
+def extra_arguments_of_run(inputs: Sequence[str]) -> WrongCall:
     return WrongCall(
-        f"run takes one dict of inputs and timeout={''.join(f', and no {name}=' for name in keywords)}: call"
-        f" {_run_call(inputs)}, which returns every output in a dict. Session(model, outputs=[...]) chooses outputs,"
-        f" and {_SWITCHING}"
+        f"run takes the inputs alone: call {_run_call(inputs)}, which returns every output in a dict."
+        f" Session(model, outputs=[...]) chooses outputs, and {_SWITCHING}"
     )
 
 
