@@ -3,7 +3,6 @@
 import json
 import platform
 import re
-import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 import strop
+from tests.required import require
 
 HERE = Path(__file__).parent
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
@@ -32,11 +32,6 @@ HOST = f"{platform.machine()}-{platform.system().lower()}"
 
 _COPIES = {"memcpy", "memmove", "memset"}
 _ARITHMETIC = r"__aeabi_(u?[il]\w+|[df]\w+)|__\w+[sdt][fi]\d?|__stack_pointer|__indirect_function_table"
-
-
-def require(*tools):
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
-        pytest.skip(f"this needs {' and '.join(missing)}, which .ci/run installs")
 
 
 def shell(*command, cwd=None):

@@ -45,3 +45,9 @@ def selecting():
 def reference(graph, *inputs):
     session = strop.Session(graph, backend="reference")
     return list(session.run({spec.name: x for spec, x in zip(session.inputs, inputs, strict=True)}).values())
+
+
+def many_inputs(count):
+    """The sum of that many vectors. From about 500 on, their addresses make a stack frame larger than a page."""
+    b = GraphBuilder()
+    return built(b, y=b.add_n([b.input(f"x{i}", ["n"]) for i in range(count)]))

@@ -14,7 +14,8 @@ from strop.backends.cpu.codegen import x86
 from strop.cli import main
 from strop.runtime import cpuid
 from tests.aot import graphs
-from tests.aot.devices import DEVICES, HOST, assert_stands_alone, require, shell, symbols
+from tests.aot.devices import DEVICES, HOST, assert_stands_alone, shell, symbols
+from tests.required import require
 
 DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.onnx")
 API = ["net_plan", "net_run", "net_reset", "net_message"]

@@ -11,8 +11,9 @@ import pytest
 import strop
 from strop.builder import GraphBuilder
 from tests.aot import graphs
-from tests.aot.devices import DEVICES, HERE, STRICT, Deployed, require, shell, symbols
+from tests.aot.devices import DEVICES, HERE, STRICT, Deployed, shell, symbols
 from tests.kernels.cases import assert_same
+from tests.required import require
 
 HOST = DEVICES["host"]
 AWKWARD = 'a "b" */ /* \\ ??/ @MARK@ net_run ${x} %s `é中`\n#error \''

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper
 import strop
 from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
-from tests.aot.devices import DEVICES, require, shell
+from tests.aot.devices import DEVICES, shell
+from tests.required import require
 
 # Each piece would end a string, a comment or a line in one of the languages, or be expanded by it.
 HOSTILE = (

@@ -11,7 +11,8 @@ import pytest
 
 import strop
 from tests.aot import graphs
-from tests.aot.devices import require, shell
+from tests.aot.devices import shell
+from tests.required import require
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

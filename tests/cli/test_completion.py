@@ -11,7 +11,7 @@ import pytest
 
 from strop.aot.platforms import PLATFORMS
 from strop.cli.export import TARGETS
-from tests.aot.devices import require
+from tests.required import require
 
 COMPLETED = {
     "strop compa": "compare",

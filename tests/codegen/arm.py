@@ -1,20 +1,18 @@
 """Runs AArch64 code under qemu. The code is `void entry(void *memory)`, and the result is what it leaves in memory."""
 
 import functools
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
+from tests.required import require
 
 _COMPILER, _EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 _DRIVER = Path(__file__).with_name("driver.c")
 
 
 def require_tools():
-    if missing := [tool for tool in (_COMPILER, _EMULATOR) if not shutil.which(tool)]:
-        pytest.skip(f"AArch64 code runs here only with {' and '.join(missing)} installed")
+    require(_COMPILER, _EMULATOR)
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def macos(**answers):
         pytest.param(windows(34, 43), "neon-dotprod", id="Windows with dot products"),
         pytest.param(windows(43, 66), "neon-i8mm", id="Windows with matrix instructions"),
         pytest.param(windows(43, 46, 57), "neon-i8mm", id="Windows that names only SVE's"),
-        pytest.param(macos(), "neon-dotprod", id="macOS 11"),
+        pytest.param(macos(), "neon-dotprod", id="macOS that gives no answer"),
         pytest.param(macos(FEAT_DotProd=1, FEAT_I8MM=0), "neon-dotprod", id="M1"),
         pytest.param(macos(FEAT_DotProd=1, FEAT_I8MM=1), "neon-i8mm", id="M2"),
         pytest.param(("freebsd14", SimpleNamespace()), "neon", id="a system that strop cannot ask"),

@@ -16,6 +16,7 @@ from strop.backends.cpu.targets import TARGETS
 from strop.cli import main
 from strop.runtime import cache, cpu
 from strop.runtime.system import architecture
+from tests.required import require
 from tests.session.models import WEIGHTS, assert_dense, dense_model, hits, in_new_process, linux_only, with_side_file
 
 x86_only = pytest.mark.skipif(architecture() != "x86_64", reason="it names x86 levels")
@@ -113,8 +114,9 @@ def test_another_user_with_no_home_starts_without_llvm(path):
 
 @pytest.mark.slow
 @x86_only
-@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="it needs qemu-x86_64")
 def test_emulated_cpus_get_only_code_that_they_can_run(path, tmp_path):
+    require("qemu-x86_64")
+
     def on(model, folder):
         return started(START, path, folder, emulator=["qemu-x86_64", "-cpu", model])
 

@@ -146,7 +146,7 @@ def arm_features() -> list[str]:
         answer, size = ctypes.c_int(), ctypes.c_size_t(4)
         name = b"hw.optional.arm.FEAT_I8MM"
         _libc().sysctlbyname(name, ctypes.pointer(answer), ctypes.pointer(size), None, ctypes.c_size_t(0))
-        dotprod, i8mm = True, bool(answer.value)  # every Apple CPU in a Mac has dot products, and macOS 11 does not say
+        dotprod, i8mm = True, bool(answer.value)  # every Apple CPU in a Mac has dot products
     elif hasattr(_libc(), "getauxval"):  # Linux and Android
         word = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc()))
         dotprod, i8mm = word(_HWCAP) >> 20 & 1, word(_HWCAP2) >> 13 & 1

@@ -1,0 +1,22 @@
+"""strop itself on Linux for AArch64, under QEMU. Exports for it are tested in tests/aot."""
+
+import pytest
+
+from tests.platforms.guests import assert_tests_pass
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("cpu", "best", "tests"),
+    [
+        ("cortex-a53", "neon", "best_target or int8_models"),
+        ("neoverse-n1", "neon-dotprod", "best_target or int8_models or threads_give or timeout or calls_python"),
+        # Without pointer authentication, which QEMU is slow at.
+        ("max,pauth=off", "neon-i8mm", "best_target or int8_models or float_models or from_the_cache"),
+    ],
+)
+def test_sessions_use_all_that_the_cpu_has(cpu, best, tests):
+    """QEMU stops at an instruction that its CPU lacks, so a target that is too good fails too."""
+    arguments = ["tests/platforms/test_everywhere.py", "-k", tests]
+    assert_tests_pass("python-aarch64", *arguments, QEMU_CPU=cpu, STROP_TEST_BEST_TARGET=best)
