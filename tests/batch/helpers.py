@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import strop
+from strop.batch.worker import Worker
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.cli import main
@@ -73,6 +74,18 @@ def start(*options, **settings):
     return subprocess.Popen(
         command, env=os.environ | settings, stderr=subprocess.PIPE, text=True, start_new_session=True
     )
+
+
+class DeadlyWorker(Worker):
+    """Ends its process, as the kernel does with one that takes too much memory."""
+
+    def process(self, chunk):
+        deadly = json.loads(os.environ["DEADLY"])
+        if deadly["at_opening"] or set(deadly["rows"]) & set(chunk.table["row"].to_pylist()):
+            with Path(deadly["log"]).open("a") as log:
+                log.write("x")
+            os._exit(1)
+        return super().process(chunk)
 
 
 def saved_rows(out="out"):

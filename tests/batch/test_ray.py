@@ -1,5 +1,6 @@
 """The same rows on Ray as in-process. Everything here listens on loopback only."""
 
+import json
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.usefixtures("shell"), pytest.mark.skipif(sys.platform 
 
 # A node gives its agent 15 seconds to start, and has no setting for that. A busy machine may need another try.
 ATTEMPTS = 4
-BUSY = "ray::MapBatches"  # the title of a worker in one of the job's tasks
+BUSY = "ray::_process"  # the title of a worker in one of the job's tasks
 
 
 @pytest.fixture
@@ -136,6 +137,48 @@ def test_a_local_ray_is_its_own_and_ends_with_the_job(ray_folder):
         with pytest.raises(BlockingIOError):
             stray.accept()
     assert pq.read_table("out").to_pydict() == batch(inputs="in.parquet", out="here", backend="native")
+
+
+def start_deadly(deadly_rows, at_opening=False):
+    """A job on a local Ray, whose workers kill themselves over these rows."""
+    script = (
+        "from strop.batch import job; from strop.cli import main; from tests.batch import helpers\n"
+        "job.Worker = helpers.DeadlyWorker; raise SystemExit(main())"
+    )
+    command = [sys.executable, "-c", script, "batch", "m.onnx", "in.parquet", "-o", "out", "--ray"]
+    settings = {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
+        "DEADLY": json.dumps({"rows": deadly_rows, "at_opening": at_opening, "log": str(Path("deaths").absolute())}),
+    }
+    return subprocess.Popen(
+        command, env=os.environ | settings, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+
+
+def notices_of(start_job):
+    for _ in range(ATTEMPTS):
+        with ended(start_job()) as job:
+            notices = job.communicate(timeout=600)[1]
+        if "timed out during startup" not in notices:
+            break
+    return notices
+
+
+@pytest.mark.slow
+def test_an_input_that_kills_workers_is_tried_a_few_times_and_listed(ray_folder):
+    good = write_slow_job(120, trips=10)
+    assert "row 57: its Ray worker died" in notices_of(lambda: start_deadly([57]))
+    assert pq.read_table("out")["id"].to_pylist() == [row for row in good if row != 57]
+    assert [failure["row"] for failure in failures()] == [0, 57, 100]
+    assert 3 <= len(Path("deaths").read_text()) <= 5
+    assert sorted(batch(inputs="in.parquet")["id"]) == good
+
+
+@pytest.mark.slow
+def test_a_model_that_kills_workers_ends_the_job(ray_folder):
+    write_slow_job(120, trips=10)
+    assert "die as they open the model" in notices_of(lambda: start_deadly([], at_opening=True))
+    assert Path("deaths").read_text() == "xxx"
 
 
 def test_an_address_where_nothing_answers(shell):

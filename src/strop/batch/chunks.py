@@ -1,5 +1,7 @@
 """What passes between the readers, the workers and the output folder. It holds content, so that it can travel."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +36,17 @@ class Chunk:
     digests: dict[str, str]
     failures: list[Failure] = field(default_factory=list)
 
+    def failure(self, item: int, error: str) -> Failure:
+        row = self.table[ROW][item].as_py() if ROW in self.table.schema.names else None
+        return Failure(self.table[SOURCE][item].as_py(), row, error)
+
+    def split(self, size: int) -> list[Chunk]:
+        """Into chunks of at most this many items. The first has the failures."""
+        return [
+            Chunk(self.table.slice(at, size), self.items[at : at + size], self.digests, [] if at else self.failures)
+            for at in range(0, len(self.items), size)
+        ]
+
 
 @dataclass
 class Results:
@@ -45,6 +58,7 @@ class Results:
 class Inputs(Protocol):
     sources: dict[str, Path]
     schema: pa.Schema  # of the chunks' tables
+    partitions: dict[str, str]  # the columns of that schema that come from Hive's folders, each with its key there
     count: int
     options: dict[str, Any]  # those that decide the results
 

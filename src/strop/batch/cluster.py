@@ -1,29 +1,35 @@
-"""Runs chunks on Ray Data.
+"""Runs chunks as Ray tasks.
 
-Only the driver reads inputs and writes results. So workers need no shared file system, and a task that Ray repeats
+Only the driver reads inputs and writes results. So workers need no shared file system, and a task that is repeated
 after a worker's death has nothing to undo.
 """
 
 import functools
 import ipaddress
+import itertools
 import logging
+import math
 import os
 import pickle
 import socket
 import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import Any, NamedTuple
 from unittest import mock
 from urllib.parse import urlsplit
 
-from strop.batch.chunks import CHUNK_BYTES, Chunk, Results
+from strop.batch.chunks import Chunk, Results
 from strop.batch.worker import Worker
 from strop.errors import InputError, StropError
 from strop.runtime.system import allowed_cores
 
 LOCAL = "local"
-_WAVE_BYTES_PER_CPU, _MOST_WAVE_BYTES, _WAVE_CHUNKS_PER_CPU = 8 * CHUNK_BYTES, 1 << 30, 128
+TESTED_RAY = "2.61.0"  # as pyproject.toml pins it. tests/batch/test_ray_privacy.py shows whether another will do
+_ATTEMPTS = 3  # for one item
+_PIECES = 8  # of a chunk that kills its workers. Each death costs the start of a process, so halving would be slow
+_TASKS_PER_WORKER = 4  # in flight, so that workers go on while the driver waits for the oldest
 
 
 def settings(on_loopback: bool) -> dict[str, str]:
@@ -35,7 +41,17 @@ def settings(on_loopback: bool) -> dict[str, str]:
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """Even with no dashboard and no statistics, that process of a head node asks three clouds' metadata services."""
+    """Even with no dashboard and no statistics, that process of a head node asks three clouds' metadata services.
+
+    Ray has no public way to leave it out, so a private method is patched, in the one version where that was checked.
+    """
+    import ray
+
+    if ray.__version__ != TESTED_RAY:
+        raise StropError(
+            f"strop starts only Ray {TESTED_RAY}, which it can keep from asking clouds' metadata services, and this is"
+            f" {ray.__version__}. Install that version, or start Ray yourself and give --ray its address"
+        )
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
 
@@ -59,14 +75,10 @@ def connected(address: str, threads: int) -> Iterator["Cluster"]:
     on_loopback = address == LOCAL or (address != "auto" and _is_loopback(address))
     # Ray tells of dead workers on standard output, which may be JSON.
     with mock.patch.dict(os.environ, settings(on_loopback)), redirect_stdout(sys.stderr):
-        import ray.data
+        import ray
 
         try:
             _join(address, threads)
-            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            context = ray.data.DataContext.get_current()
-            context.enable_progress_bars = context.print_on_execution_start = False
-            context.execution_options.preserve_order = True
             yield Cluster(threads)
         finally:
             ray.shutdown()
@@ -80,10 +92,16 @@ def _join(address: str, threads: int) -> None:
     if address == LOCAL:  # a TPU, if Ray looked and found one, would send it to a metadata service too
         options |= {"num_cpus": max(allowed_cores(), threads), "num_gpus": 0, "resources": {"TPU": 0}}
     try:
-        with without_api_server():
+        with without_api_server() if address == LOCAL else nullcontext():
             ray.init(address, **options)
     except Exception as error:  # from sockets, child processes, and checks of versions and tokens
         raise StropError(f"cannot {'start' if address == LOCAL else 'join'} Ray: {error}") from None
+
+
+class _Task(NamedTuple):
+    chunk: Chunk
+    deaths: int  # of the workers that had this very chunk
+    future: Any
 
 
 class Cluster:
@@ -98,33 +116,56 @@ class Cluster:
         self.workers = max(int(sum(count // threads for count in cpus)), 1)
 
     def process(self, worker: Worker, chunks: Iterator[Chunk]) -> Iterator[Results]:
-        import ray.data
+        """The results in the order of the chunks."""
+        import ray
 
-        shared = ray.put(pickle.dumps(worker))
-        while wave := self._wave(chunks):
-            dataset = ray.data.from_items(wave, override_num_blocks=len(wave)).map_batches(
-                functools.partial(_process, shared), batch_size=None, num_cpus=self._threads
-            )
-            count = 0
-            try:
-                for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-                    for results in batch["results"]:
-                        count += 1
-                        yield from pickle.loads(results)
-            except ray.exceptions.RayError as error:
-                cause = getattr(error, "cause", None) or error
-                raise StropError(f"Ray gave up, and the same command will resume: {cause}") from None
-            assert count == len(wave)
+        # Ray would repeat a task without telling which one kills workers, so strop does the repeating.
+        remote = ray.remote(_process).options(num_cpus=self._threads, max_retries=0)
+        shared = [ray.put(pickle.dumps(worker))]  # in a list, or Ray would fetch it for every task
 
-    def _wave(self, chunks: Iterator[Chunk]) -> list[dict[str, bytes]]:
-        """A dataset cannot stream from its driver, so each is only as large as memory allows."""
-        wave, room = [], min(self.workers * _WAVE_BYTES_PER_CPU, _MOST_WAVE_BYTES)
-        for chunk in chunks:
-            wave.append({"chunk": pickle.dumps(chunk)})
-            room -= len(wave[-1]["chunk"])
-            if room <= 0 or len(wave) >= self.workers * _WAVE_CHUNKS_PER_CPU:
-                break
-        return wave
+        def submit(chunk: Chunk, deaths: int = 0) -> _Task:
+            return _Task(chunk, deaths, remote.remote(shared, pickle.dumps(chunk)))
+
+        nothing = Chunk(worker.method.schema.empty_table(), [], {})
+        if all(_outcome(submit(nothing)) is None for _ in range(_ATTEMPTS)):  # or every item would be blamed in turn
+            raise StropError("Ray's workers die as they open the model: they may have too little memory")
+        tasks: deque[_Task] = deque()
+        while True:
+            tasks.extend(map(submit, itertools.islice(chunks, max(self.workers * _TASKS_PER_WORKER - len(tasks), 0))))
+            if not tasks:
+                return
+            task = tasks.popleft()
+            chunk, deaths = task.chunk, task.deaths + 1
+            if (results := _outcome(task)) is not None:
+                yield from results
+            elif len(chunk.items) > 1:
+                tasks.extendleft(reversed([*map(submit, chunk.split(math.ceil(len(chunk.items) / _PIECES)))]))
+            elif deaths < _ATTEMPTS:
+                tasks.appendleft(submit(chunk, deaths))
+            else:
+                error = f"its Ray worker died, on each of {_ATTEMPTS} attempts: it may need too much memory"
+                failures = [chunk.failure(0, error)] if chunk.items else []
+                yield Results(nothing.table, {}, chunk.failures + failures)
+
+
+def _outcome(task: _Task) -> list[Results] | None:
+    """None if the task's worker or its node has died."""
+    import ray
+    from ray import exceptions
+
+    try:
+        results: list[Results] = pickle.loads(ray.get(task.future))
+    except (
+        exceptions.WorkerCrashedError,
+        exceptions.OutOfMemoryError,
+        exceptions.NodeDiedError,
+        exceptions.ObjectLostError,
+    ):
+        return None
+    except exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        raise StropError(f"Ray gave up, and the same command will resume: {cause}") from None
+    return results
 
 
 @functools.lru_cache(maxsize=1)
@@ -136,7 +177,5 @@ def _worker(shared: Any) -> Worker:
     return worker
 
 
-def _process(shared: Any, batch: Any) -> dict[str, list[bytes]]:
-    """One row for each chunk, whatever the timing: Ray expects a repeated task to give the same blocks."""
-    worker = _worker(shared)
-    return {"results": [pickle.dumps(list(worker.process(pickle.loads(chunk)))) for chunk in batch["chunk"]]}
+def _process(shared: list[Any], chunk: bytes) -> bytes:
+    return pickle.dumps(list(_worker(shared[0]).process(pickle.loads(chunk))))

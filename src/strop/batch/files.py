@@ -50,6 +50,7 @@ class Files:
 
     def __init__(self, sources: dict[str, Path]) -> None:
         self.sources, self.count = sources, len(sources)
+        self.partitions: dict[str, str] = {}
         self.options: dict[str, Any] = {}
 
     def chunks(self, done: Done, most_rows: int) -> Iterator[Chunk]:

@@ -12,16 +12,14 @@ from typing import Any, Self, TextIO
 import filelock
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from strop.batch.chunks import ROW, SOURCE, Done, Failure, Inputs, Results
+from strop.batch.parts import KEY, can_migrate, migrate, write_part
 from strop.batch.tables import open_parquet
 from strop.errors import InputError
-from strop.files.writing import replacing
 from strop.ir.types import Array
 
 FAILURES = "_failures.jsonl"  # readers of Parquet folders pass over a name that starts so
-_KEY = b"strop.batch"
 _PART, _TEMPORARY = re.compile(r"part-(\d{6,})\.parquet"), re.compile(r"\.[0-9a-f]{16}\.part")
 _PART_BYTES, _PART_SECONDS = 64 << 20, 60
 
@@ -32,10 +30,15 @@ def _record(path: Path) -> dict[str, Any] | None:
         return None
     try:
         with open_parquet(path) as file:
-            text = (file.metadata.metadata or {}).get(_KEY)
+            text = (file.metadata.metadata or {}).get(KEY)
             return dict(json.loads(text)) if text else None
     except InputError as error:
         raise InputError(f"{path}: {error}. Once it is removed, its rows will be computed again") from None
+
+
+def _schema_of(path: Path) -> pa.Schema:
+    with open_parquet(path) as file:
+        return file.schema_arrow
 
 
 def is_output(folder: Path, path: Path) -> bool:
@@ -81,6 +84,7 @@ class Store:
         """The rows that have results. Parts that no longer hold are refused, or else removed."""
         done: dict[str, Array] = {}
         digests: dict[str, str | None] = {}
+        outdated: dict[Path, dict[str, Any]] = {}
         with self._writing():
             paths = sorted(self._folder.iterdir())
             obsolete = [path for path in paths if _TEMPORARY.fullmatch(path.name) or path.name == FAILURES]
@@ -91,7 +95,9 @@ class Store:
                     continue
                 if not record["sources"]:  # it only told the columns
                     obsolete.append(path)
-                elif not (why := self._other_job(path, record) or _other_inputs(record, inputs, digests)):
+                elif not (why := self._why_stale(path, record, inputs, digests)):
+                    if not _schema_of(path).equals(self._schema):
+                        outdated[path] = record
                     _mark(done, path, by_row=ROW in inputs.schema.names)
                     self._parts += 1
                 elif overwrite:
@@ -102,17 +108,21 @@ class Store:
                     )
             for path in obsolete:
                 path.unlink(missing_ok=True)
+            for path, record in outdated.items():
+                migrate(path, self._schema, inputs.partitions, record)
         return done
 
-    def _other_job(self, path: Path, record: Mapping[str, Any]) -> str | None:
+    def _why_stale(
+        self, path: Path, record: Mapping[str, Any], inputs: Inputs, digests: dict[str, str | None]
+    ) -> str | None:
         if record["model"] != self._job["model"]:
             return "of another model"
         before, now = record["options"], self._job["options"]
         if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
             return f"made with another {' and '.join('--' + name for name in changed)}"
-        with open_parquet(path) as file:
-            same = file.schema_arrow.equals(self._schema)
-            return None if same else f"with other columns or types ({', '.join(file.schema_arrow.names)})"
+        if not can_migrate(stored := _schema_of(path), self._schema, inputs.partitions):
+            return f"with other columns or types ({', '.join(stored.names)})"
+        return _other_inputs(record, inputs, digests)
 
     def add(self, results: Results) -> None:
         if results.failures:
@@ -148,9 +158,7 @@ class Store:
     def _write(self, table: pa.Table, digests: Mapping[str, str]) -> None:
         path = self._folder / f"part-{self._number:06}.parquet"
         self._number, self._parts = self._number + 1, self._parts + 1
-        with replacing(path) as file, pq.ParquetWriter(file, self._schema, use_dictionary=[SOURCE]) as writer:
-            writer.write_table(table)
-            writer.add_key_value_metadata({_KEY: json.dumps({**self._job, "sources": digests})})
+        write_part(path, table, {**self._job, "sources": digests})
 
 
 def _other_inputs(record: Mapping[str, Any], inputs: Inputs, digests: dict[str, str | None]) -> str | None:

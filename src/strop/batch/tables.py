@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from strop.batch.cells import cells, holds_tensors
 from strop.batch.chunks import CHUNK_BYTES, ROW, SOURCE, Chunk, Done, Failure, Item, taken, unused
+from strop.batch.schemas import common_type, partition_column, partition_types, storable
 from strop.errors import InputError
 from strop.ir.types import Array
 
@@ -53,19 +54,14 @@ def _reading() -> Iterator[None]:
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: Path, **options: Any) -> Iterator[pq.ParquetFile]:
     with _reading(), path.open("rb") as file:
-        yield _parquet(file)
+        yield _parquet(file, **options)
 
 
-def _parquet(file: BufferedReader) -> pq.ParquetFile:
+def _parquet(file: BufferedReader, **options: Any) -> pq.ParquetFile:
     """It is read a page at a time, however large its row groups are."""
-    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-
-
-def _portable(type_: pa.DataType) -> pa.DataType:
-    """Without the extension types that only exist once pandas or Ray is imported."""
-    return type_.storage_type if isinstance(type_, pa.ExtensionType) else type_
+    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True, **options)
 
 
 class Tables:
@@ -87,7 +83,7 @@ class Tables:
                 with open_parquet(path) as file:
                     self.count += file.metadata.num_rows
                     for field in file.schema_arrow:
-                        types.setdefault(field.name, {})[_portable(field.type)] = None
+                        types.setdefault(field.name, {})[storable(field.type)] = None
             except InputError as error:
                 errors.append(f"{name}: {error}")
         if len(errors) == len(sources):
@@ -98,6 +94,8 @@ class Tables:
         tensors = [name for name, seen in types.items() if any(map(holds_tensors, seen))]
         if len(inputs) == len(tensors) == 1 and not columns and inputs[0] not in types:
             self._columns = {inputs[0]: tensors[0]}
+        self._partition_types = {key: x for key, x in partition_types(sources).items() if key not in types}
+        types |= {key: {type_: None} for key, type_ in self._partition_types.items()}
         has = f"The columns are: {', '.join(map(repr, types))}"
         for name, column in self._columns.items():
             if column not in types:
@@ -110,9 +108,12 @@ class Tables:
         self._kept = others if keep is None else list(dict.fromkeys(keep))
 
         self.schema = pa.schema([(SOURCE, pa.string()), (ROW, pa.int64())])
+        self.partitions: dict[str, str] = {}
         for column in self._kept:
             name = unused(column, [*self.schema.names, *outputs], "input_")
-            self.schema = self.schema.append(pa.field(name, _common_type(column, list(types[column]))))
+            self.schema = self.schema.append(pa.field(name, common_type(column, list(types[column]))))
+            if column in self._partition_types:
+                self.partitions[name] = column
         self.options: dict[str, Any] = {"column": self._columns}
 
     def chunks(self, done: Done, most_rows: int) -> Iterator[Chunk]:
@@ -136,7 +137,7 @@ class Tables:
         present = file.schema_arrow.names
         wanted = [column for column in dict.fromkeys([*self._columns.values(), *self._kept]) if column in present]
         for column in (*self._columns.values(), *wanted):
-            if present.count(column) != 1:
+            if present.count(column) != 1 and column not in self._partition_types:
                 raise InputError(f"it has {present.count(column) or 'no'} columns named {column!r}")
         digests, end = {name: digest}, 0
         for index in range(file.num_row_groups):
@@ -149,27 +150,25 @@ class Tables:
                 with _reading():
                     for batch in file.iter_batches(size, [index], wanted, use_threads=False):
                         if len(rows := np.flatnonzero(pending[start : start + len(batch)])):
-                            yield self._chunk(name, taken(batch, rows), start + rows, digests)
+                            yield self._chunk(name, batch, rows, start, digests)
                         start += len(batch)
             except InputError as error:  # the other row groups may be sound
                 lost = start + np.flatnonzero(pending[start:end])
                 yield self._failed([Failure(name, row, str(error)) for row in lost.tolist()])
 
-    def _chunk(self, name: str, batch: pa.RecordBatch, rows: Array, digests: dict[str, str]) -> Chunk:
-        folder = self.sources[name].parent
+    def _chunk(self, name: str, batch: pa.RecordBatch, rows: Array, start: int, digests: dict[str, str]) -> Chunk:
+        """Of these rows of a batch, whose first row has the number `start` in its file."""
+        sources, folder = pa.repeat(name, len(batch)), self.sources[name].parent
+        for key, type_ in self._partition_types.items():
+            batch = batch.append_column(key, partition_column(sources, key, type_))
         columns = [cells(batch[column], batch.schema.field(column), folder) for column in self._columns.values()]
-        items: list[Item] = [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
+        items: list[Item] = [
+            {input_: column[row] for input_, column in zip(self._columns, columns, strict=True)}
+            for row in rows.tolist()
+        ]
         kept = [
-            batch[column].cast(type_) if column in batch.schema.names else pa.nulls(len(rows), type_)
+            batch[column].cast(type_) if column in batch.schema.names else pa.nulls(len(batch), type_)
             for column, type_ in zip(self._kept, self.schema.types[2:], strict=True)
         ]
-        return Chunk(pa.table([[name] * len(rows), rows, *kept], schema=self.schema), items, digests)
-
-
-def _common_type(column: str, types: list[pa.DataType]) -> pa.DataType:
-    try:
-        return pa.unify_schemas([pa.schema([(column, x)]) for x in types], promote_options="permissive").types[0]
-    except pa.ArrowException:
-        raise InputError(
-            f"the column {column!r} is {' and '.join(map(str, types))} in different files: name the others with --keep"
-        ) from None
+        table = pa.table([sources, start + np.arange(len(batch)), *kept], schema=self.schema)
+        return Chunk(taken(table, rows), items, digests)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from strop.batch.chunks import ROW, SOURCE, Chunk, Failure, Item, Results, taken
+from strop.batch.chunks import SOURCE, Chunk, Failure, Item, Results, taken
 from strop.batch.columns import Column
 from strop.batch.decoding import Decoder
 from strop.batch.model import Plan, rows_for
@@ -58,10 +58,7 @@ class Worker:
     def _results(self, chunk: Chunk, start: int, outcomes: list[Outcome], failures: list[Failure]) -> Results:
         table, failures = chunk.table.slice(start, len(outcomes)), list(failures)
         good = {at: outcome for at, outcome in enumerate(outcomes) if not isinstance(outcome, str)}
-        for at, outcome in enumerate(outcomes):
-            if isinstance(outcome, str):
-                row = table[ROW][at].as_py() if ROW in table.schema.names else None
-                failures.append(Failure(table[SOURCE][at].as_py(), row, outcome))
+        failures += [chunk.failure(at, x) for at, x in enumerate(outcomes, start) if isinstance(x, str)]
         table = taken(table, list(good))
         outputs = [column.joined([row[at] for row in good.values()]) for at, column in enumerate(self.method.columns)]
         digests = {name: chunk.digests[name] for name in table[SOURCE].unique().to_pylist()}

@@ -75,7 +75,7 @@ def batch(
 ) -> None:
     """Run a model over many inputs, into Parquet. The same command resumes a job that was interrupted."""
     options.check_carries(carries, waveform)
-    extra, packages = ("parquet", ["pyarrow", "filelock"]) if ray is None else ("ray", ["ray", "pyarrow", "pandas"])
+    extra, packages = ("parquet", ["pyarrow", "filelock"]) if ray is None else ("ray", ["ray", "pyarrow", "filelock"])
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise StropError(f"this needs {missing[0]}, from an extra. In strop's clone, run: pip install '.[{extra}]'")
     from strop.batch.job import Job
