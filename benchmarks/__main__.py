@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import report, suites
 from benchmarks.race import race
 from benchmarks.work import operations
-from strop.analysis.roofline import peak_gflops
+from strop.backends.cpu.roofline import peak_gflops
 
 
 def main() -> int:

@@ -18,8 +18,8 @@ from benchmarks import suites
 from benchmarks.cases import Case
 from benchmarks.timing import in_turns
 from benchmarks.work import operations
-from strop.analysis.roofline import peak_gflops
 from strop.backends.cpu import region
+from strop.backends.cpu.roofline import peak_gflops
 from strop.ir.dims import typical
 
 # Each prints its peak memory in kB. `resource` would report the parent's, which a child inherits.

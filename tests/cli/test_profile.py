@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import typer
 
-from strop.analysis import roofline
+from strop.backends.cpu import roofline
 from strop.cli import app
 from strop.runtime.runner import Runner
 from tests.formats.models import model_bytes

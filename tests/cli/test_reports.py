@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
-from strop.analysis import roofline
+from strop.backends.cpu import roofline
 from tests.aot import devices
 from tests.formats.models import model, model_bytes
 

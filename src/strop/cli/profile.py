@@ -37,7 +37,8 @@ def profile(
     preprocessing: options.Pictures,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
-    from strop.analysis import profiling, roofline  # they import LLVM, which the other commands may not need
+    from strop.analysis import profiling
+    from strop.backends.cpu import roofline  # it imports LLVM, which the other commands may not need
 
     if backend != "native":
         raise typer.BadParameter("only native code has kernels to time", param_hint="--backend")

@@ -13,7 +13,7 @@ from strop.errors import InputError
 
 # As Hugging Face, Ultralytics, PaddlePaddle, COCO and others call their lists.
 _KEYS = ("id2label", "names", "class_names", "label_list", "labels", "classes", "categories", "label2id")
-_FAILURES = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # Python's parser raises each of them
+_FAILURES = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)  # of the parsers
 
 
 def document_labels(text: str, path: Path) -> list[str] | dict[int, str] | None:
