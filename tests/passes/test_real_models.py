@@ -6,6 +6,7 @@ import pytest
 
 import strop
 from strop.passes import integer_forms, lower, optimize
+from strop.passes.composites import expand_composites
 from tests.passes.helpers import apply, names, nodes
 
 
@@ -32,7 +33,9 @@ def test_no_transposes_remain_inside(models, path):
 
 
 def test_a_transformers_pieces_are_recognised(models):
-    counts = Counter(names(apply(strop.load(models / "onnx/ch_PP-OCRv4_rec_infer.onnx"), optimize, lower)).split())
+    counts = Counter(
+        names(apply(strop.load(models / "onnx/ch_PP-OCRv4_rec_infer.onnx"), expand_composites, optimize, lower)).split()
+    )
     assert (counts["Normalize"], counts["sqrt"]) == (5, 0)
     assert counts["Transpose"] == 1 + 2 * 4  # the input, and the heads of two attention layers
 

@@ -22,7 +22,7 @@ def inputs(*shape, count=8, seed=100):
 
 
 def built(function, *shape):
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     b.output("y", function(b, b.input("x", shape)))
     return b.graph()
 

@@ -47,7 +47,7 @@ def test_narrow_channels_count_if_the_weights_make_up_for_them(matters, monkeypa
 @pytest.mark.parametrize("integer_io", [False, True])
 @pytest.mark.parametrize(("hidden", "seen"), [(-1e9, True), (-np.inf, True), (-1e4, True), (-1e9, False)])
 def test_attention_masks_stay_float(hidden, seen, integer_io):
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     x, mask = b.input("x", ["length", 16]), b.input("mask", ["length"])
     q, k, v = (b.dense(x, weights(16, 16, seed=n)) for n in range(3))
     b.output("y", b.dense(b.softmax(q @ b.transpose(k, [1, 0]) / 4 + mask) @ v, weights(16, 16, seed=3)))
@@ -124,7 +124,7 @@ def test_a_partly_quantized_model_is_finished(tmp_path):
 
 
 def test_half_precision_and_weights_on_the_left():
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     x = b.relu(b.matmul(b.constant(weights(8, 16), np.float16), b.input("x", [16, "n"], np.float16)))
     b.output("y", b.matmul(b.constant(weights(4, 8), np.float16), x))
     quantized = strop.quantize(b.graph(), inputs(16, 9))

@@ -33,7 +33,7 @@ def test_the_ends_of_the_search(bound, floats_kept, monkeypatch):
 
 
 def test_a_metric_decides_which_layers_matter(monkeypatch):
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     x = b.input("x", ["batch", 32])
     for n, name in enumerate("abc"):
         b.output(name, b.dense(x, weights(8, 32, seed=n)))

@@ -17,7 +17,7 @@ def integers(*shape, low=-9, high=9, dtype="int64"):
 
 def built(function, arrays, varying=()):
     """The graph of a function of inputs like `arrays`. The first one's `varying` axes are symbolic."""
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     shapes = [[f"d{a}" if a in varying and not i else n for a, n in enumerate(x.shape)] for i, x in enumerate(arrays)]
     results = function(b, *(b.input(f"x{i}", shapes[i], x.dtype) for i, x in enumerate(arrays)))
     for i, y in enumerate(results if isinstance(results, list | tuple) else [results]):

@@ -71,7 +71,7 @@ def test_onert_runs_circle(tmp_path):
 
 @every_format
 def test_names_order_types_and_metadata(suffix, tmp_path):
-    b = GraphBuilder()
+    b = GraphBuilder(keeps_composites=True)
     z, a, _ = b.input("z 输入", ["batch", 2], "int32"), b.input("Add", []), b.input("unused", [1], "bool")
     b.output("second", b.name(z + z, "Add") > 0)
     b.output("first", a)

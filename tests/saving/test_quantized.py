@@ -23,7 +23,7 @@ def weights_of(b, real, dtype):
 
 
 def network(dtype, weight_type):
-    b, (low, high) = GraphBuilder(), integer_range(np.dtype(dtype))
+    b, (low, high) = GraphBuilder(keeps_composites=True), integer_range(np.dtype(dtype))
 
     def quantization(width):
         return Quantization.of(width / (high - low), 0 if dtype == "int16" else low + 100)
@@ -72,7 +72,7 @@ def test_integer_network(dtype, weight_type, tmp_path):
 
 
 def test_an_island_holds_only_what_has_no_integer_operator(tmp_path):
-    b, q = GraphBuilder(), Quantization.of(0.02, 3)
+    b, q = GraphBuilder(keeps_composites=True), Quantization.of(0.02, 3)
     x = b.input("x", [64], "int8", quantization=q)
     y = b.quantize(b.map("sin", b.quantize(x * x, "int8", q)), "int8", q)
     b.output("y", b.quantize(b.map("sigmoid", y), "int8", Quantization.of(1 / 256, -128)))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,9 +13,11 @@ import numpy.typing as npt
 from strop.builder.core import Operand
 from strop.builder.movement import Movement, axes_of, axis_of
 from strop.builder.windows import whole
-from strop.ir.dims import Dim, product
+from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F32, Quantization, is_float, working_type
+from strop.ir.types import BOOL, F32, Quantization, is_float
+from strop.ops.base import Composite
+from strop.ops.composites import Activation, AveragePool, Mean
 from strop.ops.elementwise import Bitcast, Map, Require, Where
 from strop.ops.indexing import Combine
 from strop.ops.linear import MatMul
@@ -58,19 +60,26 @@ class Arithmetic(Movement):
         x = x if low is None else self.map("max", x, low)
         return x if high is None else self.map("min", x, high)
 
+    def _on_floats(self, op: Composite, x: Value, *others: Value) -> Value:
+        """Formats and kernels have these composites only for real numbers, so for integers they are expanded."""
+        x = self.dequantize(x)
+        return self.composite(op, x, *others) if is_float(x.dtype) else op.expand(self, x, *others)  # type: ignore[arg-type]
+
     def relu(self, x: Value) -> Value:
         return self.clip(x, 0)
 
     def leaky_relu(self, x: Value, slope: Operand) -> Value:
-        return self.where(x < 0, x * slope, x)
+        return self._on_floats(Activation("leaky_relu"), *self._operands(x, slope))
 
     def hard_sigmoid(self, x: Value, slope: float = 1 / 6, offset: float = 0.5) -> Value:
         return self.clip(x * slope + offset, 0, 1)
 
     def hard_swish(self, x: Value) -> Value:
-        return x * self.hard_sigmoid(x)
+        return self._on_floats(Activation("hard_swish"), self.tensor(x))
 
     def elu(self, x: Value, alpha: float = 1.0) -> Value:
+        if isinstance(alpha, Real) and alpha == 1:
+            return self._on_floats(Activation("elu"), self.tensor(x))
         return self.where(x < 0, self.map("expm1", x) * alpha, x)
 
     def softplus(self, x: Value) -> Value:
@@ -85,18 +94,18 @@ class Arithmetic(Movement):
     def _kept(self, x: Value, axes: Sequence[int], keep: bool) -> Value:
         return x if keep else self.squeeze(x, axes)
 
-    def reduce(self, combine: Combine, x: Value, axes: Axes = None, *, keep: bool = False) -> Value:
+    def reduce(self, combine: Combine | Literal["mean"], x: Value, axes: Axes = None, *, keep: bool = False) -> Value:
         """ "add", "mul", "min" or "max" over `axes` (all, by default); `keep` leaves them with size 1."""
         axes = axes_of(axes, x.rank)
-        return self._kept(self.add(Reduce(combine, axes), x), axes, keep) if axes else x
+        op = Mean(combine, axes) if combine == "mean" else Reduce(combine, axes)
+        return self._kept(self.add(op, x), axes, keep) if axes else x
 
     def sum(self, x: Value, axes: Axes = None, *, keep: bool = False) -> Value:
         return self.reduce("add", x, axes, keep=keep)
 
     def mean(self, x: Value, axes: Axes = None, *, keep: bool = False) -> Value:
         x, axes = self.dequantize(x), axes_of(axes, x.rank)
-        total = self.sum(self.cast(x, working_type(x.dtype)), axes, keep=keep)
-        return self.restore_type(total / product(x.shape[axis] for axis in axes), x.dtype)
+        return self._kept(self._on_floats(Mean("mean", axes), x), axes, keep) if axes else x
 
     def arg_reduce(
         self, combine: Literal["min", "max"], x: Value, axis: int, *, keep: bool = False, last: bool = False
@@ -164,18 +173,7 @@ class Arithmetic(Movement):
         self, x: Value, windows: Sequence[Window], *, counted: Sequence[tuple[Dim, Dim]] | None = None
     ) -> Value:
         """`counted` is how much of each window's padding, before and after, counts in the divisor: by default none."""
-        x = self.dequantize(x)
-        total = self.pool("add", self.cast(x, working_type(x.dtype)), windows)
-        counts = []
-        for axis, (w, (before, after)) in enumerate(zip(windows, counted or [(0, 0)] * len(windows), strict=True), 1):
-            if (before, after) == (w.before, w.after):
-                counts.append(self.tensor(w.size, total.dtype))
-                continue
-            taps = self.iota(total.shape[axis])[:, None] * w.stride + self.iota(w.size) * w.dilation - w.before
-            inside = self.cast((taps >= -before) & (taps < x.shape[axis] + after), total.dtype)
-            counts.append(self.along(self.sum(inside, 1), axis, x.rank))
-        count = functools.reduce(Value.__mul__, counts)
-        return self.restore_type(total * (1 / count) if is_float(x.dtype) else total / count, x.dtype)
+        return self._on_floats(AveragePool.counting(windows, counted or [(0, 0)] * len(windows)), x)
 
     def resample(self, x: Value, samplings: Iterable[Sampling], *, linear: bool) -> Value:
         """Resizes along some axes; each Sampling says exactly where its elements lie in the input."""

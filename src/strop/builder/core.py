@@ -21,7 +21,7 @@ from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
 from strop.ir.graph import Graph, Guard, Node, Value, Variable
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float
-from strop.ops.base import Op, Rules
+from strop.ops.base import Composite, Op, Rules
 from strop.ops.elementwise import Cast, Require
 from strop.ops.foreign import Callback
 from strop.ops.indexing import Gather, GatherElements, GatherND
@@ -74,6 +74,7 @@ class Core:
     ) -> None:
         self.metadata: dict[str, str] = {}
         self.source = ""
+        self.keeps_composites = False  # true for readers and users; a rewrite must not bring one back by accident
         self.budget = Budget()
         self._shapes, self._values = dict(shapes or {}), dict(values or {})
         self._scope = Scope()
@@ -207,6 +208,15 @@ class Core:
     def add(self, op: Op, *inputs: Value) -> Value:
         (result,) = self.emit(op, inputs)
         return result
+
+    def composite(self, op: Composite, *inputs: Value) -> Value:
+        """A node for the operator, or else its expansion: where this builder keeps none, or to fold constants."""
+        inputs = self._dequantized(op, inputs)
+        if self.keeps_composites and any(x.data is None for x in inputs):
+            return self.add(op, *inputs)
+        with self.rules() as rules:
+            infer(op, rules, (x.type for x in inputs))
+        return op.expand(self, *inputs)  # type: ignore[arg-type]
 
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The results of `op`: constants if they can be known now, or those of an equal earlier node, or new ones."""

@@ -53,8 +53,10 @@ class Layers(Shorthands):
         layout: Layout = "NCHW",
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
         values: Mapping[str, Array] | None = None,
+        keeps_composites: bool = False,
     ) -> None:
         super().__init__(shapes=shapes, values=values)
+        self.keeps_composites = keeps_composites
         self._default_channel_axis = _channel_axis(layout)
 
     def weights(self, source: Weights, dtype: npt.DTypeLike = F32) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy.typing as npt
@@ -11,7 +11,9 @@ import numpy.typing as npt
 from strop.builder import GraphBuilder as Full
 from strop.builder.core import Operand
 from strop.builder.layers import Layout
+from strop.ir.dims import Dim
 from strop.ir.graph import Value
+from strop.ir.types import F32
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,7 +31,7 @@ class GraphBuilder:
     """Builds a network from code. `layout` is that of images, where a layer is not told another."""
 
     def __init__(self, *, layout: Layout = "NCHW") -> None:
-        self._full = Full(layout=layout)
+        self._full = Full(layout=layout, keeps_composites=True)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -41,6 +43,14 @@ class GraphBuilder:
 
     def cast(self, x: Operand, dtype: npt.DTypeLike) -> Value:
         return self._full.cast(x, dtype)
+
+    def random_uniform(self, shape: Sequence[Dim], dtype: npt.DTypeLike = F32) -> Value:
+        """In [0, 1), different at each run, and repeatable through `Session(seed=...)`."""
+        return self._full.random_uniform(shape, dtype)
+
+    def random_normal(self, shape: Sequence[Dim], dtype: npt.DTypeLike = F32) -> Value:
+        """Mean 0 and variance 1."""
+        return self._full.random_normal(shape, dtype)
 
     input = _forwarded(Full.input)
     constant = _forwarded(Full.constant)
@@ -113,8 +123,6 @@ class GraphBuilder:
     scatter_nd = _forwarded(Full.scatter_nd)
     full = _forwarded(Full.full)
     range = _forwarded(Full.range)
-    random_uniform = _forwarded(Full.random_uniform)
-    random_normal = _forwarded(Full.random_normal)
 
     quantization = staticmethod(Full.quantization)
     quantize = _forwarded(Full.quantize)

@@ -18,7 +18,7 @@ from strop.builder.budget import FileBudget
 from strop.builder.carrying import Changes, carried_target
 from strop.builder.core import Operand
 from strop.builder.movement import as_shape, axis_of
-from strop.builder.random import Random
+from strop.builder.random import RandomNumbers
 from strop.builder.symbolic import MOST_ELEMENTS
 from strop.errors import InputError, ModelError, StropError
 from strop.ir.dims import Dim, Shape, symbols
@@ -49,7 +49,7 @@ def _keeps_rows_apart(node: Node, x: Value) -> bool:
     return isinstance(op, Reshape) or not (across or op.graphs or any(y.shape[:1] != x.shape[:1] for y in node.outputs))
 
 
-class Retrace(Random):
+class Retrace(RandomNumbers):
     def __init__(
         self,
         *,
@@ -80,7 +80,7 @@ class Retrace(Random):
         """
         first, second = cls(shapes=shapes, values=values), cls(shapes=shapes, values=values)
         first.budget, second.budget = FileBudget(stored), FileBudget(stored)
-        first._keeps_saved_sizes = True
+        first.keeps_composites = second.keeps_composites = first._keeps_saved_sizes = True
         try:
             read(first)
         except StropError:

@@ -8,7 +8,9 @@ from typing import Any, Protocol, Self
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
 from strop.ir.spec import Spec
-from strop.ir.types import Array, DType, Quantization, TensorType
+from strop.ir.types import U64, Array, DType, Quantization, TensorType
+
+RANDOM_KEY = "random key"  # how the names of such variables start
 
 
 @dataclass(frozen=True)
@@ -196,12 +198,17 @@ class Guard:
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """State that lasts from one run to the next. One without `initial` is the random key, which the seed fills."""
+    """State that lasts from one run to the next. One without `initial` is the random key that the seed fills."""
 
     name: str
     initial: Array | None
     before: Value
     after: Value
+
+    @property
+    def is_random_key(self) -> bool:
+        """A node with a seed of its own has a key of its own."""
+        return self.name.startswith(RANDOM_KEY) and self.before.type == TensorType(U64, ())
 
 
 @dataclass(eq=False)

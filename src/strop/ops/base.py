@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from strop.errors import ModelError
 from strop.ir.dims import Call, Dim, Shape, at_least, differs, maximum, positive
-from strop.ir.graph import Guard, Operation
+from strop.ir.graph import Guard, Operation, Value
 from strop.ir.types import Category, DType, TensorType, category, show_shape
+
+if TYPE_CHECKING:
+    from strop.builder import GraphBuilder
 
 FLOAT: tuple[Category, ...] = ("float",)
 INTEGER: tuple[Category, ...] = ("int", "uint")
@@ -116,6 +119,18 @@ class Op(Operation):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """The result (or a tuple of them) from an array for each input. Symbols have been replaced by then."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """An operator that is defined by its expansion into others, and stays whole until a pass expands it.
+
+    Writers, the quantizer and back ends each keep those that they know, and expand the rest.
+    """
+
+    def expand(self, b: GraphBuilder, *args: Any, **kwargs: Any) -> Value:
+        """The result in simpler operators, from a Value for each input."""
         raise NotImplementedError
 
 

@@ -1,14 +1,20 @@
 """Operators that combine the elements along axes. Reduced axes stay, with size 1."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float
-from strop.ops.base import FLOAT, Op, Rules, replaced
+from strop.ir.graph import Value
+from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float, working_type
+from strop.ops.base import FLOAT, Composite, Op, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
 from strop.ops.indexing import Combine
+
+if TYPE_CHECKING:
+    from strop.builder import GraphBuilder
 
 
 def identity(combine: Combine, dtype: DType) -> float:
@@ -97,7 +103,7 @@ class Softmax(Op):
 
 
 @dataclass(frozen=True)
-class Normalize(Op):
+class Normalize(Composite):
     """x / sqrt(mean(x²) + epsilon), after taking away the mean if `centre`: layer, RMS, instance and group norms."""
 
     axes: tuple[int, ...]
@@ -115,3 +121,9 @@ class Normalize(Op):
         if self.centre:
             x = x - x.sum(self.axes, keepdims=True) / count
         return x / np.sqrt((x * x).sum(self.axes, keepdims=True) / count + self.epsilon)
+
+    def expand(self, b: GraphBuilder, x: Value) -> Value:
+        y = b.cast(x, working_type(x.dtype))
+        y = y - b.reduce("mean", y, self.axes, keep=True) if self.centre else y
+        mean_square = b.reduce("mean", y * y, self.axes, keep=True)
+        return b.restore_type(y / b.map("sqrt", mean_square + self.epsilon), x.dtype)

@@ -21,6 +21,7 @@ from strop.passes import (
     views,
     windows,
 )
+from strop.passes.composites import expand_composites
 from strop.passes.engine import RuleSet, rewrite
 
 __all__ = ["defined_arithmetic", "integer_forms", "lower", "optimize"]
@@ -47,6 +48,7 @@ def _is_quantized(graph: Graph) -> bool:
 
 def defined_arithmetic(graph: Graph) -> Graph:
     """The graph with narrow floats and quantized tensors in the steps that define their results on every back end."""
+    graph = expand_composites(graph)
     if any(is_half(x.dtype) for node in graph.walk() for x in node.inputs):
         graph = rewrite(without_dead_code(graph), halves.WIDENING)
     return integer_forms(graph)

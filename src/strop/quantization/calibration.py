@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from strop.formats.tflite.writer.integers import spanning
-from strop.formats.writing.composites import Activation
+from strop.builder.quantized import spanning
 from strop.ir.graph import Graph, Value
 from strop.ir.types import Array, DType, Quantization
+from strop.ops.composites import Activation
 from strop.ops.movement import Concat
 from strop.passes.matching import PRODUCTS, under_views
 from strop.quantization.layers import Layer, readers_of

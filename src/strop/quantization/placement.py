@@ -7,9 +7,9 @@ so norms, attention and its masks, and whatever follows the last layer stay floa
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from strop.formats.writing.composites import Activation, AveragePool, Mean
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, Quantization
+from strop.ops.composites import Activation, AveragePool, Mean
 from strop.ops.elementwise import Map
 from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Pad, View

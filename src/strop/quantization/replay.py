@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Scope
-from strop.formats.writing.composites import Activation, AveragePool, Mean
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import F32, TensorType, is_float
@@ -19,14 +18,14 @@ from strop.ops.foreign import Callback
 from strop.ops.linear import MatMul
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.saving import spelling
-from strop.saving.recognising import recognised
+from strop.saving.recognising import simplified
 
 _PLAIN = RuleSet()
 
 
 def prepared(graph: Graph) -> Graph:
     """Norms are folded into weights. Means and activations that files have whole are one node each."""
-    return recognised(rewrite(without_dead_code(graph), _PLAIN))
+    return simplified(rewrite(without_dead_code(graph), _PLAIN))
 
 
 def _is_half(x: Value) -> bool:
@@ -51,7 +50,7 @@ def weights_to_the_right(b: Rewriter, op: MatMul, weights: Value, x: Value) -> V
 
 
 class Replay:
-    """Builds a prepared graph again, in core operators. A subclass overrides `node` to change some on the way."""
+    """Builds a prepared graph again. A subclass overrides `node` to change some on the way."""
 
     def __init__(self, graph: Graph) -> None:
         self._start(graph)
@@ -77,15 +76,6 @@ class Replay:
 
     def copied(self, node: Node, operands: Iterable[Value]) -> Sequence[Value]:
         b, inputs, op = self.b, tuple(operands), node.op
-        match op:
-            case Activation(function):
-                return [getattr(b, function)(*inputs)]
-            case Mean(_, axes):
-                return [b.mean(inputs[0], axes, keep=True)]
-            case AveragePool(windows, counts_padding):
-                return [
-                    b.average_pool(inputs[0], windows, counted=[(w.before, w.after) for w in windows] * counts_padding)
-                ]
         assert isinstance(op, Op)
         if op.graphs:
             graphs: dict[str, Any] = {name: self._inner(graph).closed() for name, graph in op.graphs.items()}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.formats.tflite.operators.layers import hybrid
+from strop.builder.quantized import hybrid
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, I32, Quantization, TensorType
 from strop.ops.base import Op

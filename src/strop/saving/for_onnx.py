@@ -1,13 +1,34 @@
 """Brings a graph into the operators and the layout of ONNX."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from strop.formats.writing.composites import AveragePool, Layer, OverOwnRange
-from strop.ir.dims import at_least
+from strop.builder.windows import rounded_to_zero
+from strop.formats.writing.composites import Layer, OverOwnRange
+from strop.ir.dims import at_least, bounds
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
-from strop.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType, category, is_float
+from strop.ir.types import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    DType,
+    TensorType,
+    category,
+    is_float,
+)
 from strop.ops.base import Op
+from strop.ops.composites import AveragePool
 from strop.ops.elementwise import Cast, Elementwise, Map, Where
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.linear import MatMul
@@ -81,27 +102,39 @@ def while_still_an_image(b: Rewriter, op: Reshape, x: Value) -> Value | None:
     return layout.through_reshape(b, op, x) if len(op.shape) >= min(x.rank, 4) else None
 
 
-def _on_channels_first(b: Rewriter, op: Op, like: list[Value], x: Value, *others: Value) -> Value:
-    """`like` are the operands as the core has them."""
-    result = spelling.result_of(op, *like)
+def _on_channels_first(b: Rewriter, op: Op, result: TensorType, x: Value, *others: Value) -> Value:
+    """`result` is the type that the core gives."""
     result = result.with_shape((result.shape[0], result.shape[-1], *result.shape[1:-1]))
     return b.move_axis(b.add(Layer(op, result, 1), b.move_axis(x, -1, 1), *others), 1, -1)
 
 
-def _holds_padding(op: Conv | Pool | AveragePool, x: Value) -> bool:
+def _holds_padding(op: Conv | Pool, x: Value) -> bool:
     if next(op.dims(), None) is not None:
         same = zip(op.windows, x.shape[1:], strict=False)
         return all(w == w.same(length) and w.dilation == 1 and w.size >= w.stride for w, length in same)
     return isinstance(op, Conv) or all(at_least(w.size - 1, side) for w in op.windows for side in (w.before, w.after))
 
 
-@_CHANNELS_FIRST.on(Pool, AveragePool)
-def pool(b: Rewriter, op: Pool | AveragePool, x: Value) -> Value:
-    if isinstance(op, Pool) and (x.dtype not in (F16, F32) or len(op.windows) > 3):
-        return spelling.pool_by_slices(b, op, x)
-    if isinstance(op, Pool) and op.combine == "add":
+def _without_overhang(op: Pool, x: Value) -> Pool:
+    """The pool that ONNX Runtime runs as `op`: it lets a window overhang a short axis by itself."""
+    windows = tuple(replace(w, after=int(max(bounds(w.after)[0], 0))) for w in op.windows)
+    if tuple(map(rounded_to_zero, windows, x.shape[1:])) != op.windows or windows == op.windows:
+        return op
+    if not isinstance(op, AveragePool):
+        return replace(op, windows=windows)
+    return AveragePool.counting(windows, [(0, 0)] * len(windows)) if op.counts_no_padding else op
+
+
+@_CHANNELS_FIRST.on(Pool)
+def pool(b: Rewriter, op: Pool, x: Value) -> Value:
+    if x.dtype not in (F16, F32) or len(op.windows) > 3:
+        return op.expand(b, x) if isinstance(op, AveragePool) else spelling.pool_by_slices(b, op, x)
+    if op.combine == "add":
         return spelling.sum_by_average(b, op, x)
-    return _on_channels_first(b, op, [x], x) if _holds_padding(op, x) else spelling.padded_first(b, op, x)
+    written = _without_overhang(op, x)
+    if not _holds_padding(written, x):
+        return spelling.padded_first(b, op, x)
+    return _on_channels_first(b, written, spelling.result_of(op, x), x)
 
 
 @_CHANNELS_FIRST.on(Conv, ConvTranspose)
@@ -112,16 +145,18 @@ def convolution(b: Rewriter, op: Conv | ConvTranspose, x: Value, weights: Value)
         if not (image and kernel and not kernel[1].rank and isinstance(op, Conv) and _holds_padding(op, x)):
             return spelling.product_in_floats(b, op, x, weights)
         moved = b.transpose(kernel[0], [-1, -2, *space])
-        return _on_channels_first(b, op, [x, weights], image[0], moved, image[1], kernel[1])
+        return _on_channels_first(b, op, spelling.result_of(op, x, weights), image[0], moved, image[1], kernel[1])
     if wide := spelling.widened(b, op, [x, weights], _NUMBERS):
         return wide
     if isinstance(op, Conv):
         if not _holds_padding(op, x):
             return spelling.padded_first(b, op, x, weights)
-        return _on_channels_first(b, op, [x, weights], x, b.transpose(weights, [-1, -2, *space]))
+        return _on_channels_first(b, op, spelling.result_of(op, x, weights), x, b.transpose(weights, [-1, -2, *space]))
     *window, inner, outer = weights.shape
     grouped = b.transpose(b.reshape(weights, [*window, inner, op.groups, outer // op.groups]), [-2, -3, -1, *space])
-    return _on_channels_first(b, op, [x, weights], x, b.reshape(grouped, [-1, outer // op.groups, *window]))
+    return _on_channels_first(
+        b, op, spelling.result_of(op, x, weights), x, b.reshape(grouped, [-1, outer // op.groups, *window])
+    )
 
 
 def _narrow(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
@@ -187,7 +222,7 @@ def rows_of_packed_table(b: Rewriter, op: Gather, table: Value, indices: Value) 
 def normalize(b: Rewriter, op: Normalize, x: Value) -> Value:
     axis = x.rank - 1 if op.axes == (x.rank - 1,) else 1 if op.axes == tuple(range(2, x.rank)) != () else None
     if axis is None or not op.centre or not isinstance(channels := x.shape[axis], int) or x.dtype not in (F16, F32):
-        return spelling.normalize_by_means(b, op, x)
+        return op.expand(b, x)
     return b.add(Layer(op, x.type, axis), x, b.constant(np.ones(channels, x.dtype)))
 
 

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from strop.formats.tflite.operators.layers import hybrid
+from strop.builder.quantized import hybrid
 from strop.formats.tflite.writer.kernels import types_of
 from strop.formats.tflite.writer.layers import is_depthwise, is_same
-from strop.formats.writing.composites import AveragePool, Layer, Segments
+from strop.formats.writing.composites import Layer, Segments
 from strop.ir.dims import MAX_SIZE, product
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import F32, F64, I8, I16, I32, I64, U8, Quantization, category, is_float, is_integer
 from strop.ops.base import Op
+from strop.ops.composites import AveragePool
 from strop.ops.elementwise import Cast, Map
 from strop.ops.foreign import Callback
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
@@ -53,28 +54,28 @@ def product_of_other_types(b: Rewriter, op: Op, x: Value, weights: Value) -> Val
     return spelling.widened(b, op, [x, weights], [F32])
 
 
-@_LAYERS.on(Conv, ConvTranspose, Pool, AveragePool)
-def line_as_image(b: Rewriter, op: Conv | ConvTranspose | Pool | AveragePool, x: Value, *w: Value) -> Value | None:
+@_LAYERS.on(Conv, ConvTranspose, Pool)
+def line_as_image(b: Rewriter, op: Conv | ConvTranspose | Pool, x: Value, *w: Value) -> Value | None:
     if len(op.windows) > 1:
         return None
-    y = b.add(replace(op, windows=(Window(1), *op.windows)), b.unsqueeze(x, 1), *(b.unsqueeze(v, 0) for v in w))
+    op = replace(op, windows=(Window(1), *op.windows))
+    op = replace(op, uncounted=((0, 0), *op.uncounted)) if isinstance(op, AveragePool) else op
+    y = b.add(op, b.unsqueeze(x, 1), *(b.unsqueeze(v, 0) for v in w))
     return b.squeeze(y, 1)
 
 
-@_LAYERS.on(Pool, AveragePool)
-def pool(b: Rewriter, op: Pool | AveragePool, x: Value) -> Value | None:
+@_LAYERS.on(Pool)
+def pool(b: Rewriter, op: Pool, x: Value) -> Value | None:
     if x.dtype != F32 or len(op.windows) > 2 or any(w.dilation > 1 for w in op.windows):
-        if isinstance(op, Pool):
-            return spelling.pool_by_slices(b, op, x)
-        return b.average_pool(x, op.windows, counted=[(w.before, w.after) for w in op.windows] * op.counts_padding)
-    if isinstance(op, Pool) and op.combine == "add":
+        return op.expand(b, x) if isinstance(op, AveragePool) else spelling.pool_by_slices(b, op, x)
+    if op.combine == "add":
         return spelling.sum_by_average(b, op, x)
     return other_padding(b, op, x)
 
 
 @_LAYERS.on(Conv)
-def other_padding(b: Rewriter, op: Conv | Pool | AveragePool, x: Value, *weights: Value) -> Value | None:
-    counted = isinstance(op, AveragePool) and op.counts_padding
+def other_padding(b: Rewriter, op: Conv | Pool, x: Value, *weights: Value) -> Value | None:
+    counted = isinstance(op, AveragePool) and not op.counts_no_padding
     if not any(w.before or w.after for w in op.windows) or (is_same(op.windows, x.shape[1:-1]) and not counted):
         return None
     return spelling.padded_first(b, op, x, *weights)
@@ -141,7 +142,7 @@ def hybrid_layer(b: Rewriter, op: Map, total: Value, factor: Value) -> Value | N
     return found and b.add(replace(found[0], hybrid="asymmetric" if asymmetric else "symmetric"), x, found[1])
 
 
-_SPELLING.on(Normalize)(spelling.normalize_by_means)
+_SPELLING.on(Normalize)(lambda b, op, x: op.expand(b, x))
 
 
 @_SPELLING.on(Resize)

@@ -1,9 +1,9 @@
 """LiteRT's kernels take only so many axes. These rules run last and alone, since merging views would undo them."""
 
-from strop.formats.writing.composites import Activation
 from strop.ir.dims import product
 from strop.ir.graph import Value
 from strop.ops.base import Op, replaced
+from strop.ops.composites import Activation
 from strop.ops.elementwise import Map, Where
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Slice, Transpose

@@ -1,51 +1,60 @@
-"""Finds the compositions that files have as one operator, before `optimize` can rearrange their arithmetic."""
+"""Simplifies a graph for writers and the quantizer, and leaves whole the operators that files have as one."""
 
 import math
 
 import numpy as np
 
-from strop.formats.writing.composites import Activation, AveragePool, Clip, Layer, Mean, Uniform
-from strop.ir.dims import known, product
+from strop.formats.writing.composites import Clip, Layer
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
-from strop.ir.types import F16, F32, U64, is_float
-from strop.ops.elementwise import Cast, Map, Where
+from strop.ir.types import F16, F32, F64, is_float
+from strop.ops.base import Composite
+from strop.ops.composites import Activation, AveragePool, Mean, Random
+from strop.ops.elementwise import Map
 from strop.ops.linear import MatMul
-from strop.ops.movement import Reshape
 from strop.ops.quantized import Quantize
-from strop.ops.reduction import Normalize, Reduce
-from strop.ops.spatial import Pool
+from strop.ops.reduction import Normalize
 from strop.passes import arithmetic, idioms, layout, optimize, packed, products, stored, views
+from strop.passes.composites import expand_composites
 from strop.passes.engine import Rewriter, RuleSet, rewrite
-from strop.passes.matching import broadcasts, operands_of, under_views, uniform, with_constant
+from strop.passes.matching import broadcasts, function_of, operands_of, under_views, uniform, with_constant
 
 TIDYING = RuleSet(views.MERGING, packed.PACKING)
 FUSING = RuleSet(TIDYING)  # for when the layers are in the file's layout
-_RANDOM, _RECOGNISING = RuleSet(), RuleSet(TIDYING)
+_IDIOMS = RuleSet(TIDYING)
 _LAYOUT = RuleSet(TIDYING, arithmetic.IDENTITIES, layout.SINKING, idioms.IDIOMS)
-_LAST_MIXER = 0x94D049BB133111EB  # of the builder's random bits
-
-_RECOGNISING.on(Quantize)(stored.clip_that_saturation_does)
+_IDIOMS.on(Quantize)(stored.clip_that_saturation_does)
 
 
 def simplified(graph: Graph) -> Graph:
-    graph = without_dead_code(graph)
-    if any(variable.initial is None for variable in graph.variables):
-        graph = rewrite(graph, _RANDOM)
-    return recognised(graph)
+    graph = _without_moments(expand_composites(without_dead_code(graph), _files_have))
+    return optimize(rewrite(rewrite(graph, _LAYOUT), _IDIOMS))
 
 
-def recognised(graph: Graph) -> Graph:
-    return optimize(rewrite(rewrite(graph, _LAYOUT), _RECOGNISING))
+def _files_have(op: Composite, x: Value, *others: Value) -> bool:
+    match op:
+        case Activation():
+            return x.dtype == F32 and all(_is_constant(slope) and broadcasts(slope.shape, x) for slope in others)
+        case AveragePool() | Mean():
+            return x.dtype in (F16, F32, F64)
+    return isinstance(op, Normalize | Random)
 
 
-@_RANDOM.on(Cast)
-def random_integers(b: Rewriter, op: Cast, x: Value) -> Value | None:
-    if x.dtype != U64 or not (shifted := with_constant(x, "shift_right")) or not operands_of(shifted[0], "xor"):
-        return None
-    if not (mixed := with_constant(shifted[0].operands[0], "mul")) or mixed[1] != _LAST_MIXER:
-        return None
-    return b.cast(b.add(Uniform(), x) * 2.0 ** (64 - int(shifted[1])), op.dtype)
+def _without_moments(graph: Graph) -> Graph:
+    """Expands the means inside a norm that an exporter has spelled out, since the idioms look for sums."""
+    moments = set()
+    for node in graph.walk():
+        if node.op == Map("sub") and isinstance((mean := under_views(node.inputs[1])[0]).op, Mean) and mean.node:
+            moments.add(mean.node.source)
+        elif isinstance(node.op, Mean) and _is_power(under_views(node.inputs[0])[0]):
+            moments.add(node.source)
+    rules = RuleSet()
+    rules.on(Mean)(lambda b, op, x: op.expand(b, x) if b.source in moments else None)
+    return rewrite(graph, rules) if moments else graph
+
+
+def _is_power(x: Value) -> bool:
+    return function_of(x) == "pow" or len(set(operands_of(x, "mul"))) == 1
 
 
 def first_operand_made_by(x: Value, name: str, depth: int = 8) -> Value | None:
@@ -60,9 +69,9 @@ def _scalar(x: Value, *functions: str) -> tuple[Value, float] | None:
     return (found[0], float(found[1])) if found and not found[1].ndim else None
 
 
-@_RECOGNISING.on("mul")
+@_IDIOMS.on("mul")
 def hard_swish(b: Rewriter, op: Map, *factors: Value) -> Value | None:
-    """x × clip(a × x + c, 0, top), for any top that leaves the bends at ±3."""
+    """As exporters spell it: x × clip(a × x + c, 0, top), for any top that leaves the bends at ±3."""
     for x, gate in (factors, factors[::-1]):
         gate, scale = _scalar(gate, "mul") or (gate, 1)
         gate, divisor = _scalar(gate, "div") or (gate, 1)
@@ -75,57 +84,17 @@ def hard_swish(b: Rewriter, op: Map, *factors: Value) -> Value | None:
     return None
 
 
-@_RECOGNISING.on(Where)
-def bent_at_zero(b: Rewriter, op: Where, condition: Value, below: Value, x: Value) -> Value | None:
-    if x.dtype != F32 or _scalar(condition, "less") != (x, 0):
-        return None
-    if operands_of(below, "expm1") == (x,):
-        return b.add(Activation("elu"), x)
-    match operands_of(below, "mul"):
-        case (y, slope) if y is x and broadcasts(slope.shape, x) and _is_constant(slope):
-            return b.add(Activation("leaky_relu"), x, slope)
-    return None
+@_IDIOMS.on(Activation)
+def one_slope_for_all(b: Rewriter, op: Activation, x: Value, slope: Value | None = None) -> Value | None:
+    number = uniform(slope.data) if slope and slope.rank else None
+    return None if number is None else b.add(op, x, b.constant(number, x.dtype))
 
 
 def _is_constant(x: Value) -> bool:
     return x.data is not None or packed.packed(x) is not None
 
 
-def mean(b: Rewriter, x: Value, axes: tuple[int, ...]) -> Value:
-    return b.add(Mean("mean", axes), x)
-
-
-@_RECOGNISING.on("div")
-def mean_of_axes(b: Rewriter, op: Map, total: Value, count: Value) -> Value | None:
-    summed = total.operands[0] if isinstance(total.op, Reshape) else total
-    if not isinstance(summed.op, Reduce) or summed.op.combine != "add" or not is_float(total.dtype):
-        return None
-    (x,), axes = summed.operands, summed.op.axes
-    if count is not b.tensor(product(x.shape[axis] for axis in axes), x.dtype):
-        return None
-    return b.reshape(mean(b, x, axes), total.shape)
-
-
-@_RECOGNISING.on("mul")
-def average_pool(b: Rewriter, op: Map, total: Value, share: Value) -> Value | None:
-    if not isinstance(pool := total.op, Pool) or pool.combine != "add" or share.data is None or total.dtype != F32:
-        return None
-    (x,), windows = total.operands, pool.windows
-    if not broadcasts(share.shape, total):
-        return None
-    if np.allclose(share.data * math.prod(w.size for w in windows), 1, 1e-6, 0):
-        if all(w.size == n and w.count(n) == 1 and not w.before for w, n in zip(windows, x.shape[1:], strict=False)):
-            return mean(b, x, tuple(range(1, x.rank - 1)))
-        return b.add(AveragePool(windows, counts_padding=True), x)
-    if not (lengths := known(x.shape[1:-1])) or next(pool.dims(), None) is not None:
-        return None
-    inside = pool.evaluate(np.ones((1, *lengths, 1), F32))
-    return (
-        b.add(AveragePool(windows, counts_padding=False), x) if np.allclose(share.data * inside, 1, 1e-6, 0) else None
-    )
-
-
-@_RECOGNISING.on(MatMul)
+@_IDIOMS.on(MatMul)
 def transpose_before_quantized_flatten(b: Rewriter, op: MatMul, x: Value, weights: Value) -> Value | None:
     source, moves = under_views(found[0]) if (found := stored.dequantized(x)) else (x, [])
     real = b.replayed(moves, b.dequantize(source))

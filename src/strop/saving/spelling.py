@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.builder.control import Step
-from strop.formats.writing.composites import AveragePool, Coordinates, Rescale
+from strop.formats.writing.composites import Coordinates, Rescale
 from strop.ir.dims import Dim, at_least, known, maximum, product
 from strop.ir.graph import Value
 from strop.ir.types import (
@@ -28,17 +28,17 @@ from strop.ir.types import (
     working_type,
 )
 from strop.ops.base import Op, Rules, replaced
+from strop.ops.composites import AveragePool, Random
 from strop.ops.elementwise import Cast, Where
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.interpreter import infer
 from strop.ops.movement import Pad, Slice
 from strop.ops.ordering import Suppress
 from strop.ops.quantized import Dequantize, Quantize
-from strop.ops.reduction import Cumulate, Normalize, identity
+from strop.ops.reduction import Cumulate, identity
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize, Sampling, Window
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.matching import function_of, under_views
-from strop.saving.recognising import mean
 
 COMMON = RuleSet()  # what no format has
 
@@ -116,11 +116,11 @@ def _as_bytes(b: Rewriter, weights: Value) -> Value:
     return b.dequantize(b.constant(weights.data + zero, I8, quantization=q))
 
 
-def padded_first(b: Rewriter, op: Conv | Pool | AveragePool, x: Value, *weights: Value) -> Value:
+def padded_first(b: Rewriter, op: Conv | Pool, x: Value, *weights: Value) -> Value:
     """The windows' padding as an operator of its own."""
-    if isinstance(op, AveragePool) and not op.counts_padding:
-        return b.average_pool(x, op.windows)
-    fill = identity(op.combine, x.dtype) if isinstance(op, Pool) else 0
+    if isinstance(op, AveragePool) and not op.counts_all_padding:
+        return op.expand(b, x)
+    fill = identity("max", x.dtype) if isinstance(op, Pool) and op.combine == "max" else 0
     x = b.pad(x, [0, *(w.before for w in op.windows), 0], [0, *(w.after for w in op.windows), 0], fill=fill)
     return b.add(replace(op, windows=_unpadded(op.windows)), x, *weights)
 
@@ -151,13 +151,26 @@ def pool_by_slices(b: Rewriter, op: Pool, x: Value) -> Value:
 
 
 def sum_by_average(b: Rewriter, op: Pool, x: Value) -> Value:
-    return b.add(AveragePool(op.windows, counts_padding=True), x) * math.prod(w.size for w in op.windows)
+    return b.add(AveragePool("mean", op.windows, ((0, 0),) * len(op.windows)), x) * math.prod(
+        w.size for w in op.windows
+    )
 
 
-def normalize_by_means(b: Rewriter, op: Normalize, x: Value) -> Value:
-    y = b.cast(x, working_type(x.dtype))
-    y = y - mean(b, y, op.axes) if op.centre else y
-    return b.cast(y / b.map("sqrt", mean(b, y * y, op.axes) + op.epsilon), x.dtype)
+@COMMON.on(AveragePool)
+def partly_counted_padding(b: Rewriter, op: AveragePool, x: Value) -> Value | None:
+    return None if op.counts_all_padding or op.counts_no_padding else op.expand(b, x)
+
+
+@COMMON.on(Random)
+def random_float32(b: Rewriter, op: Random, key: Value) -> Value | None:
+    """Runtimes draw no other type. A narrower one must not round up to 1."""
+    if op.dtype == F32:
+        return None
+    drawn = b.add(replace(op, dtype=F32), key)
+    if op.distribution == "uniform" and op.dtype.itemsize < 4:
+        steps = 2.0 ** (float_info(op.dtype).nmant + 1)
+        drawn = b.map("floor", drawn * steps) / steps
+    return b.cast(drawn, op.dtype)
 
 
 def as_rescale(op: Resize, x: Value, *spaces: set[int]) -> Rescale | None:

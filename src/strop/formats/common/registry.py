@@ -150,7 +150,7 @@ Kind = TypeVar("Kind", bound=Operator)
 
 def by_name(rows: Mapping[str, str]) -> dict[str, str]:
     """From rows like {"Conv Pool": "strides", "Conv": "group"}, all the words that each name has."""
-    words = defaultdict(list)
+    words: defaultdict[str, list[str]] = defaultdict(list)
     for names, row in rows.items():
         for name in names.split():
             words[name] += row.split()

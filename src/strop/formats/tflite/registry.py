@@ -186,7 +186,7 @@ class TfliteOperator(Operator):
         options = [name for name, value in n.options.items() if np.any(value)]
         if n.operator.is_custom:  # names that start with an underscore are the converter's own notes
             options += [name for name in as_map(n.operator.custom_options) or () if not name.startswith("_")]
-        inputs = [tensor and tensor.name for tensor in n.operator.inputs]
+        inputs = [tensor.name if tensor else None for tensor in n.operator.inputs]
         self.check([*options, *n.operator.unknown_options], inputs, n.operator.version)
 
     def check_inputs(self, inputs: Sequence[Item | None]) -> None:

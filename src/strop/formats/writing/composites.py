@@ -8,20 +8,8 @@ from strop.ir.types import F32, U8, TensorType
 from strop.ops.base import Op, Rules, replaced
 from strop.ops.elementwise import Elementwise
 from strop.ops.indexing import Combine
-from strop.ops.reduction import Reduce
-from strop.ops.spatial import Pool, Window
 
 Coordinates = Literal["half_pixel", "asymmetric", "align_corners"]
-
-
-@dataclass(frozen=True)
-class Activation(Elementwise):
-    """A leaky ReLU has its slope as a second input."""
-
-    function: Literal["hard_swish", "elu", "leaky_relu"]
-
-    def infer(self, rules: Rules, *inputs: TensorType) -> TensorType:
-        return inputs[0].with_shape(rules.broadcast(*(x.shape for x in inputs)))
 
 
 @dataclass(frozen=True)
@@ -34,14 +22,6 @@ class Clip(Elementwise):
 
 
 @dataclass(frozen=True)
-class Uniform(Op):
-    """Random float32 in [0, 1), in the shape of the input, which is not read."""
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return TensorType(F32, x.shape)
-
-
-@dataclass(frozen=True)
 class OverOwnRange(Op):
     """One part of a tensor that is quantized to uint8 over the range that it has in this run."""
 
@@ -49,25 +29,6 @@ class OverOwnRange(Op):
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         return TensorType(F32 if self.part == "scale" else U8, x.shape if self.part == "stored" else ())
-
-
-@dataclass(frozen=True)
-class Mean(Reduce):
-    """A kind of Reduce, so that transposes sink through it."""
-
-    combine: Literal["mean"]  # type: ignore[assignment]
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return Reduce("add", self.axes).infer(rules, x)
-
-
-@dataclass(frozen=True)
-class AveragePool(Op):
-    windows: tuple[Window, ...]
-    counts_padding: bool
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return Pool("add", self.windows).infer(rules, x)
 
 
 @dataclass(frozen=True)

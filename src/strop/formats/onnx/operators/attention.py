@@ -1,19 +1,18 @@
-"""Attention and rotary embeddings, in the one form that the compiler fuses: product, masks, softmax, product."""
+"""The standard attention and rotary embeddings."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
 from strop.builder.rearranging import widened
 from strop.formats.common.registry import check_rank
-from strop.formats.onnx.operators.linear import transposed
 from strop.formats.onnx.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F64
+from strop.ir.types import BOOL
+from strop.ops.attention import Attention, RotaryEmbedding, Stages
 
 
 def split_heads(b: GraphBuilder, x: Value, heads: Dim) -> Value:
@@ -28,74 +27,19 @@ def merge_heads(b: GraphBuilder, x: Value) -> Value:
     return b.reshape(b.move_axis(x, 1, 2), [batch, time, heads * size])
 
 
-def window_masks(b: GraphBuilder, queries: Dim, keys: Dim, offset: Operand, behind: int, ahead: int) -> list[Value]:
-    """Which keys lie near enough to each query, the first of which stands at `offset`. −1 sets no limit."""
-    here, there = b.iota(queries)[:, None] + offset, b.iota(keys)
-    return [there >= here - behind] * (behind >= 0) + [there <= (here + ahead if ahead else here)] * (ahead >= 0)
+def attention_of(node: Node, q: Value, k: Value, **fields: Any) -> Attention:
+    """With the node's scale and cap, and the groups that these heads form."""
+    check_rank(q, "4", "the queries")
+    check_rank(k, "4", "the keys")
+    group = dims.floordiv(q.shape[1], k.shape[1])
+    return Attention(node.get("scale") or None, group, cap=float(node.get("softcap", 0)), **fields)
 
 
-@dataclass(frozen=True)
-class Attended:
-    """`stages` are the scores as multiplied, capped and masked, and then the weights."""
-
-    output: Value
-    stages: list[Value]
-
-
-def attend(
-    b: GraphBuilder,
-    node: Node,
-    q: Value,
-    k: Value,
-    v: Value,
-    masks: Sequence[Value],
-    *,
-    zero_hidden_rows: bool = False,
-    sink: Value | None = None,
-) -> Attended:
-    """All are [batch, heads, time, size], where several heads of q may share one of k and v.
-
-    Masks broadcast to the scores: a boolean one hides where it is false, and any other is added. `sink` is one more
-    score for each head, which takes weight but has no value.
-    """
+def attention_stages(b: GraphBuilder, op: Attention, *inputs: Value) -> Stages:
+    """For a node that must give its scores too."""
     with b.rules() as rules:
-        rules.require(q.rank == k.rank == v.rank == 4, f"the ranks of {q.type}, {k.type} and {v.type} must agree")
-        rules.require(all(mask.rank <= 4 for mask in masks), "a mask cannot have more than 4 axes")
-        rules.at_least(k.shape[1], 1, "the number of heads")
-        rules.equal(k.shape[1], v.shape[1], "the numbers of heads of the keys and of the values")
-    dtype, (_, heads, _, size), shared = q.dtype, q.shape, k.shape[1]
-
-    def grouped(x: Value) -> Value:
-        x = b.reshape(x if x.dtype == BOOL else widened(b, x), (1,) * (4 - x.rank) + x.shape)
-        if heads == shared:
-            return x
-        return b.reshape(
-            x, [x.shape[0], *([shared, heads // shared] if x.shape[1] == heads else [x.shape[1], 1]), *x.shape[2:]]
-        )
-
-    def masked(scores: Value) -> Value:
-        for mask in map(grouped, masks):
-            scores = b.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + b.cast(mask, scores.dtype)
-        return scores
-
-    scores = grouped(q) @ transposed(b, grouped(k))
-    stages = [scores * b.cast(node.get("scale") or b.tensor(size, F64) ** -0.5, scores.dtype)]
-    cap = node.get("softcap", 0.0)
-    stages.append(b.map("tanh", stages[0] / cap) * cap if cap > 0 else stages[0])
-    stages.append(masked(stages[1]))
-    if sink:
-        extra = b.expand(grouped(b.along(sink, 1, 4)), [*scores.shape[:-1], 1])
-        weights = b.narrow(b.softmax(b.concat([stages[2], extra], -1)), -1, 0, scores.shape[-1])
-    else:
-        weights = b.softmax(stages[2])
-    output = weights @ grouped(v)
-    if zero_hidden_rows and masks:  # after the second product, to leave the fused form whole
-        seen = b.reduce("max", masked(b.tensor(0, scores.dtype)), -1, keep=True) > -math.inf
-        output, weights = b.where(seen, output, 0), b.where(seen, weights, 0)
-    output, *stages = (
-        b.restore_type(b.reshape(x, [x.shape[0], heads, *x.shape[-2:]]), dtype) for x in (output, *stages, weights)
-    )
-    return Attended(output, stages)
+        op.infer(rules, *(x.type for x in inputs))
+    return op.stages(b, *inputs)
 
 
 def with_past(b: GraphBuilder, past: Value | None, new: Value) -> Value:
@@ -130,23 +74,16 @@ def attention(
         masks.append(b.iota(keys) < b.along(key_counts, 0, 4))
         offset = b.along(key_counts, 0, 4) - queries
     behind, ahead = node.get("left_window_size", -1), 0 if node.get("is_causal") else node.get("right_window_size", -1)
-    may_hide_rows = bool(masks) or behind >= 0
-    masks += window_masks(b, queries, keys, offset, behind, ahead)
-    result = attend(b, node, q, k, v, masks, zero_hidden_rows=may_hide_rows)
-    stage = node.choice("qk_matmul_output_mode", 0, dict(enumerate(result.stages)))
-    return merge_heads(b, result.output) if flat else result.output, k, v, stage
-
-
-def rotated(b: GraphBuilder, x: Value, cos: Value, sin: Value, *, interleaved: object) -> Value:
-    """Turns pairs from the start of each head of x by angles [batch, time, pairs]."""
-    check_rank(cos, "3", "the cosines at each position")
-    check_rank(sin, "3", "the sines at each position")
-    pairs, size = cos.shape[-1], x.shape[-1]
-    cos, sin, wide = (widened(b, y) for y in (cos[:, None], sin[:, None], x))
-    first, second = (b.narrow(wide, -1, *((i, pairs, 2) if interleaved else (i * pairs, pairs))) for i in range(2))
-    turned = b.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
-    turned = b.restore_type(b.reshape(turned, [*x.shape[:-1], 2 * pairs]), x.dtype)
-    return turned if 2 * pairs == size else b.concat([turned, b.narrow(x, -1, 2 * pairs, size - 2 * pairs)], -1)
+    window = {"behind": behind if behind >= 0 else None, "ahead": ahead if ahead >= 0 else None}
+    op = attention_of(node, q, k, **window, zero_hidden_rows=bool(masks) or behind >= 0)
+    inputs = q, k, v, b.tensor(offset), *masks
+    stage = node.choice("qk_matmul_output_mode", 0, dict(enumerate(range(4))))
+    if node.wants(3):
+        stages = attention_stages(b, op, *inputs)
+        output, scores = stages.output, [stages[stage]]
+    else:
+        output, scores = b.composite(op, *inputs), []
+    return merge_heads(b, output) if flat else output, k, v, *scores
 
 
 def _rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, positions: Value | None) -> Value:
@@ -155,7 +92,7 @@ def _rotary(b: GraphBuilder, node: Node, x: Value, cos: Value, sin: Value, posit
     )
     pairs = node.get("rotary_embedding_dim", 0) // 2 or cos.shape[-1]
     cos, sin = (b.narrow(b.gather(table, positions) if positions else table, -1, 0, pairs) for table in (cos, sin))
-    y = rotated(b, heads, cos, sin, interleaved=node.get("interleaved"))
+    y = b.composite(RotaryEmbedding(bool(node.get("interleaved"))), heads, cos, sin)
     return y if x.rank == 4 else merge_heads(b, y)
 
 

@@ -1,13 +1,16 @@
 """ONNX Runtime's attention operators."""
 
+from dataclasses import replace
+
 from strop.builder import GraphBuilder
 from strop.errors import UnsupportedError
-from strop.formats.onnx.operators.attention import attend, merge_heads, rotated, split_heads, window_masks, with_past
+from strop.formats.onnx.operators.attention import attention_of, attention_stages, merge_heads, split_heads, with_past
 from strop.formats.onnx.operators.quantized import Parameters, scaled_product
 from strop.formats.onnx.registry import Node, counted, operator, required
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ir.types import I64
+from strop.ops.attention import RotaryEmbedding
 
 
 def _refuse(node: Node, *attributes: str) -> None:
@@ -43,18 +46,22 @@ def _multi_head(
     mask: Value | None,
     bias: Value | None,
     past: Value | None,
-) -> tuple[Value, Value]:
-    """The output and the masked scores. k and v hold the past already."""
+) -> tuple[Value, ...]:
+    """The output, and the masked scores if they are wanted. k and v hold the past already."""
     masks = [_padding_mask(b, node, mask, q, k)] if mask else []
     masks += [bias] if bias else []
-    if node.get("unidirectional"):
-        queries, keys, offset = q.shape[2], k.shape[2], past.shape[-2] if past else 0
-        (earlier,) = window_masks(b, queries, keys, offset, -1, 0)
+    queries, keys, offset = q.shape[2], k.shape[2], past.shape[-2] if past else 0
+    op = attention_of(node, q, k, ahead=0 if node.get("unidirectional") else None)
+    if op.ahead == 0 and not dims.at_least(offset + queries, keys):
         # In ONNX Runtime the last query sees every key, even where more new keys came than queries.
-        is_last = b.iota(queries)[:, None] >= queries - 1
-        masks.append(earlier if dims.at_least(offset + queries, keys) else earlier | is_last)
-    result = attend(b, node, q, k, v, masks)
-    return merge_heads(b, result.output), result.stages[2]
+        (earlier,) = op.window_masks(b, queries, keys, b.tensor(offset))
+        masks.append(earlier | (b.iota(queries)[:, None] >= queries - 1))
+        op = replace(op, ahead=None)
+    inputs = q, k, v, b.tensor(offset), *masks
+    if node.wants(3):
+        stages = attention_stages(b, op, *inputs)
+        return merge_heads(b, stages.output), stages.masked
+    return (merge_heads(b, b.composite(op, *inputs)),)
 
 
 def _self_attention(
@@ -64,7 +71,7 @@ def _self_attention(
     parts = counted(b.split(projected, node.get("qkv_hidden_sizes") or 3, -1), 3, "qkv_hidden_sizes")
     q, k, v = (split_heads(b, x, node["num_heads"]) for x in parts)
     k, v = with_past(b, past and past[0], k), with_past(b, past and past[1], v)
-    output, _ = _multi_head(b, node, q, k, v, mask, bias, past)
+    output, *_ = _multi_head(b, node, q, k, v, mask, bias, past)
     return output, b.stack([k, v]) if node.wants(1) else k
 
 
@@ -126,8 +133,8 @@ def multi_head_attention(
         parts[:projected] = [x + b.reshape(y, [heads, 1, -1]) for x, y in zip(parts[:projected], biases, strict=False)]
     q, k, v = parts
     k, v = with_past(b, past_k, k), with_past(b, past_v, v)
-    output, scores = _multi_head(b, node, q, k, v, mask, score_bias, past_k)
-    return output, k, v, scores
+    output, *scores = _multi_head(b, node, q, k, v, mask, score_bias, past_k)
+    return output, k, v, *scores
 
 
 def _cached(b: GraphBuilder, past: Value | None, new: Value, before: Value, total: Value) -> Value:
@@ -169,13 +176,15 @@ def group_query_attention(
     before = b.require(before, (before >= 0) & (lengths <= total), "seqlens_k does not suit total_sequence_length")
     if node.get("do_rotary"):
         cos, sin = (b.gather(x, positions or before + b.iota(steps)) for x in (required(cos, 7), required(sin, 8)))
-        q, k = (rotated(b, x, cos, sin, interleaved=node.get("rotary_interleaved")) for x in (q, k))
+        q, k = (b.composite(RotaryEmbedding(bool(node.get("rotary_interleaved"))), x, cos, sin) for x in (q, k))
     k, v = _cached(b, past_k, k, before, total), _cached(b, past_v, v, before, total)
     (used,), window = b.dims(total, low=0), node.get("local_window_size", -1)
     masks = [b.narrow(score_bias, -1, 0, used)] if score_bias else []
     masks.append(b.iota(used) < b.along(lengths, 0, 4))
-    masks += window_masks(b, steps, used, b.along(before, 0, 4), max(window - 1, -1), node.get("causal", 1) - 1)
     if not sink and node.get("smooth_softmax") == 1:
         sink = b.tensor(0, q.dtype)
     keys, values = (b.narrow(x, 2, 0, used) for x in (k, v))
-    return merge_heads(b, attend(b, node, q, keys, values, masks, zero_hidden_rows=window > 0, sink=sink).output), k, v
+    limits = {"behind": window - 1 if window > 0 else None, "ahead": 0 if node.get("causal", 1) else None}
+    op = attention_of(node, q, keys, **limits, has_sink=sink is not None, zero_hidden_rows=window > 0)
+    extras = [b.along(sink, 1, 4), *masks] if sink else masks
+    return merge_heads(b, b.composite(op, q, keys, values, b.along(before, 0, 4), *extras)), k, v

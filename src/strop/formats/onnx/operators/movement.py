@@ -112,7 +112,7 @@ def slice_(
     if ends and steps and ends.shape == steps.shape and not all(dims.at_least(step, 0) for step in strides):
         lasts = _open_ends(b, ends, strides)
     else:
-        lasts = node.sizes(ends, "ends")
+        lasts = list(node.sizes(ends, "ends"))
     chosen = distinct_axes(node.axes(axes) or range(len(firsts)), x.rank)
     if not len(chosen) == len(firsts) == len(lasts) == len(strides):
         raise ModelError("its starts, ends, axes and steps must have one length")

@@ -25,7 +25,7 @@ def write(graph: Graph, name: str, create: Callable[[str], BinaryIO]) -> None:
     }
     problems = [f"an output that has the name of input {x!r}" for x in inputs if outputs.get(x, inputs[x]) != inputs[x]]
     problems += ["an input or output with no name"] * ("" in {*inputs, *outputs})
-    if state := [repr(v.name) for v in graph.variables if v.initial is not None]:
+    if state := [repr(v.name) for v in graph.variables if not v.is_random_key]:
         problems.append(f"state that lasts between runs ({', '.join(state)})")
     native = e.close(parameters, outputs.values())
     refuse("ONNX", native, problems)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from strop.formats.onnx.writer.emitter import OnnxEmitter, handles
-from strop.formats.writing.composites import AveragePool, Layer, Rescale
+from strop.formats.writing.composites import Layer, Rescale
 from strop.formats.writing.emitter import ABSENT, constant
 from strop.ir.dims import known, maximum
 from strop.ir.graph import Value
 from strop.ir.types import F32, TensorType, is_integer
+from strop.ops.composites import AveragePool
 from strop.ops.linear import MatMul
 from strop.ops.reduction import Normalize
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Window
@@ -39,8 +40,10 @@ def _layer(e: OnnxEmitter, layer: Layer, out: TensorType, *inputs: Value) -> Val
         case ConvTranspose(windows, groups):
             extra = [maximum(-w.after, 0) for w in windows]
             return e.add("ConvTranspose", out, *inputs, group=groups, output_padding=extra, **_geometry(windows))
-        case AveragePool(windows, counts_padding):
-            return e.add("AveragePool", out, *inputs, count_include_pad=int(counts_padding), **_geometry(windows))
+        case AveragePool(_, windows):
+            return e.add(
+                "AveragePool", out, *inputs, count_include_pad=int(not op.counts_no_padding), **_geometry(windows)
+            )
         case Pool(_, windows):
             return e.add("MaxPool", out, *inputs, **_geometry(windows))
     assert isinstance(op, Normalize)

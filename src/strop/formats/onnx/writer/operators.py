@@ -6,11 +6,12 @@ import numpy as np
 
 from strop.formats.onnx.tensors import type_number
 from strop.formats.onnx.writer.emitter import OnnxEmitter, handles
-from strop.formats.writing.composites import Activation, Clip, Mean, OverOwnRange, Uniform
+from strop.formats.writing.composites import Clip, OverOwnRange
 from strop.formats.writing.emitter import ABSENT, Native, constant, slice_ends
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32, I64, U8, TensorType, is_integer
 from strop.ops.base import Op
+from strop.ops.composites import Activation, Mean, Random
 from strop.ops.elementwise import Bitcast, Cast, Map, Where
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
@@ -68,9 +69,11 @@ def _cast(e: OnnxEmitter, op: Cast | Bitcast, out: TensorType, x: Value) -> Valu
     return e.add("Cast" if wraps else "BitCast", out, x, to=type_number(out.dtype), **options)
 
 
-@handles(Uniform)
-def _uniform(e: OnnxEmitter, op: Uniform, out: TensorType, _: Value) -> Value:
-    return e.add("RandomUniformLike", out, e.add("ConstantOfShape", out, e.sizes(out.shape)))
+@handles(Random)
+def _random(e: OnnxEmitter, op: Random, out: TensorType, _: Value) -> Value:
+    options = {} if op.seed is None else {"seed": float(op.seed % 2**24)}  # as much as a float32 holds
+    like = e.add("ConstantOfShape", out, e.sizes(out.shape))
+    return e.add(f"Random{op.distribution.capitalize()}Like", out, like, **options)
 
 
 @handles(Iota)

@@ -1,6 +1,7 @@
 """Tensors made from the .bin file, from sizes and from chance."""
 
 from strop.builder import GraphBuilder
+from strop.builder.random import joint_seed
 from strop.builder.rearranging import real_range
 from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
@@ -47,8 +48,7 @@ def eye(b: GraphBuilder, n: Node, rows: Value, columns: Value, diagonal: Value, 
 
 @operator("RandomUniform")
 def random_uniform(b: GraphBuilder, n: Node, shape: Value, low: Value, high: Value) -> Value:
-    """The Session's seed decides the numbers, and not the file's."""
-    dtype = n.element_type("output_type")
+    dtype, seed = n.element_type("output_type"), joint_seed(n.wide("global_seed", 0), n.wide("op_seed", 0))
     low, high = (b.cast(b.reshape(x, ()), F32 if dtype == F32 else F64) for x in (low, high))
-    drawn = b.random_uniform(n.sizes(shape, low=0), low.dtype) * (high - low) + low
+    drawn = b.random_uniform(n.sizes(shape, low=0), low.dtype, seed=seed) * (high - low) + low
     return b.cast(b.map("floor", drawn) if is_integer(dtype) else drawn, dtype)

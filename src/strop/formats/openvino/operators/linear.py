@@ -1,12 +1,12 @@
 """Matrix products and attention."""
 
-import math
+from dataclasses import replace
 
 from strop.builder import GraphBuilder
 from strop.builder.einsum import einsum
 from strop.formats.openvino.registry import Node, operator
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F64
+from strop.ops.attention import Attention
 
 
 def _transposed(b: GraphBuilder, x: Value, when: bool = True) -> Value:
@@ -34,13 +34,16 @@ def attention(
     scale: Value | None = None,
     sink: Value | None = None,
 ) -> Value:
-    """In the form that the compiler fuses. `sink` is one more score, which takes weight but has no value."""
-    factor = b.reshape(scale, ()) if scale else b.tensor(q.shape[-1], F64) ** -0.5
-    scores = (q @ _transposed(b, k)) * b.cast(factor, q.dtype)
-    if n.flag("causal"):
-        mask = b.iota(k.shape[-2]) <= b.iota(q.shape[-2])[:, None]
-    if mask and mask.rank:  # a scalar stands for no mask
-        scores = b.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
-    if sink is None:
-        return b.softmax(scores) @ v
-    return b.softmax(b.concat([scores, b.expand(sink, [*scores.shape[:-1], 1])], -1))[..., :-1] @ v
+    """The leading axes broadcast. With four axes and heads that are known to suit, it is the composite."""
+    factor = None
+    if scale and scale.data is not None and scale.size == 1:
+        factor = float(scale.data.item())
+    elif scale:
+        q, factor = q * b.cast(b.reshape(scale, ()), q.dtype), 1.0
+    causal = n.flag("causal")
+    masks = [mask] if mask and mask.rank and not causal else []  # a scalar stands for no mask
+    op = Attention(factor, ahead=0 if causal else None, has_sink=sink is not None)
+    inputs = [q, k, v, b.tensor(0), *([sink] if sink else []), *masks]
+    if q.rank == k.rank == v.rank == 4 and k.shape[1] == v.shape[1] and k.shape[1] in (1, q.shape[1]):
+        return b.composite(replace(op, group=q.shape[1] if k.shape[1] == 1 else 1), *inputs)
+    return op.expand(b, *inputs)

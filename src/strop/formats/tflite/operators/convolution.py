@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.quantized import hybrid
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import activated, biased, hybrid, is_hybrid, rearranged
+from strop.formats.tflite.operators.layers import activated, biased, is_hybrid, rearranged
 from strop.formats.tflite.registry import Node, lowers
 from strop.ir.dims import Dim, known
 from strop.ir.graph import Value

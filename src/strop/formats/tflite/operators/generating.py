@@ -1,15 +1,23 @@
 """Operators that make numbers: ranges and random draws."""
 
 from strop.builder import GraphBuilder
+from strop.builder.random import joint_seed
 from strop.formats.tflite.registry import Node, lower_all, lowers
 from strop.ir.graph import Value
 from strop.ir.types import I64, is_integer
 
+
+def _seed(n: Node) -> int | None:
+    return joint_seed(n.options["seed"], n.options["seed2"])
+
+
 lower_all(
     {
-        "MULTINOMIAL": lambda b, n: b.cast(b.random_choice(n.ranked(0, 2), n.dims(1, 1)[0]), n.output.dtype),
-        "RANDOM_STANDARD_NORMAL": lambda b, n: b.random_normal(n.dims(0), n.output.dtype),
-        "RANDOM_UNIFORM": lambda b, n: b.random_uniform(n.dims(0), n.output.dtype),
+        "MULTINOMIAL": lambda b, n: b.cast(
+            b.random_choice(n.ranked(0, 2), n.dims(1, 1)[0], seed=_seed(n)), n.output.dtype
+        ),
+        "RANDOM_STANDARD_NORMAL": lambda b, n: b.random_normal(n.dims(0), n.output.dtype, seed=_seed(n)),
+        "RANDOM_UNIFORM": lambda b, n: b.random_uniform(n.dims(0), n.output.dtype, seed=_seed(n)),
     }
 )
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from strop.builder import GraphBuilder
+from strop.builder.quantized import hybrid
 from strop.errors import UnsupportedError
 from strop.formats.tflite.registry import Node
 from strop.ir.graph import Value
-from strop.ir.types import F32, I8, I32, U8, Quantization, is_integer
+from strop.ir.types import F32, Quantization, is_integer
 from strop.ops.quantized import Dequantize
 
 _HYBRID_WEIGHTS = ("int8", "uint8", "int4", "int2")
@@ -34,13 +33,6 @@ def plain(b: GraphBuilder, x: Value) -> Value:
 def real(b: GraphBuilder, x: Value) -> Value:
     """The real numbers, as a constant if x is one: for small vectors that no integer kernel reads."""
     return b.constant(x.quantization.dequantize(x.data)) if x.quantization and x.data is not None else b.dequantize(x)
-
-
-def signed(b: GraphBuilder, weights: Value) -> Value:
-    """Early converters wrote the int8 weights of hybrid layers as uint8, with a zero point of 0."""
-    if weights.dtype != U8 or (q := weights.quantization) is None or q.zero_point.any():
-        return weights
-    return b.reinterpret(b.bitcast(plain(b, weights), I8), q)
 
 
 def rearranged(b: GraphBuilder, weights: Value, order: Sequence[int]) -> Value:
@@ -74,32 +66,6 @@ def is_hybrid(x: Value, weights: Value) -> bool:
     if x.dtype != F32 or (q := weights.quantization) is None or weights.dtype.name not in _HYBRID_WEIGHTS:
         return False
     return not q.block and q.axis in (None, weights.rank - 1) and not q.zero_point.any()
-
-
-def hybrid(
-    b: GraphBuilder,
-    product: Callable[[Value, Value], Value],
-    x: Value,
-    weights: Value,
-    axes: Sequence[int],
-    *,
-    asymmetric: bool,
-) -> Value:
-    """`product` in integers. Each slice of x over `axes` is quantized to int8 by its own range, as LiteRT does."""
-    assert weights.quantization
-    if asymmetric:
-        low, high = b.clip(b.reduce("min", x, axes, keep=True), high=0), b.relu(b.reduce("max", x, axes, keep=True))
-        scale = b.where(high > low, (high - low) / 255, 1)
-        zero = b.clip(b.map("round", -128 - low / scale), -128, 127)
-        stored = b.cast(b.clip(b.map("round", x * (1 / scale)) + zero, -128, 127), I8)
-        steps = b.cast(stored, I32) - b.cast(b.cast(zero, I8), I32)
-    else:
-        reach = b.reduce("max", abs(x), axes, keep=True)
-        reach = b.where(reach > 0, reach, 127)
-        scale = reach / 127
-        steps = b.cast(b.cast(b.clip(b.map("round", x * (127 / reach)), -127, 127), I8), I32)
-    total = b.cast(product(steps, b.cast(plain(b, signed(b, weights)), I32)), F32)
-    return total * (scale * np.asarray(weights.quantization.scale))
 
 
 def multiplied(b: GraphBuilder, x: Value, weights: Value, *, asymmetric: bool) -> Value:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from strop.builder import GraphBuilder
+from strop.builder.quantized import signed
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.tflite.operators.layers import plain, signed
+from strop.formats.tflite.operators.layers import plain
 from strop.formats.tflite.registry import Handle, Node, lowers
 from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Value

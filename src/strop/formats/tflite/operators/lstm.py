@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.quantized import signed
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.tflite import constants
-from strop.formats.tflite.operators.layers import activated, biased, plain, real, signed
+from strop.formats.tflite.operators.layers import activated, biased, plain, real
 from strop.formats.tflite.operators.recurrent import both_ways, like, projected, scan, time_first
 from strop.formats.tflite.registry import Node, lowers
 from strop.ir.graph import Value

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
+from strop.builder.quantized import signed
 from strop.errors import ModelError
-from strop.formats.tflite.operators.layers import activated, biased, multiplied, real, rearranged, signed
+from strop.formats.tflite.operators.layers import activated, biased, multiplied, real, rearranged
 from strop.formats.tflite.registry import Node, lowers
 from strop.ir.dims import Dim
 from strop.ir.graph import Value

@@ -17,7 +17,7 @@ __all__ = ["layers", "operators", "write"]
 def write(graph: Graph, file: BinaryIO, *, circle: bool) -> None:
     e = LiteEmitter(signed=_needs_signed(graph))
     parameters = [tensor(value.type, value.name) for value in graph.parameters]
-    state = [v for v in graph.variables if v.initial is not None]
+    state = [v for v in graph.variables if not v.is_random_key]
     effects = [e.add("CALL_ONCE", RESOURCE, initSubgraphIndex=_first_values(e.inner(), state))] if state else []
     handles = {v: _handle(e, v) for v in state}
     sources = [integers.converted(e, x, e.held(x.type)) for x in parameters]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from strop.builder.quantized import spanning
 from strop.formats.tflite.writer.emitter import LiteEmitter, as_signed, handles
 from strop.formats.writing.emitter import ABSENT, constant, native, tensor
 from strop.ir.graph import Value
@@ -147,13 +148,6 @@ def _computed(e: LiteEmitter, x: Value, out: TensorType, code: str) -> Value | N
     if code in ("ADD", "SUB") and any(y and _q(y).scale >= _q(out).scale * 2**14 for y in operands):
         return None  # LiteRT's multiplier would not fit
     return _again(e, x, out, operands)
-
-
-def spanning(low: int, dtype: DType) -> Quantization:
-    """The only quantization that LiteRT takes for the result of a function that goes from `low` to 1."""
-    if dtype == I16:
-        return Quantization.of(2**-15)
-    return Quantization.of((1 - low) / 256, integer_range(dtype)[0] - 128 * low)
 
 
 def _layer(e: LiteEmitter, x: Value, out: TensorType, image_at: int, bias_at: int, axis: int) -> Value | None:

@@ -1,8 +1,9 @@
 """The elementwise functions that LiteRT has, and the types that its kernels take."""
 
-from strop.formats.writing.composites import Layer, Segments, Uniform
+from strop.formats.writing.composites import Layer, Segments
 from strop.ir.graph import Operation
 from strop.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, DType
+from strop.ops.composites import Random
 from strop.ops.elementwise import Bitcast, Cast, Map, Where
 from strop.ops.indexing import Gather, GatherND
 from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
@@ -30,7 +31,7 @@ FUNCTIONS: dict[str, tuple[str, Types]] = {
     "shift_right": ("RIGHT_SHIFT", _BITS),
 }
 _TYPES: dict[type[Operation], Types | None] = {
-    **dict.fromkeys((Reshape, Bitcast, Reinterpret, Quantize, Dequantize, Uniform, Iota)),
+    **dict.fromkeys((Reshape, Bitcast, Reinterpret, Quantize, Dequantize, Random, Iota)),
     **dict.fromkeys((Transpose, Expand, Slice, Concat, Gather, GatherND, Where), (BOOL, *_MOVED)),
     **dict.fromkeys((Reduce, Cumulate), _WIDE),
     Cast: (BOOL, *_BITS, I64, F16, F32, F64),

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.writer.emitter import LiteEmitter, handles
-from strop.formats.writing.composites import AveragePool, Layer, Rescale
+from strop.formats.writing.composites import Layer, Rescale
 from strop.formats.writing.emitter import ABSENT, constant
 from strop.ir.dims import Shape, known, maximum
 from strop.ir.graph import Value
 from strop.ir.types import F32, TensorType
+from strop.ops.composites import AveragePool
 from strop.ops.linear import MatMul
 from strop.ops.movement import Slice
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Window
@@ -71,8 +72,8 @@ def _transposed(e: LiteEmitter, windows: Sequence[Window], out: TensorType, x: V
 
 
 @handles(Pool, AveragePool)
-def _pool(e: LiteEmitter, op: Pool | AveragePool, out: TensorType, x: Value) -> Value:
-    code, (down, across) = "MAX_POOL_2D" if isinstance(op, Pool) else "AVERAGE_POOL_2D", op.windows
+def _pool(e: LiteEmitter, op: Pool, out: TensorType, x: Value) -> Value:
+    code, (down, across) = "AVERAGE_POOL_2D" if isinstance(op, AveragePool) else "MAX_POOL_2D", op.windows
     return e.add(code, out, x, **_geometry(op.windows), filterHeight=down.size, filterWidth=across.size)
 
 

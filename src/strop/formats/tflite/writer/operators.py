@@ -5,11 +5,12 @@ import math
 from strop.formats.tflite.writer import integers
 from strop.formats.tflite.writer.emitter import LiteEmitter, handles
 from strop.formats.tflite.writer.kernels import FUNCTIONS
-from strop.formats.writing.composites import Activation, Clip, Mean, Segments, Uniform
+from strop.formats.writing.composites import Clip, Segments
 from strop.formats.writing.emitter import Native, constant, native, slice_ends
 from strop.ir.graph import Value
 from strop.ir.types import F32, I16, I32, TensorType
 from strop.ops.base import Op
+from strop.ops.composites import Activation, Mean, Random
 from strop.ops.elementwise import Bitcast, Cast, Map, Where
 from strop.ops.indexing import Gather, GatherND
 from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
@@ -61,9 +62,10 @@ def _activation(e: LiteEmitter, op: Activation, out: TensorType, x: Value, slope
     return e.add("PRELU", out, e.expand(x, out.shape), slope)
 
 
-@handles(Uniform)
-def _uniform(e: LiteEmitter, op: Uniform, out: TensorType, _: Value) -> Value:
-    return e.add("RANDOM_UNIFORM", out, e.sizes(out.shape), seed=0, seed2=0)
+@handles(Random)
+def _random(e: LiteEmitter, op: Random, out: TensorType, _: Value) -> Value:
+    code = "RANDOM_UNIFORM" if op.distribution == "uniform" else "RANDOM_STANDARD_NORMAL"
+    return e.add(code, out, e.sizes(out.shape), seed=op.seed or 0, seed2=int(op.seed is not None))
 
 
 @handles(Iota)
