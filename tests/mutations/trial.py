@@ -148,10 +148,7 @@ def _compare(graph, results, expected):
         return
     if isinstance(results, Exception):
         raise Failure(f"native: {type(results).__name__}, where the reference has results ({operators})", str(results))
-    spreads = any(node.op.name == "ConvTranspose" for node in graph.walk())  # its zero taps carry a NaN further
     for spec, got, want in zip(graph.outputs, results, expected, strict=True):
-        if spreads and is_float(want.dtype) and not np.isfinite(want).all():
-            continue
         if spec.dtype != object and not _close(got, want, spec.quantization is not None):
             raise Failure(f"native: results unlike the reference's ({operators})", f"{got!r:.300}, not {want!r:.300}")
 
