@@ -48,6 +48,12 @@ def batch(*options, inputs="in", out="out", model="m.onnx", backend="reference")
     return pq.read_table(out).to_pydict()
 
 
+def assert_same_rows(found, expected):
+    """The last bits of a product depend on the row's place in its batch, and so on how a job was cut into chunks."""
+    assert found | {"y": None} == expected | {"y": None}
+    np.testing.assert_allclose(found["y"], expected["y"], rtol=1e-4, atol=1e-7)
+
+
 def failures(out="out"):
     return [json.loads(line) for line in Path(out, "_failures.jsonl").read_text().splitlines()]
 

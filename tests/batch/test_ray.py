@@ -14,7 +14,17 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.batch.helpers import batch, failures, saved_rows, start, wait_for, write_arrays, write_model, write_slow_job
+from tests.batch.helpers import (
+    assert_same_rows,
+    batch,
+    failures,
+    saved_rows,
+    start,
+    wait_for,
+    write_arrays,
+    write_model,
+    write_slow_job,
+)
 
 pytestmark = [pytest.mark.usefixtures("shell"), pytest.mark.skipif(sys.platform != "linux", reason="needs sessions")]
 
@@ -115,7 +125,7 @@ def test_two_nodes_and_workers_that_are_killed(ray_folder):
         logs = "".join(log.read_text() for log in ray_folder.glob(f"ray/session_latest/logs/*driver*_{job.pid}.log"))
         assert "WORKER_DIED" in logs  # the driver notes it only for a task that had not ended
 
-    assert pq.read_table("out").to_pydict() == expected
+    assert_same_rows(pq.read_table("out").to_pydict(), expected)
     assert failures() == failures("here")
 
 
@@ -124,7 +134,7 @@ def test_a_local_ray_is_its_own_and_ends_with_the_job(ray_folder):
     write_slow_job(200, trips=10)
     with socket.create_server(("127.0.0.1", 0)) as stray:
         for _ in range(ATTEMPTS):
-            with ended(start("--ray", RAY_ADDRESS=f"127.0.0.1:{stray.getsockname()[1]}")) as job:
+            with ended(start("--ray", "--batch-size", "1", RAY_ADDRESS=f"127.0.0.1:{stray.getsockname()[1]}")) as job:
                 wait_for(lambda: any(title.startswith("ray::") for title in family(job).values()) or job.poll())
                 if job.poll() is None:
                     assert_private(job)
@@ -136,7 +146,9 @@ def test_a_local_ray_is_its_own_and_ends_with_the_job(ray_folder):
         stray.setblocking(False)
         with pytest.raises(BlockingIOError):
             stray.accept()
-    assert pq.read_table("out").to_pydict() == batch(inputs="in.parquet", out="here", backend="native")
+    assert pq.read_table("out").to_pydict() == batch(
+        "--batch-size", "1", inputs="in.parquet", out="here", backend="native"
+    )
 
 
 def start_deadly(deadly_rows, at_opening=False):

@@ -164,5 +164,5 @@ def test_real_signals_and_a_rival(shell):
         assert saved_rows() < len(good)
     resumed = batch(inputs="in.parquet", backend="native")
     assert resumed["id"] == good
-    assert resumed == batch(inputs="in.parquet", backend="native", out="whole")
+    helpers.assert_same_rows(resumed, batch(inputs="in.parquet", backend="native", out="whole"))
     assert len(helpers.failures()) == 15
