@@ -6,8 +6,12 @@ from pathlib import Path
 
 from ai_edge_litert.schema_py_generated import BuiltinOperator
 
-from strop.formats import caffe, onnx, openvino, tengine, tflite
-from strop.formats.onnx.known import NEWEST_OPSETS
+from strop.formats.caffe import read as caffe
+from strop.formats.onnx import read as onnx
+from strop.formats.onnx.read.known import NEWEST_OPSETS
+from strop.formats.openvino import read as openvino
+from strop.formats.tengine import read as tengine
+from strop.formats.tflite import read as tflite
 
 PAGE = Path(__file__).with_name("operators.md")
 

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from strop.aot import export
     from strop.builder.public import GraphBuilder
     from strop.formats import load
-    from strop.formats.custom import register_op
+    from strop.formats.common.custom import register_op
+    from strop.formats.saving import save
     from strop.ir.graph import Graph
     from strop.quantization import quantize
-    from strop.saving import save
     from strop.session import Session
 
 __version__ = "0.2.0"
@@ -39,8 +39,8 @@ _HOMES = {
     "export": "aot",
     "load": "formats",
     "quantize": "quantization",
-    "register_op": "formats.custom",
-    "save": "saving",
+    "register_op": "formats.common.custom",
+    "save": "formats.saving",
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import strop
 from strop.files.model_file import ModelFile
-from strop.formats.caffe.weights import blobs_by_layer
+from strop.formats.caffe.read.weights import blobs_by_layer
 from tests.caffe.helpers import blob, caffemodel, declared, field, layer, normal, one_layer, run, saved, varint
 
 X, W, BIAS = normal((1, 3, 2, 2), (4, 12), (4,))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop.formats.caffe import OPERATORS
+from strop.formats.caffe.read import OPERATORS
 from tests.builder.test_detection import scene
 from tests.caffe.helpers import normal, one_layer, run
 

@@ -3,7 +3,7 @@ import pytest
 
 import strop
 from strop.builder import GraphBuilder
-from strop.formats import custom
+from strop.formats.common import custom
 from tests.formats.models import model_bytes
 
 X = np.array([[1, -2, 3], [-4, 5, -6]], np.float32)

@@ -8,10 +8,10 @@ from onnx import defs
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import strop
-from strop.formats.onnx import OPERATORS
-from strop.formats.onnx.known import NEWEST_OPSETS
-from strop.formats.onnx.registry import full_name
-from strop.formats.tflite import BUILTINS
+from strop.formats.onnx.read import OPERATORS
+from strop.formats.onnx.read.known import NEWEST_OPSETS
+from strop.formats.onnx.read.registry import full_name
+from strop.formats.tflite.read import BUILTINS
 from tests.caffe import helpers as caffe
 from tests.onnx.helpers import Fixed, assert_as_onnxruntime, one_node, parsed, real
 from tests.openvino.nets import Const, Net, single

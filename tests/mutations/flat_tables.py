@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from strop.formats.tflite import BUILTINS
+from strop.formats.tflite.read import BUILTINS
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int32, with_odd_elements
 from tests.tflite.models import graph_of, packed, tables
 

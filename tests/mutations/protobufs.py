@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
-from strop.formats.onnx import supported
+from strop.formats.onnx.read import supported
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int64, with_odd_elements
 
 _TYPES = [*range(-1, 28), *[TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL] * 3]

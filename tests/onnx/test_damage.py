@@ -6,9 +6,9 @@ import pytest
 from onnx import defs, helper, numpy_helper
 
 import strop
-from strop.formats.onnx import OPERATORS
-from strop.formats.onnx.attributes import checked
-from strop.formats.onnx.registry import full_name
+from strop.formats.onnx.read import OPERATORS
+from strop.formats.onnx.read.attributes import checked
+from strop.formats.onnx.read.registry import full_name
 from tests.onnx.helpers import Fixed, floats, ints, one_node, parsed, real, run
 
 X, IMAGE, FILTER, STEPS = real(2, 3), real(1, 2, 4, 4), Fixed(real(2, 2, 3, 3)), real(5, 1, 3)

@@ -8,7 +8,7 @@ import pytest
 
 import strop.ops.objects  # noqa: F401
 from strop import UnsupportedError
-from strop.formats import onnx as onnx_format
+from strop.formats.onnx import read as onnx_format
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.onnx.suite import check, node_cases
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop.formats.openvino import LEGACY, OPERATORS
+from strop.formats.openvino.read import LEGACY, OPERATORS
 from tests.openvino.nets import Const, Net, child, floats, ints, single
 from tests.openvino.oracle import assert_alike, native_is_slow, read, run_openvino, run_session
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from strop.formats.openvino import OPERATORS
-from strop.formats.openvino.known import DECOMPRESS
+from strop.formats.openvino.read import OPERATORS
+from strop.formats.openvino.read.known import DECOMPRESS
 from tests.openvino.cases import control, elementwise, images, layers, movement
 from tests.openvino.oracle import check
 

@@ -9,7 +9,7 @@ import onnxruntime
 import strop
 from strop.builder import GraphBuilder
 from strop.files.model_file import ModelFile
-from strop.formats.tflite.parsing import parse
+from strop.formats.tflite.read.parsing import parse
 from tests.tflite.oracle import OPTIMIZED, run_litert, run_session
 
 

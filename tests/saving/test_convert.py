@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop import saving
+from strop.formats import saving
 from tests.cli.conftest import shell
 from tests.saving.graphs import built, floats
 

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import strop
 from strop.builder import GraphBuilder
-from strop.formats.writing import storage
+from strop.formats.common.write import storage
 from strop.ir.types import Quantization, dtype_named
 from strop.ops.spatial import Sampling, Window
 from tests.saving.graphs import built, floats

@@ -7,7 +7,7 @@ import pytest
 
 import strop
 from strop.builder.detection import Detector
-from strop.formats.tengine import NAMES, OPERATORS
+from strop.formats.tengine.read import NAMES, OPERATORS
 from tests.builder.test_detection import detections, scene
 from tests.caffe.helpers import normal
 from tests.tengine import oracle

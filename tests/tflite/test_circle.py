@@ -14,7 +14,8 @@ from circle_schema.v0_10 import circle as modules
 from numpy.testing import assert_allclose
 
 import strop
-from strop.formats.tflite import BUILTINS, REFUSED, schema
+from strop.formats.tflite import schema
+from strop.formats.tflite.read import BUILTINS, REFUSED
 from tests.tflite.models import Graph, Tensor, const, op, packed, tables
 from tests.tflite.oracle import floats, integers, run_session, x
 

@@ -5,7 +5,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 import strop
-from strop.formats.tflite.flexible import as_map
+from strop.formats.tflite.read.flexible import as_map
 from tests.tflite.cases.recurrent import _integer_lstm
 from tests.tflite.cases.sparse import sparse
 from tests.tflite.models import Graph, Tensor, const, fed, op, written

@@ -3,7 +3,7 @@
 import pytest
 from ai_edge_litert.schema_py_generated import BuiltinOperator
 
-from strop.formats.tflite import BUILTINS, CUSTOM, REFUSED
+from strop.formats.tflite.read import BUILTINS, CUSTOM, REFUSED
 from tests.tflite.cases import control, elementwise, layers, movement, quantized, recurrent, sparse
 from tests.tflite.oracle import check
 

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import strop
 from strop.files.model_file import ModelFile
-from strop.formats import custom, read
+from strop.formats import read
+from strop.formats.common import custom
 from tests.campaigns import seeds
 from tests.tflite.cases.control import accumulator, function
 from tests.tflite.models import Graph, Tensor, const, fed, op, packed, state, table, tables, written

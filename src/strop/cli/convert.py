@@ -27,7 +27,7 @@ def convert(
     preprocessing: options.Pictures,
 ) -> None:
     """Write a model in another format, and show how far its outputs lie from the original's."""
-    from strop import saving
+    from strop.formats import saving
 
     saving.check_destination(output)
     graph = options.read_graph(model, shapes, signature)

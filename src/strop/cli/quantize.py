@@ -37,7 +37,7 @@ def quantize(
     preprocessing: options.Pictures,
 ) -> None:
     """Quantize a model on samples of its inputs, and save it."""
-    from strop import saving
+    from strop.formats import saving
     from strop.quantization import job
 
     saving.check_destination(output)

@@ -1,4 +1,8 @@
-"""Model files in, graphs out. Each format is a package with one `read(file, builder, signature)` function."""
+"""Model files in, graphs out; `saving` goes the other way.
+
+Each format has a package `read`, with one function `read(file, builder, signature)`, and a package `write` if it is
+written. What several formats need is in `common`.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
@@ -34,7 +38,7 @@ def read(
     try:
         if matches(rb"PK\x03\x04", file.head(HEAD)) and (packed := nnpackage.in_zip(file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
-        reader = import_module(f"strop.formats.{identify(file.head(HEAD))}")
+        reader = import_module(f"strop.formats.{identify(file.head(HEAD))}.read")
         with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
             return GraphBuilder.from_reader(
                 lambda builder: reader.read(file, builder, signature), shapes, values, lambda: file.size

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Scope
+from strop.formats.common.simplify import simplified
+from strop.formats.common.write import decompositions
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import F32, TensorType, is_float
@@ -17,8 +19,6 @@ from strop.ops.elementwise import Bitcast, Cast
 from strop.ops.foreign import Callback
 from strop.ops.linear import MatMul
 from strop.passes.engine import Rewriter, RuleSet, rewrite
-from strop.saving import spelling
-from strop.saving.recognising import simplified
 
 _PLAIN = RuleSet()
 
@@ -39,7 +39,7 @@ def half_as_float32(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
         return source if (source := inputs[0].operands[0]).dtype == F32 else None
     if isinstance(op, Cast | Bitcast | Callback) or not any(map(_is_half, inputs)):
         return None
-    return spelling.widened(b, op, inputs, [F32])
+    return decompositions.widened(b, op, inputs, [F32])
 
 
 @_PLAIN.on(MatMul)

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
-from strop.formats.caffe import OPERATORS
-from strop.formats.caffe.text import parse
+from strop.formats.caffe.read import OPERATORS
+from strop.formats.caffe.read.text import parse
 from tests.caffe import test_files
 from tests.caffe.helpers import blob, caffemodel, declared, field, layer, normal, varint
 from tests.caffe.test_layers import NUMPY, OPENCV

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strop.formats.tengine import OPERATORS
+from strop.formats.tengine.read import OPERATORS
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int32, with_odd_elements
 from tests.tengine.helpers import TYPES, Tensor, tmfile
 from tests.tengine.test_operators import CASES, CODES

@@ -11,11 +11,11 @@ from strop.compat.litert.declared import Declared, Entry, Tensor
 from strop.errors import ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.formats.identify import identify
-from strop.formats.tflite import constants
-from strop.formats.tflite import model as records
-from strop.formats.tflite.operators.control import variable_name
-from strop.formats.tflite.parsing import parse
-from strop.formats.tflite.reader import entry_of
+from strop.formats.tflite.read import constants
+from strop.formats.tflite.read import model as records
+from strop.formats.tflite.read.operators.control import variable_name
+from strop.formats.tflite.read.parsing import parse
+from strop.formats.tflite.read.reader import entry_of
 from strop.ir.types import F32, I32, Array
 
 

@@ -1,0 +1,222 @@
+"""Into and out of quantized types, and products of integers.
+
+In ONNX a quantized tensor is plain integers, with its parameters beside it. Constant parameters become a quantized
+type for as long as one operator lasts; those known only at run time, and narrow floats, stay arithmetic.
+"""
+
+from dataclasses import dataclass
+
+from strop.builder import GraphBuilder
+from strop.builder.images import channels_first, channels_last
+from strop.builder.movement import axis_of
+from strop.builder.rearranging import widened
+from strop.errors import ModelError, UnsupportedError
+from strop.formats.onnx.read.operators.convolution import convolved
+from strop.formats.onnx.read.operators.creation import chosen_type
+from strop.formats.onnx.read.operators.elementwise import convert
+from strop.formats.onnx.read.operators.linear import transposed
+from strop.formats.onnx.read.registry import Node, operator
+from strop.ir import dims
+from strop.ir.dims import Dim
+from strop.ir.graph import Value
+from strop.ir.types import F32, F64, I32, U8, DType, Quantization, dtype_named, integer_range, is_integer
+from strop.ops.base import NUMBER, Rules
+from strop.ops.quantized import Reinterpret
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Vectors lie along `axis`. With a block size they have the tensor's rank; without one, higher ranks broadcast."""
+
+    scale: Value
+    zero: Value | None = None
+    axis: int = -1
+    block: int = 0
+
+    def __post_init__(self) -> None:
+        for x in filter(None, (self.scale, self.zero)):
+            Rules().category(x.type, NUMBER, "a scale or a zero point")
+
+    def as_type(self, x: Value, dtype: DType) -> Quantization | None:
+        scale, zero = self.scale.data, self.zero.data if self.zero else 0
+        if scale is None or zero is None or not is_integer(dtype) or (self.zero and not is_integer(self.zero.dtype)):
+            return None
+        if scale.size == 1 and (not self.zero or self.zero.size == 1):
+            return Quantization.of(scale, zero)
+        if self.zero and self.zero.shape != scale.shape and 1 not in (self.zero.size, scale.size):
+            raise ModelError(f"the zero points {self.zero.type} do not suit the scales {self.scale.type}")
+        axis = axis_of(self.axis, x.rank)
+        if dims.known(x.shape if self.block else [x.shape[axis]]) is None or (scale.ndim > 1 and not self.block):
+            return None
+        return Quantization.of(scale, zero, axis, self.block or None)
+
+    def lined_up(self, b: GraphBuilder, parameter: Value, x: Value) -> Value:
+        if parameter.size == 1:
+            return b.reshape(parameter, ())
+        if self.block:
+            return b.gather(parameter, b.iota(x.shape[axis_of(self.axis, x.rank)]) // self.block, self.axis)
+        return b.along(parameter, self.axis, x.rank) if parameter.rank == 1 else parameter
+
+
+def dequantized(b: GraphBuilder, x: Value, p: Parameters) -> Value:
+    """float32."""
+    if quantization := p.as_type(x, x.dtype):
+        return b.dequantize(b.reinterpret(x.operands[0] if isinstance(x.op, Reinterpret) else x, quantization))
+    exact = I32 if is_integer(x.dtype) and (not p.zero or is_integer(p.zero.dtype)) else F32
+    steps = b.cast(x, exact) - b.cast(p.lined_up(b, p.zero, x), exact) if p.zero else x
+    return b.cast(steps, F32) * b.cast(p.lined_up(b, p.scale, x), F32)
+
+
+def quantized(b: GraphBuilder, x: Value, p: Parameters, dtype: DType, precision: DType = F32) -> Value:
+    """Plain integers. `precision` is that of the division."""
+    if not is_integer(dtype):
+        raise UnsupportedError(f"its quantized result must be integers, got {dtype.name}")
+    if precision == F32 and (quantization := p.as_type(x, dtype)):
+        return b.reinterpret(b.quantize(x, dtype, quantization), None)
+    steps = b.cast(b.map("round", _steps(b, x, p, precision)), F32 if dtype.itemsize < 4 else F64)
+    if p.zero:
+        steps += b.cast(p.lined_up(b, p.zero, x), steps.dtype)
+    low, high = integer_range(dtype)
+    return b.cast(b.where(steps > low, b.clip(steps, high=high), low), dtype)
+
+
+def _steps(b: GraphBuilder, x: Value, p: Parameters, precision: DType) -> Value:
+    return b.cast(x, precision) / b.cast(p.lined_up(b, p.scale, x), precision)
+
+
+def _computing_type(scale: Value) -> DType:
+    return F32 if scale.dtype.itemsize == 1 or is_integer(scale.dtype) else scale.dtype
+
+
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize_linear(b: GraphBuilder, node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    p = Parameters(scale, zero, node.get("axis", 1), node.get("block_size", 0))
+    dtype = zero.dtype if zero else chosen_type(node, U8, "output_dtype")
+    precision = chosen_type(node, _computing_type(scale), "precision")
+    if is_integer(dtype):
+        return quantized(b, x, p, dtype, precision)
+    steps = widened(b, _steps(b, x, p, precision))
+    return convert(b, node, steps + b.cast(p.lined_up(b, zero, x), steps.dtype) if zero else steps, dtype)
+
+
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize_linear(b: GraphBuilder, node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    real = dequantized(b, x, Parameters(scale, zero, node.get("axis", 1), node.get("block_size", 0)))
+    return b.restore_type(real, chosen_type(node, _computing_type(scale), "output_dtype"))
+
+
+def _dynamically_quantized(b: GraphBuilder, x: Value) -> tuple[Value, Value, Value]:
+    low, high = b.clip(b.reduce("min", x), high=0), b.relu(b.reduce("max", x))
+    scale = b.where(high > low, (high - low) / 255, 1)
+    zero = b.cast(b.map("round", b.clip(-low / scale, 0, 255)), U8)
+    return b.cast(b.clip(b.map("round", x / scale) + b.cast(zero, F32), 0, 255), U8), scale, zero
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, Value, Value]:
+    return _dynamically_quantized(b, x)
+
+
+def _centred(b: GraphBuilder, x: Value, zero: Value | None, axis: int) -> Value:
+    wide = b.cast(x, I32)
+    return wide - b.cast(Parameters(zero, axis=axis).lined_up(b, zero, x), I32) if zero else wide
+
+
+@operator("MatMulInteger", "com.microsoft.MatMulInteger16")
+def matmul_integer(
+    b: GraphBuilder, node: Node, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
+) -> Value:
+    return _centred(b, x, x_zero, -2) @ _centred(b, y, y_zero, -1)
+
+
+@operator("ConvInteger")
+def conv_integer(
+    b: GraphBuilder, node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    image = _centred(b, channels_last(b, x), x_zero, -1)
+    return channels_first(b, convolved(b, node, image, _centred(b, w, w_zero, 0)))
+
+
+def scaled_product(b: GraphBuilder, x: Value, y: Value, p: Parameters, q: Parameters) -> Value:
+    total = _centred(b, x, p.zero, -2) @ _centred(b, y, q.zero, -1)
+    return b.cast(total, F32) * (b.cast(p.scale, F32) * b.cast(q.scale, F32))
+
+
+def dynamic_product(b: GraphBuilder, x: Value, weights: Value, scale: Value, zero: Value | None = None) -> Value:
+    """x, quantized over its own range, times integer weights."""
+    stored, *own = _dynamically_quantized(b, x)
+    return scaled_product(b, stored, weights, Parameters(own[0], own[1]), Parameters(scale, zero))
+
+
+@operator("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    b: GraphBuilder, node: Node, x: Value, w: Value, scale: Value, zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    y = dynamic_product(b, x, w, scale, zero)
+    return y + bias if bias else y
+
+
+@operator("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    b: GraphBuilder,
+    node: Node,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = b.cast(scaled_product(b, x, w, Parameters(x_scale, x_zero), Parameters(w_scale, w_zero)), x_scale.dtype)
+    return y + bias if bias else y
+
+
+def _bits(node: Node) -> int:
+    return node.choice("bits", 4, {bits: bits for bits in (2, 4, 8)})
+
+
+def _fields(b: GraphBuilder, packed: Value, bits: int, count: Dim) -> Value:
+    """The first `count` unsigned fields of the bytes along the last axis, lowest bits first."""
+    if packed.dtype != U8:
+        raise ModelError(f"packed weights must be uint8, got {packed.dtype.name}")
+    fields = (packed[..., None] >> list(range(0, 8, bits))) & (2**bits - 1)
+    flat = b.reshape(fields, [*packed.shape[:-1], packed.shape[-1] * (8 // bits)])
+    return b.cast(b.narrow(flat, -1, 0, count), dtype_named(f"uint{bits}"))
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    b: GraphBuilder,
+    node: Node,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    node.choice("weight_prepacked", 0, {0: None})
+    columns, bits, block = node["N"], _bits(node), node["block_size"]
+    stored = _fields(b, b.reshape(packed, [columns, -1]), bits, node["K"])
+    scales = b.reshape(scales, [columns, -1])
+    zeros = b.reshape(zeros, [columns, -1]) if zeros else b.expand(b.tensor(2 ** (bits - 1), I32), scales.shape)
+    if zeros.dtype == U8:
+        zeros = _fields(b, zeros, bits, scales.shape[1])
+    if groups:  # each row of the weights names its block
+        scales, zeros, block = b.gather(scales, groups[: node["K"]], 1), b.gather(zeros, groups[: node["K"]], 1), 1
+    weights = dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
+    y = b.restore_type(b.cast(x, F32) @ weights, x.dtype)
+    return y + bias if bias else y
+
+
+@operator("com.microsoft.GatherBlockQuantized", ranks="1+ * 1+ 1+")
+def gather_block_quantized(
+    b: GraphBuilder, node: Node, table: Value, indices: Value, scales: Value, zeros: Value | None = None
+) -> Value:
+    if table.dtype == U8:
+        bits = _bits(node)
+        table = _fields(b, table, bits, table.shape[-1] * (8 // bits))
+        zeros = _fields(b, zeros, bits, scales.shape[-1]) if zeros else b.tensor(2 ** (bits - 1))
+    real = dequantized(b, table, Parameters(scales, zeros, node.get("quantize_axis", 1), node.get("block_size", 128)))
+    return b.restore_type(b.gather(real, indices, node.get("gather_axis", 0)), scales.dtype)

@@ -1,5 +1,0 @@
-"""Importing these fills the registry."""
-
-from strop.formats.tengine.operators import elementwise, layers, shaping, spatial, ssd
-
-__all__ = ["elementwise", "layers", "shaping", "spatial", "ssd"]
