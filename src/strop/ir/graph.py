@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Protocol, Self
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
+from strop.ir.printer import show
 from strop.ir.spec import Spec
 from strop.ir.types import U64, Array, DType, Quantization, TensorType
 
@@ -259,8 +260,6 @@ class Graph:
         return ["inputs", "metadata", "outputs"]  # all that users are promised
 
     def __str__(self) -> str:
-        from strop.ir.printer import show
-
         return show(self)
 
     def __repr__(self) -> str:

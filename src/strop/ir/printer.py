@@ -1,8 +1,12 @@
 """A graph as text."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
 
-from strop.ir.graph import Graph, Value
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from strop.ir.graph import Graph, Value
 
 
 def show(graph: Graph) -> str:
