@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop.builder import GraphBuilder
+from strop.formats.common.retrace import FileBuilder
 from tests.formats.models import model_bytes
 
 
@@ -71,7 +71,7 @@ def test_weights_that_fix_a_size_are_named():
 @pytest.mark.parametrize(("shape", "readings"), [((5, 4), 1), ((5, 6), 2)])
 def test_a_model_is_read_twice_only_if_a_static_size_changes(shape, readings):
     seen = []
-    GraphBuilder.from_reader(lambda b: seen.append(b.input("x", ["n", 4]).shape), {"x": shape}, None)
+    FileBuilder.from_reader(lambda b: seen.append(b.input("x", ["n", 4]).shape), {"x": shape}, None)
     assert seen == [(5, 4), shape][:readings]
 
 

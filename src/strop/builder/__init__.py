@@ -1,7 +1,5 @@
 """The graph builder. Users, readers and rewrites all build through it, so every graph is checked the same way."""
 
-from strop.builder.layers import Layers
+from strop.builder.core import GraphBuilder
 
-
-class GraphBuilder(Layers):
-    """With every method. Users get the narrower class in `public`."""
+__all__ = ["GraphBuilder"]

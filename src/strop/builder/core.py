@@ -1,4 +1,7 @@
-"""The heart of the builder: inputs, constants, and adding a checked, folded, shared node."""
+"""The builder: inputs, constants, and adding a checked, folded, shared node.
+
+Compositions are plain functions that take a builder. The common ones are also bound as methods, at the end.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,19 @@ import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder import symbolic
+from strop.builder import arithmetic, control, layers, movement, random, selection, symbolic
 from strop.builder.budget import Budget
+from strop.builder.scope import Scope
 from strop.errors import InputError, ModelError, UnsupportedError
 from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
-from strop.ir.graph import Graph, Guard, Node, Value, Variable
+from strop.ir.graph import Graph, Node, Value, Variable
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float
 from strop.ops.base import Composite, Op, Rules
@@ -51,30 +54,25 @@ class NeedsInputs(UnsupportedError):
         self.values, self.shapes = frozenset(values), frozenset(shapes)
 
 
-@dataclass(eq=False)
-class Scope:
-    """A graph or subgraph under construction."""
+class GraphBuilder:
+    """`layout` is that of images, where a layer is not told another.
 
-    parent: Scope | None = None
-    nodes: list[Node] = field(default_factory=list)
-    guards: dict[Guard, None] = field(default_factory=dict)
-    shared: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = field(default_factory=dict)
-    own: set[Value] = field(default_factory=set)
-    captures: dict[Value, Value] = field(default_factory=dict)  # a value of the parent: the parameter for it
-
-
-class Core:
-    """`shapes` and `values` override what `input` is told: they fix an input's shape, or make it a constant."""
+    `shapes` and `values` override what `input` is told: they fix an input's shape, or make it a constant.
+    `keeps_composites` is for readers and users: a rewrite must not bring a composite back by accident.
+    """
 
     def __init__(
         self,
         *,
+        layout: layers.Layout = "NCHW",
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
         values: Mapping[str, Array] | None = None,
+        keeps_composites: bool = False,
     ) -> None:
+        layers.channel_axis(layout)  # refuses an unknown one now
+        self.layout, self.keeps_composites = layout, keeps_composites
         self.metadata: dict[str, str] = {}
         self.source = ""
-        self.keeps_composites = False  # true for readers and users; a rewrite must not bring one back by accident
         self.budget = Budget()
         self._shapes, self._values = dict(shapes or {}), dict(values or {})
         self._scope = Scope()
@@ -134,7 +132,7 @@ class Core:
         array = array.astype(OBJECT if array.dtype.kind in "US" else array.dtype.newbyteorder("="), copy=False)
         type_ = check_quantization(Rules(), TensorType(array.dtype, array.shape, quantization))
         self.budget.tensor(type_)
-        value = Value(self, type_, data=array)  # type: ignore[arg-type]
+        value = Value(self, type_, data=array)
         if array.size > symbolic.MOST_ELEMENTS or array.dtype == OBJECT:
             return value
         return self._small_constants.setdefault((type_, array.tobytes()), value)
@@ -142,7 +140,7 @@ class Core:
     def tensor(self, x: Operand | Sequence[Dim], dtype: npt.DTypeLike | None = None) -> Value:
         """Anything as a value: an array, a number, a symbolic size or a list of sizes. A value keeps its own type."""
         if isinstance(x, Value):
-            if x.owner is not self:  # type: ignore[comparison-overlap]
+            if x.owner is not self:
                 raise ModelError(f"{x} belongs to another builder")
             return x
         if isinstance(x, Expr) or (isinstance(x, list | tuple) and any(isinstance(dim, Expr) for dim in x)):
@@ -216,7 +214,7 @@ class Core:
             return self.add(op, *inputs)
         with self.rules() as rules:
             infer(op, rules, (x.type for x in inputs))
-        return op.expand(self, *inputs)  # type: ignore[arg-type]
+        return op.expand(self, *inputs)
 
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The results of `op`: constants if they can be known now, or those of an equal earlier node, or new ones."""
@@ -275,14 +273,14 @@ class Core:
     def _create(self, op: Op, inputs: tuple[Value, ...], types: tuple[TensorType, ...]) -> tuple[Value, ...]:
         inputs = tuple(map(self._local, inputs))
         node = Node(op, inputs, self.source or f"node {len(self._scope.nodes)} ({op.name})")
-        node.outputs = tuple(Value(self, type_, node=node) for type_ in types)  # type: ignore[arg-type]
+        node.outputs = tuple(Value(self, type_, node=node) for type_ in types)
         self._scope.nodes.append(node)
         self._scope.own.update(node.outputs)
         self._binders.update(dict.fromkeys(op.binds, node))
         return node.outputs
 
     def _parameter(self, type_: TensorType, name: str = "", scope: Scope | None = None) -> Value:
-        value = Value(self, type_, name=name)  # type: ignore[arg-type]
+        value = Value(self, type_, name=name)
         (scope or self._scope).own.add(value)
         return value
 
@@ -305,10 +303,187 @@ class Core:
         self._symbols[name] = Symbol(name, low)
         return self._symbols[name]
 
-    def _operands(self, *operands: Operand) -> list[Value]:
+    def operands(self, *operands: Operand) -> list[Value]:
         """Plain numbers and arrays take the type of the first value among the operands."""
         typed = next((x for x in operands if isinstance(x, Value)), None)
         dtype: DType | None = None if typed is None else F32 if typed.quantization else typed.dtype
         if dtype is not None and not is_float(dtype) and any(isinstance(x, float) and x % 1 for x in operands):
             raise ModelError(f"a fraction cannot be combined with {dtype.name}: cast the tensor first")
         return [self.tensor(x, dtype) for x in operands]
+
+    def given_rank(self, name: str) -> int | None:
+        """The rank that `shapes` or `values` gives an input, for a file that declares none."""
+        shape = self._values[name].shape if name in self._values else self._shapes.get(name)
+        return None if shape is None else len(shape)
+
+    def afford(self, size: int, what: str) -> None:
+        """For a reader to call before it fills `size` bytes that the file states, but does not hold."""
+        self.budget.allocate(size, what)
+
+    def stated_size(self, shape: Sequence[int], dtype: DType, what: str) -> int:
+        """The number of elements of a tensor that a file declares, which is checked before anything is made of it."""
+        limits.RANK.check(len(shape), f"the rank of {what}")
+        if min(shape, default=0) < 0:
+            raise ModelError(f"{what} has the shape {list(shape)}")
+        limits.TENSOR.check(dtype.itemsize * math.prod(max(n, 1) for n in shape), f"the size in bytes of {what}")
+        return math.prod(shape)
+
+    def nested(self) -> AbstractContextManager[None]:
+        """For a reader to enter a function or a body."""
+        return self.budget.nested()
+
+    def array(self, value: Value, what: str = "this input") -> Array:
+        """The value's elements, for something that decides the graph's structure, such as axes."""
+        if value.data is None:
+            raise self.needs(value, what)
+        return value.data
+
+    def needs(self, value: Value, what: str) -> UnsupportedError:
+        """The error that makes a Session build the graph anew for each case of what `value` depends on."""
+        values: set[str] = set()
+        sizes: set[Symbol] = set()
+        inputs = {parameter: name for name, parameter in self._inputs.items()}
+        pending, seen = [value], set()
+        while pending:
+            if (current := pending.pop()) in seen or current.data is not None:
+                continue
+            seen.add(current)
+            if current in inputs:
+                values.add(inputs[current])
+            elif current in self._stands_for:
+                pending.append(self._stands_for[current])
+            elif current.node is None:
+                return UnsupportedError(f"{what} must not change from one iteration or run to the next")
+            else:
+                sizes |= current.node.symbols
+                binders = [self._binders[symbol] for symbol in current.node.symbols if symbol in self._binders]
+                pending += [operand for node in (current.node, *binders) for operand in node.inputs]
+        shapes = {name for name, x in self._inputs.items() if sizes & dims.symbols(*x.shape)} - values
+        causes = [
+            f"the {kind} of {name!r}"
+            for kind, names in (("value", values), ("shape", shapes))
+            for name in sorted(names)
+        ]
+        if not causes:
+            return UnsupportedError(f"{what} must be a constant")
+        message = f"{what} depends on {' and '.join(causes)}, so only a Session can open this model"
+        error = NeedsInputs(message, values, shapes)
+        error.inputs, error.metadata = tuple(Spec.of(name, x.type) for name, x in self._inputs.items()), self.metadata
+        return error
+
+    def reshape_as_saved(self, x: Value, shape: Sequence[Dim], constant_name: str) -> Value:
+        """`reshape` to a target that a file holds as a constant. A reader's builder adapts it to new input shapes."""
+        return self.reshape(x, shape)
+
+    def was_batch(self, size: Dim, now: Dim) -> bool:
+        """Whether a file was saved with a batch of `size`, and is being read with one of `now` instead."""
+        return False
+
+    @staticmethod
+    def quantization(scale: npt.ArrayLike, zero_point: npt.ArrayLike = 0, axis: int | None = None) -> Quantization:
+        """real = scale × (stored − zero_point), with one pair for the tensor or one for each index of `axis`."""
+        return Quantization.of(scale, zero_point, axis)
+
+    dims = movement.as_dims
+    one_dim = movement.one_dim
+    cast = movement.cast
+    saturating_cast = movement.saturating_cast
+    restore_type = movement.restore_type
+    iota = movement.iota
+    positions = movement.positions
+    along = movement.along
+    full = movement.full
+    reshape = movement.reshape
+    flatten = movement.flatten
+    squeeze = movement.squeeze
+    unsqueeze = movement.unsqueeze
+    transpose = movement.transpose
+    move_axis = movement.move_axis
+    expand = movement.expand
+    broadcast_shape = movement.broadcast_shape
+    alike = movement.alike
+    tile = movement.tile
+    narrow = movement.narrow
+    slice = movement.slice_axis
+    subscript = movement.subscript
+    flip = movement.flip
+    split = movement.split
+    concat = movement.concat
+    stack = movement.stack
+    pad = movement.pad
+    gather = movement.gather
+    gather_elements = movement.gather_elements
+    gather_nd = movement.gather_nd
+    scatter_nd = movement.scatter_nd
+    scatter_elements = movement.scatter_elements
+
+    map = arithmetic.map_elements
+    where = arithmetic.where
+    add_n = arithmetic.add_n
+    require = arithmetic.require
+    bitcast = arithmetic.bitcast
+    quantize = arithmetic.quantize
+    dequantize = arithmetic.dequantize
+    reinterpret = arithmetic.reinterpret
+    clip = arithmetic.clip
+    relu = arithmetic.relu
+    relu6 = arithmetic.relu6
+    leaky_relu = arithmetic.leaky_relu
+    hard_sigmoid = arithmetic.hard_sigmoid
+    hard_swish = arithmetic.hard_swish
+    elu = arithmetic.elu
+    softplus = arithmetic.softplus
+    sigmoid = arithmetic.sigmoid
+    tanh = arithmetic.tanh
+    silu = arithmetic.silu
+    mish = arithmetic.mish
+    gelu = arithmetic.gelu
+    reduce = arithmetic.reduce
+    sum = arithmetic.reduce_sum
+    mean = arithmetic.mean
+    arg_reduce = arithmetic.arg_reduce
+    cumulate = arithmetic.cumulate
+    softmax = arithmetic.softmax
+    log_softmax = arithmetic.log_softmax
+    normalize = arithmetic.normalize
+    matmul = arithmetic.matmul
+    convolve = arithmetic.convolve
+    convolve_transposed = arithmetic.convolve_transposed
+    grouped_by_output = arithmetic.grouped_by_output
+    pool = arithmetic.pool
+    average_pool = arithmetic.average_pool
+    resample = arithmetic.resample
+
+    variable = control.variable
+    read = control.read
+    assign = control.assign
+    callback = control.callback
+    branch = control.branch
+    loop = control.loop
+    while_loop = control.while_loop
+
+    range = selection.arange
+    true_positions = selection.true_positions
+    nonzero = selection.nonzero
+    top_k = selection.top_k
+    suppress = selection.suppress
+    unique = selection.unique
+
+    draw = random.draw
+    random_uniform = random.random_uniform
+    random_normal = random.random_normal
+    random_choice = random.random_choice
+
+    weights = layers.weights
+    conv = layers.conv
+    conv_transpose = layers.conv_transpose
+    max_pool = layers.max_pool
+    avg_pool = layers.avg_pool
+    global_avg_pool = layers.global_avg_pool
+    global_max_pool = layers.global_max_pool
+    resize = layers.resize
+    dense = layers.dense
+    scale = layers.scale
+    batch_norm = layers.batch_norm
+    layer_norm = layers.layer_norm
+    prelu = layers.prelu

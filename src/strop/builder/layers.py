@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder.core import Operand
 from strop.builder.movement import axis_of
-from strop.builder.shorthands import Shorthands
 from strop.builder.windows import Padding, PerAxis, as_ratio, per_axis, rounded_up, whole, windows_over
 from strop.errors import ModelError
 from strop.ir import dims
@@ -22,13 +20,16 @@ from strop.ir.graph import Value
 from strop.ir.types import F32, Array, show_shape
 from strop.ops.spatial import Sampling, Window
 
+if TYPE_CHECKING:
+    from strop.builder.core import GraphBuilder, Operand
+
 Layout: TypeAlias = Literal["NCHW", "NHWC"]
 Weights: TypeAlias = "Operand | os.PathLike[str] | Callable[[], npt.ArrayLike]"
 
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 
 
-def _channel_axis(layout: str) -> int:
+def channel_axis(layout: str) -> int:
     if layout not in _CHANNEL_AXES:
         raise ModelError(f"the layout must be 'NCHW' or 'NHWC', got {layout!r}")
     return _CHANNEL_AXES[layout]
@@ -44,226 +45,235 @@ def _read_npy(path: str | os.PathLike[str]) -> Array:
         raise ModelError(f"{os.fspath(path)} is not a .npy file of numbers: {error}") from None
 
 
-class Layers(Shorthands):
-    """`layout` is that of images, where a layer is not told another. It serves any number of spatial axes."""
+def weights(b: GraphBuilder, source: Weights, dtype: npt.DTypeLike = F32) -> Value:
+    """A constant from an array, a .npy file (which is mapped, not read) or a function that gives an array."""
+    if isinstance(source, Value):
+        return b.tensor(source)
+    data = _read_npy(source) if isinstance(source, str | os.PathLike) else source() if callable(source) else source
+    if (array := np.asarray(data)).dtype.kind not in "biufV":
+        raise ModelError(f"weights must be numbers, got {type(data).__name__}")
+    return b.constant(array, dtype)
 
-    def __init__(
-        self,
-        *,
-        layout: Layout = "NCHW",
-        shapes: Mapping[str, Sequence[int | str | None]] | None = None,
-        values: Mapping[str, Array] | None = None,
-        keeps_composites: bool = False,
-    ) -> None:
-        super().__init__(shapes=shapes, values=values)
-        self.keeps_composites = keeps_composites
-        self._default_channel_axis = _channel_axis(layout)
 
-    def weights(self, source: Weights, dtype: npt.DTypeLike = F32) -> Value:
-        """A constant from an array, a .npy file (which is mapped, not read) or a function that gives an array."""
-        if isinstance(source, Value):
-            return self.tensor(source)
-        data = _read_npy(source) if isinstance(source, str | os.PathLike) else source() if callable(source) else source
-        if (array := np.asarray(data)).dtype.kind not in "biufV":
-            raise ModelError(f"weights must be numbers, got {type(data).__name__}")
-        return self.constant(array, dtype)
+def _weights_for(b: GraphBuilder, x: Value, source: Weights) -> Value:
+    return b.weights(source, F32 if x.quantization else x.dtype)
 
-    def _weights_for(self, x: Value, source: Weights) -> Value:
-        return self.weights(source, F32 if x.quantization else x.dtype)
 
-    def _channels(self, layout: Layout | None) -> int:
-        return self._default_channel_axis if layout is None else _channel_axis(layout)
+def _channels(b: GraphBuilder, layout: Layout | None) -> int:
+    return channel_axis(b.layout if layout is None else layout)
 
-    def _image(self, x: Value, layout: Layout | None) -> Value:
-        """Channels-last, as the operators want it."""
-        if not isinstance(x, Value):
-            raise ModelError(f"expected a value from the builder, got {type(x).__name__}: use `input` or `constant`")
-        if x.rank < 3:
-            raise ModelError(f"an image has a batch, channels and at least one spatial axis, got {x.type}")
-        return self.move_axis(x, self._channels(layout), -1)
 
-    def _laid_out(self, image: Value, layout: Layout | None, bias: Weights | None = None) -> Value:
-        return self.move_axis(self.scale(image, bias=bias, layout="NHWC"), -1, self._channels(layout))
+def _image(b: GraphBuilder, x: Value, layout: Layout | None) -> Value:
+    """Channels-last, as the operators want it."""
+    if not isinstance(x, Value):
+        raise ModelError(f"expected a value from the builder, got {type(x).__name__}: use `input` or `constant`")
+    if x.rank < 3:
+        raise ModelError(f"an image has a batch, channels and at least one spatial axis, got {x.type}")
+    return b.move_axis(x, _channels(b, layout), -1)
 
-    def _per_channel(self, x: Value, source: Weights, what: str, layout: Layout | None) -> Value:
-        axis, vector = axis_of(self._channels(layout), x.rank), self._weights_for(x, source)
-        if vector.size != 1:
-            with self.rules() as rules:
-                rules.equal(vector.size, x.shape[axis], f"the length of the {what} and the number of channels")
-        return self.along(vector, 0, x.rank - axis)
 
-    def _filter(self, x: Value, source: Weights, order: str, wanted: str) -> tuple[Value, tuple[int, ...]]:
-        """The weights as [*window, *wanted], and the window's size."""
-        weights, space = self._weights_for(x, source), x.rank - 2
-        if sorted(order.replace("HW", "*")) != ["*", "I", "O"]:
-            raise ModelError(f"weights_layout must be an order of O, I and HW, such as 'HWIO', got {order!r}")
-        if weights.rank != x.rank:
-            raise ModelError(f"the weights must have {x.rank} axes, as the input has, got {show_shape(weights.shape)}")
-        names = order.replace("HW", "*" * space)
-        first = names.index("*")
-        weights = self.transpose(weights, [*range(first, first + space), *map(names.index, wanted)])
-        if (size := dims.known(weights.shape[:-2])) is None:
-            raise ModelError(f"the size of a filter cannot vary, got {show_shape(weights.shape[:-2])}")
-        return weights, size
+def _laid_out(b: GraphBuilder, image: Value, layout: Layout | None, bias: Weights | None = None) -> Value:
+    return b.move_axis(b.scale(image, bias=bias, layout="NHWC"), -1, _channels(b, layout))
 
-    def conv(
-        self,
-        x: Value,
-        weights: Weights,
-        bias: Weights | None = None,
-        *,
-        stride: PerAxis = 1,
-        padding: Padding = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        layout: Layout | None = None,
-        weights_layout: str = "OIHW",
-    ) -> Value:
-        """The weights are [outputs, inputs / groups, *window], unless `weights_layout` gives another order."""
-        image = self._image(x, layout)
-        filter_, size = self._filter(x, weights, weights_layout, "IO")
-        windows = windows_over(image.shape[1:-1], size, stride, padding, dilation)
-        return self._laid_out(self.convolve(image, filter_, windows, groups=groups), layout, bias)
 
-    def conv_transpose(
-        self,
-        x: Value,
-        weights: Weights,
-        bias: Weights | None = None,
-        *,
-        stride: PerAxis = 1,
-        padding: Padding = 0,
-        output_padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        layout: Layout | None = None,
-        weights_layout: str = "IOHW",
-    ) -> Value:
-        """The weights are [inputs, outputs / groups, *window]. Padding crops; "same" leaves length × stride."""
-        image = self._image(x, layout)
-        filter_, size = self._filter(x, weights, weights_layout, "IO")
-        filter_ = self.grouped_by_output(filter_, groups)
-        windows = windows_over(image.shape[1:-1], size, stride, padding, dilation)
-        for axis, extra in enumerate(per_axis(output_padding, len(size), "output_padding")):
-            w = windows[axis]
-            if isinstance(padding, str) and padding == "same":
-                before = max(w.span - w.stride, 0) // 2
-                w = replace(w, before=before, after=w.span - w.stride - before)
-            windows[axis] = replace(w, after=w.after - whole(extra, "output_padding", 0))
-        return self._laid_out(self.convolve_transposed(image, filter_, windows, groups=groups), layout, bias)
+def _per_channel(b: GraphBuilder, x: Value, source: Weights, what: str, layout: Layout | None) -> Value:
+    axis, vector = axis_of(_channels(b, layout), x.rank), _weights_for(b, x, source)
+    if vector.size != 1:
+        with b.rules() as rules:
+            rules.equal(vector.size, x.shape[axis], f"the length of the {what} and the number of channels")
+    return b.along(vector, 0, x.rank - axis)
 
-    def max_pool(
-        self,
-        x: Value,
-        size: PerAxis,
-        *,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        ceil: bool = False,
-        layout: Layout | None = None,
-    ) -> Value:
-        """The stride is the size by default. With `ceil`, the last window may overhang the end."""
-        image = self._image(x, layout)
-        windows, _ = self._pooling(image, size, stride, padding, ceil)
-        return self._laid_out(self.pool("max", image, windows), layout)
 
-    def avg_pool(
-        self,
-        x: Value,
-        size: PerAxis,
-        *,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        ceil: bool = False,
-        count_padding: bool = False,
-        layout: Layout | None = None,
-    ) -> Value:
-        """As `max_pool`. With `count_padding`, padding counts as zeros; an overhang never does."""
-        image = self._image(x, layout)
-        windows, padded = self._pooling(image, size, stride, padding, ceil)
-        return self._laid_out(self.average_pool(image, windows, counted=padded if count_padding else None), layout)
+def _filter(b: GraphBuilder, x: Value, source: Weights, order: str, wanted: str) -> tuple[Value, tuple[int, ...]]:
+    """The weights as [*window, *wanted], and the window's size."""
+    weights, space = _weights_for(b, x, source), x.rank - 2
+    if sorted(order.replace("HW", "*")) != ["*", "I", "O"]:
+        raise ModelError(f"weights_layout must be an order of O, I and HW, such as 'HWIO', got {order!r}")
+    if weights.rank != x.rank:
+        raise ModelError(f"the weights must have {x.rank} axes, as the input has, got {show_shape(weights.shape)}")
+    names = order.replace("HW", "*" * space)
+    first = names.index("*")
+    weights = b.transpose(weights, [*range(first, first + space), *map(names.index, wanted)])
+    if (size := dims.known(weights.shape[:-2])) is None:
+        raise ModelError(f"the size of a filter cannot vary, got {show_shape(weights.shape[:-2])}")
+    return weights, size
 
-    def _pooling(
-        self, image: Value, size: PerAxis, stride: PerAxis | None, padding: Padding, ceil: bool
-    ) -> tuple[list[Window], list[tuple[Dim, Dim]]]:
-        windows = windows_over(image.shape[1:-1], size, size if stride is None else stride, padding)
-        padded = [(w.before, w.after) for w in windows]
-        return list(map(rounded_up, windows, image.shape[1:])) if ceil else windows, padded
 
-    def global_avg_pool(self, x: Value, *, keep: bool = False, layout: Layout | None = None) -> Value:
-        """[batch, channels]; `keep` leaves the spatial axes with size 1."""
-        y = self.mean(self._image(x, layout), range(1, x.rank - 1), keep=keep)
-        return self._laid_out(y, layout)
+def conv(
+    b: GraphBuilder,
+    x: Value,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: Layout | None = None,
+    weights_layout: str = "OIHW",
+) -> Value:
+    """The weights are [outputs, inputs / groups, *window], unless `weights_layout` gives another order."""
+    image = _image(b, x, layout)
+    filter_, size = _filter(b, x, weights, weights_layout, "IO")
+    windows = windows_over(image.shape[1:-1], size, stride, padding, dilation)
+    return _laid_out(b, b.convolve(image, filter_, windows, groups=groups), layout, bias)
 
-    def global_max_pool(self, x: Value, *, keep: bool = False, layout: Layout | None = None) -> Value:
-        return self._laid_out(self.reduce("max", self._image(x, layout), range(1, x.rank - 1), keep=keep), layout)
 
-    def resize(
-        self,
-        x: Value,
-        size: Dim | Sequence[Dim] | None = None,
-        *,
-        scale: float | Sequence[float] | None = None,
-        mode: Literal["nearest", "linear"] = "nearest",
-        align_corners: bool = False,
-        layout: Layout | None = None,
-    ) -> Value:
-        """To `size`, or to floor(length × scale). Nearest takes element floor(i × old length / new length)."""
-        if (size is None) == (scale is None):
-            raise ModelError("resize takes either a size or a scale")
-        if mode not in ("nearest", "linear") or (align_corners and mode != "linear"):
-            raise ModelError(f"mode must be 'linear', or 'nearest' without align_corners, got {mode!r}")
-        image = self._image(x, layout)
-        lengths = image.shape[1:-1]
-        if size is None:
-            ratios = list(map(as_ratio, per_axis(scale, len(lengths), "scale")))
-            size = [n * ratio.numerator // ratio.denominator for n, ratio in zip(lengths, ratios, strict=True)]
-        samplings = []
-        for axis, (old, given) in enumerate(zip(lengths, per_axis(size, len(lengths), "size"), strict=True), 1):
-            new = whole(given, "the new size", 1)
-            if align_corners:
-                samplings.append(Sampling(axis, new, old - 1, 0, dims.maximum(new - 1, 1)))
-            else:
-                samplings.append(Sampling(axis, new, 2 * old, old - new if mode == "linear" else 0, 2 * new))
-        return self._laid_out(self.resample(image, samplings, linear=mode == "linear"), layout)
+def conv_transpose(
+    b: GraphBuilder,
+    x: Value,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: Layout | None = None,
+    weights_layout: str = "IOHW",
+) -> Value:
+    """The weights are [inputs, outputs / groups, *window]. Padding crops; "same" leaves length × stride."""
+    image = _image(b, x, layout)
+    filter_, size = _filter(b, x, weights, weights_layout, "IO")
+    filter_ = b.grouped_by_output(filter_, groups)
+    windows = windows_over(image.shape[1:-1], size, stride, padding, dilation)
+    for axis, extra in enumerate(per_axis(output_padding, len(size), "output_padding")):
+        w = windows[axis]
+        if isinstance(padding, str) and padding == "same":
+            before = max(w.span - w.stride, 0) // 2
+            w = replace(w, before=before, after=w.span - w.stride - before)
+        windows[axis] = replace(w, after=w.after - whole(extra, "output_padding", 0))
+    return _laid_out(b, b.convolve_transposed(image, filter_, windows, groups=groups), layout, bias)
 
-    def dense(self, x: Value, weights: Weights, bias: Weights | None = None) -> Value:
-        """Over the last axis, with weights [outputs, inputs]."""
-        matrix = self._weights_for(x, weights)
-        if matrix.rank != 2:
-            raise ModelError(f"the weights must be [outputs, inputs], got {show_shape(matrix.shape)}")
-        return self.scale(x @ self.transpose(matrix, [1, 0]), bias=bias, layout="NHWC")
 
-    def scale(
-        self, x: Value, factor: Weights | None = None, bias: Weights | None = None, *, layout: Layout | None = None
-    ) -> Value:
-        """x × factor + bias, each with one number for each channel or one for all."""
-        x = x if factor is None else x * self._per_channel(x, factor, "factor", layout)
-        return x if bias is None else x + self._per_channel(x, bias, "bias", layout)
+def max_pool(
+    b: GraphBuilder,
+    x: Value,
+    size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil: bool = False,
+    layout: Layout | None = None,
+) -> Value:
+    """The stride is the size by default. With `ceil`, the last window may overhang the end."""
+    image = _image(b, x, layout)
+    windows, _ = _pooling(b, image, size, stride, padding, ceil)
+    return _laid_out(b, b.pool("max", image, windows), layout)
 
-    def batch_norm(
-        self,
-        x: Value,
-        factor: Weights | None,
-        bias: Weights | None,
-        mean: Weights,
-        variance: Weights,
-        *,
-        epsilon: float = 1e-5,
-        layout: Layout | None = None,
-    ) -> Value:
-        """(x − mean) / sqrt(variance + epsilon) × factor + bias, for each channel."""
-        given = {"factor": 1 if factor is None else factor, "bias": 0 if bias is None else bias}
-        given |= {"mean": mean, "variance": variance}
-        gamma, beta, centre, spread = (self._per_channel(x, source, what, layout) for what, source in given.items())
-        gamma = gamma / self.map("sqrt", spread + epsilon)
-        return x * gamma + (beta - centre * gamma)
 
-    def layer_norm(
-        self, x: Value, factor: Weights | None = None, bias: Weights | None = None, *, epsilon: float = 1e-5
-    ) -> Value:
-        """Over the last axis."""
-        return self.scale(self.normalize(x, epsilon=epsilon), factor, bias, layout="NHWC")
+def avg_pool(
+    b: GraphBuilder,
+    x: Value,
+    size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil: bool = False,
+    count_padding: bool = False,
+    layout: Layout | None = None,
+) -> Value:
+    """As `max_pool`. With `count_padding`, padding counts as zeros; an overhang never does."""
+    image = _image(b, x, layout)
+    windows, padded = _pooling(b, image, size, stride, padding, ceil)
+    return _laid_out(b, b.average_pool(image, windows, counted=padded if count_padding else None), layout)
 
-    def prelu(self, x: Value, slope: Weights, *, layout: Layout | None = None) -> Value:
-        return self.leaky_relu(x, self._per_channel(x, slope, "slope", layout))
+
+def _pooling(
+    b: GraphBuilder, image: Value, size: PerAxis, stride: PerAxis | None, padding: Padding, ceil: bool
+) -> tuple[list[Window], list[tuple[Dim, Dim]]]:
+    windows = windows_over(image.shape[1:-1], size, size if stride is None else stride, padding)
+    padded = [(w.before, w.after) for w in windows]
+    return list(map(rounded_up, windows, image.shape[1:])) if ceil else windows, padded
+
+
+def global_avg_pool(b: GraphBuilder, x: Value, *, keep: bool = False, layout: Layout | None = None) -> Value:
+    """[batch, channels]; `keep` leaves the spatial axes with size 1."""
+    y = b.mean(_image(b, x, layout), range(1, x.rank - 1), keep=keep)
+    return _laid_out(b, y, layout)
+
+
+def global_max_pool(b: GraphBuilder, x: Value, *, keep: bool = False, layout: Layout | None = None) -> Value:
+    return _laid_out(b, b.reduce("max", _image(b, x, layout), range(1, x.rank - 1), keep=keep), layout)
+
+
+def resize(
+    b: GraphBuilder,
+    x: Value,
+    size: Dim | Sequence[Dim] | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    mode: Literal["nearest", "linear"] = "nearest",
+    align_corners: bool = False,
+    layout: Layout | None = None,
+) -> Value:
+    """To `size`, or to floor(length × scale). Nearest takes element floor(i × old length / new length)."""
+    if (size is None) == (scale is None):
+        raise ModelError("resize takes either a size or a scale")
+    if mode not in ("nearest", "linear") or (align_corners and mode != "linear"):
+        raise ModelError(f"mode must be 'linear', or 'nearest' without align_corners, got {mode!r}")
+    image = _image(b, x, layout)
+    lengths = image.shape[1:-1]
+    if size is None:
+        ratios = list(map(as_ratio, per_axis(scale, len(lengths), "scale")))
+        size = [n * ratio.numerator // ratio.denominator for n, ratio in zip(lengths, ratios, strict=True)]
+    samplings = []
+    for axis, (old, given) in enumerate(zip(lengths, per_axis(size, len(lengths), "size"), strict=True), 1):
+        new = whole(given, "the new size", 1)
+        if align_corners:
+            samplings.append(Sampling(axis, new, old - 1, 0, dims.maximum(new - 1, 1)))
+        else:
+            samplings.append(Sampling(axis, new, 2 * old, old - new if mode == "linear" else 0, 2 * new))
+    return _laid_out(b, b.resample(image, samplings, linear=mode == "linear"), layout)
+
+
+def dense(b: GraphBuilder, x: Value, weights: Weights, bias: Weights | None = None) -> Value:
+    """Over the last axis, with weights [outputs, inputs]."""
+    matrix = _weights_for(b, x, weights)
+    if matrix.rank != 2:
+        raise ModelError(f"the weights must be [outputs, inputs], got {show_shape(matrix.shape)}")
+    return b.scale(x @ b.transpose(matrix, [1, 0]), bias=bias, layout="NHWC")
+
+
+def scale(
+    b: GraphBuilder,
+    x: Value,
+    factor: Weights | None = None,
+    bias: Weights | None = None,
+    *,
+    layout: Layout | None = None,
+) -> Value:
+    """x × factor + bias, each with one number for each channel or one for all."""
+    x = x if factor is None else x * _per_channel(b, x, factor, "factor", layout)
+    return x if bias is None else x + _per_channel(b, x, bias, "bias", layout)
+
+
+def batch_norm(
+    b: GraphBuilder,
+    x: Value,
+    factor: Weights | None,
+    bias: Weights | None,
+    mean: Weights,
+    variance: Weights,
+    *,
+    epsilon: float = 1e-5,
+    layout: Layout | None = None,
+) -> Value:
+    """(x − mean) / sqrt(variance + epsilon) × factor + bias, for each channel."""
+    given = {"factor": 1 if factor is None else factor, "bias": 0 if bias is None else bias}
+    given |= {"mean": mean, "variance": variance}
+    gamma, beta, centre, spread = (_per_channel(b, x, source, what, layout) for what, source in given.items())
+    gamma = gamma / b.map("sqrt", spread + epsilon)
+    return x * gamma + (beta - centre * gamma)
+
+
+def layer_norm(
+    b: GraphBuilder, x: Value, factor: Weights | None = None, bias: Weights | None = None, *, epsilon: float = 1e-5
+) -> Value:
+    """Over the last axis."""
+    return b.scale(b.normalize(x, epsilon=epsilon), factor, bias, layout="NHWC")
+
+
+def prelu(b: GraphBuilder, x: Value, slope: Weights, *, layout: Layout | None = None) -> Value:
+    return b.leaky_relu(x, _per_channel(b, x, slope, "slope", layout))

@@ -9,10 +9,10 @@ from importlib import import_module
 
 import numpy as np
 
-from strop.builder import GraphBuilder
 from strop.errors import InputError, ModelError, StropError
 from strop.files import nnpackage
 from strop.files.model_file import FileLike, ModelFile
+from strop.formats.common.retrace import FileBuilder
 from strop.formats.identify import HEAD, identify, matches
 from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Graph
@@ -40,7 +40,7 @@ def read(
             file = ModelFile(file.name, memoryview(packed))
         reader = import_module(f"strop.formats.{identify(file.head(HEAD))}.read")
         with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
-            return GraphBuilder.from_reader(
+            return FileBuilder.from_reader(
                 lambda builder: reader.read(file, builder, signature), shapes, values, lambda: file.size
             )
     except MemoryError as error:

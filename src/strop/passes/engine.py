@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from strop.builder import GraphBuilder
-from strop.builder.core import Scope
+from strop.builder.scope import Scope
 from strop.ir.graph import Graph, Node, Operation, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import TensorType

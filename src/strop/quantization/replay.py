@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from strop.builder import GraphBuilder
-from strop.builder.core import Scope
+from strop.builder.scope import Scope
 from strop.formats.common.simplify import simplified
 from strop.formats.common.write import decompositions
 from strop.ir.graph import Graph, Node, Value

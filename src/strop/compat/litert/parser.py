@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from strop.builder import GraphBuilder
-from strop.builder.budget import FileBudget
 from strop.compat.litert.declared import Declared, Entry, Tensor
 from strop.errors import ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
+from strop.formats.common.budget import FileBudget
 from strop.formats.identify import identify
 from strop.formats.tflite.read import constants
 from strop.formats.tflite.read import model as records

@@ -177,7 +177,7 @@ def convert(b: GraphBuilder, node: Node, x: Value, dtype: DType) -> Value:
     saturate = bool(node.get("saturate", 1))
     if dtype.name == "float8_e8m0fnu":
         return b.bitcast(_exponent(b, node, b.cast(x, F32), saturate), dtype)
-    return b.cast(x, dtype, saturate=saturate and dtype.name.startswith("float8"))
+    return b.saturating_cast(x, dtype) if saturate and dtype.name.startswith("float8") else b.cast(x, dtype)
 
 
 def _exponent(b: GraphBuilder, node: Node, x: Value, saturate: bool) -> Value:

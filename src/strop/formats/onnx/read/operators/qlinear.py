@@ -64,7 +64,7 @@ def matmul(
 ) -> Value:
     y = dequantized(b, x, Parameters(x_scale, x_zero, -2)) @ dequantized(b, w, Parameters(w_scale, w_zero))
     if not is_integer(y_zero.dtype):
-        return b.cast(y / b.cast(y_scale, F32) + b.cast(y_zero, F32), y_zero.dtype, saturate=True)
+        return b.saturating_cast(y / b.cast(y_scale, F32) + b.cast(y_zero, F32), y_zero.dtype)
     return quantized(b, y, Parameters(y_scale, y_zero, -2), y_zero.dtype)
 
 

@@ -22,18 +22,18 @@ def _seed(node: Node) -> int | None:
 def draw(b: GraphBuilder, node: Node, like: Value | None = None) -> Value:
     shape, dtype = like.shape if like else node["shape"], chosen_type(node, like.dtype if like else F32)
     if "Normal" in node.op:
-        return b.random_normal(shape, dtype, seed=_seed(node)) * float(node.get("scale", 1)) + float(
+        return b.draw("normal", shape, dtype, seed=_seed(node)) * float(node.get("scale", 1)) + float(
             node.get("mean", 0)
         )
     low, high = float(node.get("low", 0)), float(node.get("high", 1))
-    return b.random_uniform(shape, dtype, seed=_seed(node)) * (high - low) + low
+    return b.draw("uniform", shape, dtype, seed=_seed(node)) * (high - low) + low
 
 
 @operator("Bernoulli")
 def bernoulli(b: GraphBuilder, node: Node, probability: Value) -> Value:
     wide = widened(b, probability)
     return b.cast(
-        b.random_uniform(wide.shape, wide.dtype, seed=_seed(node)) < wide, chosen_type(node, probability.dtype)
+        b.draw("uniform", wide.shape, wide.dtype, seed=_seed(node)) < wide, chosen_type(node, probability.dtype)
     )
 
 
@@ -49,5 +49,5 @@ def dropout(
     if training is None or (training.data is not None and not training.data.item()):
         return x, b.full(x.shape, 1, x.dtype if node.version < 10 else bool)
     share = b.where(b.reshape(training, ()), b.reshape(b.cast(ratio or 0.5, F32), ()), 0)
-    kept = b.random_uniform(x.shape, seed=_seed(node)) >= share
+    kept = b.draw("uniform", x.shape, seed=_seed(node)) >= share
     return b.where(kept, x / b.cast(1 - share, x.dtype), 0), kept

@@ -50,5 +50,5 @@ def eye(b: GraphBuilder, n: Node, rows: Value, columns: Value, diagonal: Value, 
 def random_uniform(b: GraphBuilder, n: Node, shape: Value, low: Value, high: Value) -> Value:
     dtype, seed = n.element_type("output_type"), joint_seed(n.wide("global_seed", 0), n.wide("op_seed", 0))
     low, high = (b.cast(b.reshape(x, ()), F32 if dtype == F32 else F64) for x in (low, high))
-    drawn = b.random_uniform(n.sizes(shape, low=0), low.dtype, seed=seed) * (high - low) + low
+    drawn = b.draw("uniform", n.sizes(shape, low=0), low.dtype, seed=seed) * (high - low) + low
     return b.cast(b.map("floor", drawn) if is_integer(dtype) else drawn, dtype)

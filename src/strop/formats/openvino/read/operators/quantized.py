@@ -148,5 +148,5 @@ def _expanded_constant(b: GraphBuilder, x: Value) -> Value:
 @operator("FakeConvert")
 def fake_convert(b: GraphBuilder, n: Node, x: Value, scale: Value, shift: Value | None = None) -> Value:
     shift = shift or b.tensor(0, x.dtype)
-    rounded = b.cast(b.cast(x * scale - shift, n.element_type("destination_type"), saturate=True), x.dtype)
+    rounded = b.cast(b.saturating_cast(x * scale - shift, n.element_type("destination_type")), x.dtype)
     return (rounded + shift) / scale

@@ -16,8 +16,8 @@ lower_all(
         "MULTINOMIAL": lambda b, n: b.cast(
             b.random_choice(n.ranked(0, 2), n.dims(1, 1)[0], seed=_seed(n)), n.output.dtype
         ),
-        "RANDOM_STANDARD_NORMAL": lambda b, n: b.random_normal(n.dims(0), n.output.dtype, seed=_seed(n)),
-        "RANDOM_UNIFORM": lambda b, n: b.random_uniform(n.dims(0), n.output.dtype, seed=_seed(n)),
+        "RANDOM_STANDARD_NORMAL": lambda b, n: b.draw("normal", n.dims(0), n.output.dtype, seed=_seed(n)),
+        "RANDOM_UNIFORM": lambda b, n: b.draw("uniform", n.dims(0), n.output.dtype, seed=_seed(n)),
     }
 )
 

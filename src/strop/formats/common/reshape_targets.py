@@ -15,7 +15,9 @@ class Changes:
     sizes: set[Dim] = field(default_factory=set)  # the old value of any other size
 
 
-def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes: Changes, lost: bool) -> int | None:
+def _following_axis(
+    axis: int, source: Shape, target: Shape, free: int | None, changes: Changes, lost: bool
+) -> int | None:
     """The axis of the target that must grow with an axis of the source, or None if that cannot be told.
 
     `free` is the axis written as −1. `lost` says that a batch of 1 has grown, and may be inside this axis.
@@ -38,7 +40,7 @@ def _carrier(axis: int, source: Shape, target: Shape, free: int | None, changes:
     return None if any(j != free and target[j] in changes.sizes for j in inside) else free
 
 
-def carried_target(source: Shape, target: Shape, written: Shape, now: Shape, changes: Changes) -> Shape | None:
+def adapted_target(source: Shape, target: Shape, written: Shape, now: Shape, changes: Changes) -> Shape | None:
     """`written` made `target` of `source`. This is what to write for the source's new shape."""
     free = written.index(-1) if -1 in written else None
     result, lost = list(target), any(old == 1 for old, _ in changes.batches)
@@ -51,7 +53,7 @@ def carried_target(source: Shape, target: Shape, written: Shape, now: Shape, cha
     changes.sizes.update(source[axis] for axis in changed if source[axis] != 1)
     lost = lost and all(source[axis] != 1 for axis in changed)
     for axis in changed:
-        if (carrier := _carrier(axis, source, target, free, changes, lost)) is None:
+        if (follower := _following_axis(axis, source, target, free, changes, lost)) is None:
             return None
-        result[carrier] = result[carrier] // source[axis] * now[axis]
+        result[follower] = result[follower] // source[axis] * now[axis]
     return tuple(-1 if axis == free else size for axis, size in enumerate(result))

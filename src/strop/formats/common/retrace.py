@@ -14,13 +14,13 @@ from typing import Self
 
 import numpy.typing as npt
 
-from strop.builder.budget import FileBudget
-from strop.builder.carrying import Changes, carried_target
+from strop.builder import GraphBuilder
 from strop.builder.core import Operand
 from strop.builder.movement import as_shape, axis_of
-from strop.builder.random import RandomNumbers
 from strop.builder.symbolic import MOST_ELEMENTS
 from strop.errors import InputError, ModelError, StropError
+from strop.formats.common.budget import FileBudget
+from strop.formats.common.reshape_targets import Changes, adapted_target
 from strop.ir.dims import Dim, Shape, symbols
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, Array, Quantization, show_shape
@@ -49,14 +49,16 @@ def _keeps_rows_apart(node: Node, x: Value) -> bool:
     return isinstance(op, Reshape) or not (across or op.graphs or any(y.shape[:1] != x.shape[:1] for y in node.outputs))
 
 
-class Retrace(RandomNumbers):
+class FileBuilder(GraphBuilder):
+    """The builder that readers get."""
+
     def __init__(
         self,
         *,
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
         values: Mapping[str, Array] | None = None,
     ) -> None:
-        super().__init__(shapes=shapes, values=values)
+        super().__init__(shapes=shapes, values=values, keeps_composites=True)
         self._keeps_saved_sizes = self._retracing = False
         self._saved_inputs: dict[str, Shape] = {}
         self._saved_reshapes: dict[tuple[str, str, int], tuple[Shape, Shape]] = {}
@@ -80,7 +82,7 @@ class Retrace(RandomNumbers):
         """
         first, second = cls(shapes=shapes, values=values), cls(shapes=shapes, values=values)
         first.budget, second.budget = FileBudget(stored), FileBudget(stored)
-        first.keeps_composites = second.keeps_composites = first._keeps_saved_sizes = True
+        first._keeps_saved_sizes = True
         try:
             read(first)
         except StropError:
@@ -123,7 +125,6 @@ class Retrace(RandomNumbers):
         return value
 
     def reshape_as_saved(self, x: Value, shape: Sequence[Dim], constant_name: str) -> Value:
-        """`reshape` to a target that the file holds as a constant, which may have the saved input sizes in it."""
         self._visits[self.source, constant_name] += 1
         key = (self.source, constant_name, self._visits[self.source, constant_name])
         if not self._retracing:
@@ -133,12 +134,12 @@ class Retrace(RandomNumbers):
         source, target = self._saved_reshapes.get(key, (x.shape, ()))
         if source == x.shape or (len(source), len(target)) != (x.rank, len(shape)):
             return self.reshape(x, shape)
-        carried = carried_target(source, target, as_shape(shape), x.shape, self._changes)
+        adapted = adapted_target(source, target, as_shape(shape), x.shape, self._changes)
         fault = f"the constant {constant_name!r} fixes the shape {show_shape(shape)}"
-        if carried is None:
+        if adapted is None:
             raise ModelError(f"{fault}, and it is unclear what that should be for {show_shape(x.shape)}")
         try:
-            result = self.reshape(x, carried)
+            result = self.reshape(x, adapted)
         except ModelError:
             raise ModelError(f"{fault}, which does not suit {show_shape(x.shape)}") from None
         if source and target and result.shape[0] != x.shape[0]:
@@ -148,7 +149,6 @@ class Retrace(RandomNumbers):
         return result
 
     def was_batch(self, size: Dim, now: Dim) -> bool:
-        """Whether an input's first axis was saved with `size`, and is `now` instead."""
         return (size, now) in self._changes.batches
 
     def narrow(self, x: Value, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Value:
