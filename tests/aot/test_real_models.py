@@ -9,7 +9,6 @@ import pytest
 import strop
 from benchmarks import cases, networks
 from tests.aot.devices import BOARD, DEVICES, HERE, Deployed, shell
-from tests.saving.test_real_models import RECORDED_FROM_A_VIEW
 
 FOLDER = os.environ.get("STROP_TEST_MODELS")
 ENTRIES = cases.manifest(Path(FOLDER), "") if FOLDER else {}
@@ -20,8 +19,6 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if "refuse" not in entry] or [None])
 def test_recorded_outputs_on_aarch64(models, name, tmp_path):
     case = cases.recorded(models, name)
-    if name == RECORDED_FROM_A_VIEW:
-        case.inputs = [x.transpose(0, 2, 3, 1).reshape(x.shape) for x in case.inputs]
     assert case.fault(Deployed(case.path, tmp_path, DEVICES["cortex-a53"])(*case.inputs)) is None
     for large in ("net.o", "example1"):
         (tmp_path / large).unlink()

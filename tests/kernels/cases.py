@@ -29,7 +29,7 @@ def compiled(graph, target):
         mock.patch.dict(os.environ, {"STROP_TARGET": target} if target else {}),
         mock.patch.object(region, "chunk_counts", lambda *given: [n + 1 for n in chunks.chunk_counts(*given)]),
     ):
-        return strop.Session(graph, threads=1)
+        return strop.Session(graph, threads=1, cache=False)
 
 
 def program_of(session):

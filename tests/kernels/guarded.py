@@ -64,7 +64,7 @@ class Guarded:
     def run(self, inputs, threads=1, at_end=True):
         """The outputs, or None if the program reports a failure."""
         program, sizes = self.program, sizes_for(self.program, inputs)
-        weights, *inputs = (fenced(x, at_end, writable=False) for x in (program.weights, *inputs))
+        weights, *inputs = (fenced(x, at_end, writable=False) for x in (program.weights.joined(), *inputs))
         outputs = [fenced(x, at_end) for x in blank_outputs(program, sizes)]
         given = [*map(address_of, inputs + outputs), *(sizes[symbol] for symbol in program.sizes)]
         words = np.array([0] * Call.TENSORS + given + [0] * sum(x.type.rank for x in program.outputs), np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import strop
-from strop import compiler
+from strop.backends.cpu import compiler
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.targets import TARGETS
 from strop.ir import dims
@@ -17,6 +17,7 @@ from strop.ir.feeds import bind_shapes
 from strop.ir.types import Quantization
 from strop.ops.spatial import Window
 from strop.runtime.program import Call
+from strop.runtime.weights import WeightStore
 from tests.campaigns import seeds
 from tests.codegen.arm import require_tools
 from tests.kernels import floats, quantized
@@ -34,7 +35,10 @@ def emulated(executable, cpu, assembly, inputs):
     outputs = [poisoned([dims.evaluate(dim, sizes) for dim in y.shape], y.dtype) for y in graph.results]
     words = [0] * (Call.TENSORS + len(inputs) + len(outputs)) + [sizes[symbol] for symbol in assembly.sizes]
     words[Call.THREADS] = 1
-    buffers = {**dict(enumerate(inputs + outputs, Call.TENSORS)), Call.WEIGHTS: assembly.weights()}
+    buffers = {
+        **dict(enumerate(inputs + outputs, Call.TENSORS)),
+        Call.WEIGHTS: WeightStore().add(assembly.weights).joined(),
+    }
     message = [np.array([len(words), *words, len(buffers)], np.int64)]
     for word, array in buffers.items():
         message += [np.array([word, array.nbytes], np.int64), array]

@@ -16,16 +16,12 @@ NOT_AS_ONNX = dict.fromkeys(
     ["tflite/tflm_keyword_scrambled.tflite", "tflite/tflm_trained_lstm.tflite", "tflite/tflm_trained_lstm_int8.tflite"],
     "state that lasts between runs",
 )
-# onert was given a transposed view, and read the channels-last memory under it. On a plain copy it agrees with strop.
-RECORDED_FROM_A_VIEW = "circle/one_test_onnx.circle"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [entry["path"] for entry in ENTRIES if "refuse" not in entry] or [None])
 def test_recorded_outputs(models, name, tmp_path):
     case = cases.recorded(models, name)
-    if name == RECORDED_FROM_A_VIEW:
-        case.inputs = [x.transpose(0, 2, 3, 1).reshape(x.shape) for x in case.inputs]
     graph = strop.load(case.path)
     onnx, tflite, circle = (tmp_path / f"model.{suffix}" for suffix in ("onnx", "tflite", "circle"))
     if name in NOT_AS_ONNX:

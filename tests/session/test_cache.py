@@ -85,8 +85,8 @@ def test_a_change_that_no_timestamp_shows(path, monkeypatch, small, changed):
 def test_entries_are_read_only_and_clearing_goes_past_one_that_is_locked(path, folder, monkeypatch, capsys):
     for size in (1, 2, 3):
         strop.Session(path, shapes={"x": (size, 64)})
-    locked, *_ = entries = list(folder.iterdir())
-    assert [entry.stat().st_mode & 0o222 for entry in entries] == [0, 0, 0]
+    locked, _, _ = folder.glob("*.program")
+    assert {file.stat().st_mode & 0o222 for file in folder.iterdir()} == {0}
 
     def unlink(self, original=Path.unlink, **options):
         if self == locked:
@@ -138,11 +138,12 @@ def flipped(data, at):
     return data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :]
 
 
-def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged):
+@pytest.mark.parametrize("kind", ["program", "weights"])
+def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged, kind):
     strop.Session(path)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob(f"*.{kind}")
     good = entry.read_bytes()
-    swapped = good[:-8192] + good[-4096:] + good[-8192:-4096]
+    swapped = good[:-8192] + good[-4096:] + good[-8192:-4096] if kind == "weights" else good[::-1]
     places = [*range(32), *range(32, len(good), 397), len(good) - 1]
     with monkeypatch.context() as patch:
         patch.setattr(compiling, "for_this_cpu", lambda *_: 1 / 0)
@@ -168,9 +169,9 @@ def test_damage_anywhere_in_an_entry_is_found(path, folder, monkeypatch, logged)
 def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder, monkeypatch):
     monkeypatch.setattr(cache, "_QUICK_TO_SUM", 0)
     assert hits(path) == [False, True]
-    (entry,), (note,) = folder.glob("*.program"), folder.glob("*.note")
+    (entry,), (note,) = folder.glob("*.weights"), folder.glob("*.note")
     with monkeypatch.context() as patch:
-        patch.delattr(cache.Entry, "weights_are_intact")
+        patch.delattr(cache.segments, "checksum")
         assert hits(path) == [True, True]
     folders.remove(note)
     assert hits(path) == [True, True]
@@ -181,14 +182,14 @@ def test_large_weights_are_checked_again_once_their_file_is_touched(path, folder
 
 def test_an_entry_under_another_entry_s_name_is_refused(path, folder):
     strop.Session(path), strop.Session(path, outputs=["product"])
-    first, second = folder.iterdir()
+    first, second = folder.glob("*.program")
     overwrite_unnoticed(first, second.read_bytes())
     assert_dense(strop.Session(path))
     assert [spec.name for spec in strop.Session(path, outputs=["product"]).outputs] == ["product"]
 
 
 def test_a_full_disk_only_costs_time(path, folder, monkeypatch, logged):
-    def until_full(*arguments, original=cache.packed):
+    def until_full(*arguments, original=cache.segments.packed):
         class Parts(list):
             def __iter__(self):
                 yield self[0]
@@ -197,7 +198,7 @@ def test_a_full_disk_only_costs_time(path, folder, monkeypatch, logged):
 
         return Parts(original(*arguments))
 
-    monkeypatch.setattr(cache, "packed", until_full)
+    monkeypatch.setattr(cache.segments, "packed", until_full)
     assert_dense(strop.Session(path))
     assert "No space left" in logged() and not list(folder.iterdir())
 
@@ -232,7 +233,7 @@ def test_a_folder_of_choice_or_none(path, folder, tmp_path):
 
 def test_what_was_read_longest_ago_makes_way(path, folder, monkeypatch):
     assert hits(path, shapes={"x": (1, 64)}) == [False, True]
-    (old,) = folder.iterdir()
+    (old,), (weights,) = folder.glob("*.program"), folder.glob("*.weights")
     stale = [old, folder / f"{'0' * 32}.part", folder / f"{'0' * 32}.note", folder / "someone else's.program"]
     for file in stale:
         if file != old:
@@ -240,10 +241,10 @@ def test_what_was_read_longest_ago_makes_way(path, folder, monkeypatch):
         os.utime(file, (10**6, 10**6))
     os.utime(old, (10**7, 10**7))
     (folder / f"{'1' * 32}.part").touch()
-    monkeypatch.setenv("STROP_MAX_CACHE", str(old.stat().st_size * 3 // 2))
+    monkeypatch.setenv("STROP_MAX_CACHE", str(weights.stat().st_size + old.stat().st_size * 3 // 2))
     assert hits(path, shapes={"x": (2, 64)}) == [False, True]
     assert [file.exists() for file in stale] == [False, False, False, True]
-    assert len(list(folder.iterdir())) == 3
+    assert len(list(folder.iterdir())) == 4
     monkeypatch.setenv("STROP_MAX_CACHE", "1")
     assert hits(path) == [False, False]
 
@@ -258,7 +259,7 @@ def default_folder(tmp_path, monkeypatch):
 @linux_only
 def test_the_default_folder_is_made_private(path, default_folder, logged):
     assert hits(path) == [False, True]
-    (entry,) = default_folder.iterdir()
+    (entry,) = default_folder.glob("*.program")
     assert (default_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o400)
     default_folder.chmod(0o777), entry.chmod(0o660)
     assert hits(path) == [False, True]

@@ -140,7 +140,7 @@ def test_defaults_are_those_of_where_it_lands(path, tmp_path, monkeypatch):
     monkeypatch.setattr(opening, "allowed_cores", lambda: 3)
     runners = [pickle.loads(data)._backend for data in pickles]
     assert [(runner._threads, runner.program.target) for runner in runners] == [(n, "portable-neon") for n in (3, 2)]
-    assert len(list((tmp_path / "there").iterdir())) == 1
+    assert len(list((tmp_path / "there").glob("*.program"))) == 1
 
 
 def test_a_pickle_starts_warm_in_another_process(path, tmp_path):

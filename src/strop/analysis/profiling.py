@@ -14,6 +14,7 @@ from strop.ir.types import Array, show_shape
 from strop.runtime.pool import Pool
 from strop.runtime.program import Step
 from strop.runtime.runner import Runner
+from strop.runtime.variables import Variables
 
 _FEWEST_RUNS = 5
 
@@ -51,7 +52,7 @@ def time_steps(runner: Runner, inputs: Sequence[Array], seconds: float, count: i
 
     A step in a loop has the sum over the iterations.
     """
-    program, state = runner.program, runner.new_state(0)
+    program, state = runner.program, Variables(runner.state, {}, 0)
     runner.run(inputs, state)
     runs: list[Array] = []
     end = time.perf_counter() + seconds

@@ -11,6 +11,7 @@ from strop.aot import sources
 from strop.aot.arena import constant_arena
 from strop.aot.folder import c_compiler, link_shared, staged
 from strop.aot.functions import add_api
+from strop.aot.interface import state_bytes
 from strop.aot.platforms import Platform, platform_named
 from strop.backends.cpu.assembly import Assembly
 from strop.backends.cpu.codegen.library import LibraryModule
@@ -19,6 +20,7 @@ from strop.builder.core import NeedsInputs
 from strop.errors import InputError, UnsupportedError
 from strop.ir.graph import Graph
 from strop.ir.types import category
+from strop.runtime.weights import WeightStore
 from strop.session import open_graph
 
 __all__ = ["Exported", "export"]
@@ -75,7 +77,7 @@ def export(
         raise UnsupportedError(f"{error}. An exported model's structure must be fixed") from None
     assembly = generate(graph, module.target, module)
     _require_native(assembly)
-    weights, arena = assembly.weights(), constant_arena(assembly)
+    weights, arena = WeightStore().add(assembly.weights).joined(), constant_arena(assembly)
     if weights.size > _MOST_BYTES:
         raise UnsupportedError(f"the weights take {weights.size:,} bytes, and an object can hold {_MOST_BYTES:,}")
     add_api(assembly, module, name, weights)
@@ -96,7 +98,7 @@ def export(
         code_bytes=loaded - weights.size,
         weight_bytes=weights.size,
         arena_bytes=arena,
-        state_bytes=assembly.state_bytes,
+        state_bytes=state_bytes(assembly),
         target=platform.name,
         cpu=cpu or platform.baseline,
         instructions=module.target.name,
@@ -106,6 +108,8 @@ def export(
 def _require_native(assembly: Assembly) -> None:
     if nodes := dict.fromkeys(call.source or call.function for call in assembly.callbacks):
         raise UnsupportedError(f"an exported model cannot call Python, which is needed by {'; '.join(nodes)}")
+    if growing := [state.name for state in assembly.state if state.grows]:
+        raise UnsupportedError(f"an exported model allocates nothing, so its variable {growing[0]!r} cannot grow")
     graph = assembly.graph
     names = [*(value.name for value in graph.parameters), *graph.result_names]
     for name, value in zip(names, (*graph.parameters, *graph.results), strict=True):

@@ -9,7 +9,7 @@ from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
-from strop.runtime.program import ALIGNMENT
+from strop.runtime.memory import ALIGNMENT
 
 SLACK = ALIGNMENT  # the caller's arena may start anywhere
 

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.aot.arena import SLACK, planned_arena
-from strop.aot.interface import MESSAGES, POOL_ALIGNMENT, SEED_MASK, Code, call_layout, most_axes
+from strop.aot.interface import (
+    MESSAGES,
+    POOL_ALIGNMENT,
+    SEED_MASK,
+    Code,
+    call_layout,
+    most_axes,
+    state_bytes,
+    state_offsets,
+)
 from strop.backends.cpu.assembly import Assembly
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.library import LibraryModule
@@ -18,8 +27,9 @@ from strop.backends.cpu.pool import add_pool
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.types import BOOL, F64, I32, I64, U8, U32, Array, DType
+from strop.runtime.memory import ALIGNMENT
 from strop.runtime.pool import PoolWord
-from strop.runtime.program import ALIGNMENT, Call, Status
+from strop.runtime.program import Call, Status
 
 
 def add_api(assembly: Assembly, module: LibraryModule, name: str, weights: Array) -> None:
@@ -29,7 +39,7 @@ def add_api(assembly: Assembly, module: LibraryModule, name: str, weights: Array
     prepare = module.add(_prepare(_Wrapper(assembly, module, [ADDRESS, ADDRESS])), "prepare")
     stored = module.add_data(weights, "weights", ALIGNMENT)
     functions = {
-        "plan": _plan(_Wrapper(assembly, module, [ADDRESS]), prepare),
+        "plan": _plan(_Wrapper(assembly, module, [ADDRESS]), prepare, stored),
         "run": _run(_Wrapper(assembly, module, [ADDRESS]), prepare, stored, pool_prefix),
         "reset": _reset(assembly, module),
         "message": _message(assembly, module),
@@ -52,6 +62,16 @@ class _Wrapper(Function):
         self.shapes_at = self.sizes_at + len(assembly.sizes)
         late_axes = sum(value.rank for value, late in zip(self.graph.results, assembly.late, strict=True) if late)
         self.word_count = self.shapes_at + late_axes
+
+    def point_at_tables(self, words: Pointer, weights: str) -> None:
+        """Gives the entry the weights, and the address of each variable in the caller's block of state."""
+        pointers, offsets = words.cast(ADDRESS), state_offsets(self.assembly)[:-1]
+        pointers[Call.WEIGHTS] = self.address_of(weights)
+        if offsets:
+            block, table = Pointer(self.pointer("state").load(), U8), self.stack(ADDRESS, len(offsets))
+            for i, offset in enumerate(offsets):
+                table[i] = (block + offset).address
+            pointers[Call.STATE] = table.address
 
     def _member(self, name: str, index: int, dtype: DType | None = None) -> Pointer:
         offset, stride = self._fields[name]
@@ -146,8 +166,9 @@ def _prepare(f: _Wrapper) -> Function:
     return f
 
 
-def _plan(f: _Wrapper, prepare: str) -> Function:
+def _plan(f: _Wrapper, prepare: str, weights: str) -> Function:
     words = f.prepared(prepare)
+    f.point_at_tables(words, weights)
     words[Call.STATUS] = Status.CANCELLED  # so the entry checks its guards, and touches no tensor
     f.enter(words)
     f.leave(f.constant(Code.OK, I32))
@@ -167,13 +188,13 @@ def _run(f: _Wrapper, prepare: str, weights: str, pool_prefix: str | None) -> Fu
         take(Call.TENSORS + i, "inputs", i, f.number("input_bytes", i), value.dtype.alignment)
     for i, value in enumerate(graph.results):
         take(f.outputs_at + i, "outputs", i, f.number("output_bytes", i), value.dtype.alignment)
-    take(Call.STATE, "state", 0, f.index(f.assembly.state_bytes), 8)
+    take(Call.STATE, "state", 0, f.index(state_bytes(f.assembly)), 8)
+    f.point_at_tables(words, weights)
     capacity = f.number("arena_bytes")
     f.refuse_if(capacity < f.number("arena_needed"), Code.ARENA_SHORT)
     f.refuse_if((capacity > 0) & f.number("arena").equals(0), Code.BAD_POINTER)
     pointers[Call.ARENA] = f.aligned("arena", ALIGNMENT).address
     words[Call.CAPACITY] = (capacity.minimum(f.most_bytes) - SLACK).maximum(0)
-    pointers[Call.WEIGHTS] = f.address_of(weights)
     if pool_prefix:
         pointers[Call.POOL] = f.aligned("pool", POOL_ALIGNMENT).address
         pointers[Call.PARALLEL] = f.address_of(f"{pool_prefix}parallel")
@@ -195,16 +216,16 @@ def _reset(assembly: Assembly, module: LibraryModule) -> Function:
     """Byte by byte, so that it asks nothing of the state's address."""
     f = Function(module.baseline, [ADDRESS, I64])
     state, seed = Pointer(f.parameters[0], U8), f.parameters[1] ^ SEED_MASK
-    for i in f.range(assembly.state_bytes):
+    for i in f.range(state_bytes(assembly)):
         state[i] = 0
-    for entry in assembly.state:
+    for entry, offset in zip(assembly.state, state_offsets(assembly), strict=False):
         if entry.initial is None:
             for i in f.range(8):
-                state[entry.offset + i] = (seed >> 8 * i).to(U8)
+                state[offset + i] = (seed >> 8 * i).to(U8)
         elif (initial := np.ravel(entry.initial).view(U8)).any():
             stored = Pointer(f.address_of(module.add_data(initial, "initial", 1)), U8)
             for i in f.range(initial.size):
-                state[entry.offset + i] = stored[i]
+                state[offset + i] = stored[i]
     return f
 
 

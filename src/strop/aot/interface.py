@@ -1,9 +1,12 @@
 """The C API's data: its status codes, and the layout of its one structure. `templates/net.h.in` describes both."""
 
+import itertools
 from enum import IntEnum
 from typing import NamedTuple
 
 from strop.backends.cpu.assembly import Assembly
+from strop.ir import dims
+from strop.runtime.memory import ALIGNMENT
 
 SEED_MASK = 0x5851F42D4C957F2D  # a seed is often 0, and the first number drawn with that key would be 0 too
 POOL_ALIGNMENT = 128  # the pool's words start at the first such address in a net_pool
@@ -34,6 +37,16 @@ MESSAGES: dict[int, str] = {
 class Field(NamedTuple):
     offset: int
     stride: int
+
+
+def state_offsets(assembly: Assembly) -> list[int]:
+    """Where each variable starts in the caller's one block of state, and where that block ends."""
+    sizes = (dims.evaluate(state.type.size, {}) * state.type.dtype.itemsize for state in assembly.state)
+    return list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+def state_bytes(assembly: Assembly) -> int:
+    return state_offsets(assembly)[-1]
 
 
 def most_axes(assembly: Assembly) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from strop.aot.arena import constant_arena, depends_on_data
-from strop.aot.interface import POOL_ALIGNMENT, SEED_MASK, Code, call_layout, most_axes
+from strop.aot.interface import POOL_ALIGNMENT, SEED_MASK, Code, call_layout, most_axes, state_bytes
 from strop.backends.cpu.assembly import Assembly
 from strop.ir import dims
 from strop.ir.dims import Dim
@@ -115,7 +115,7 @@ def c_holes(assembly: Assembly, name: str) -> dict[str, object]:
         **{f"POOL_{word.name}": word.value for word in PoolWord},
         **_example_tables(assembly),
         "MAX_RANK": most_axes(assembly),
-        "STATE_BYTES": assembly.state_bytes,
+        "STATE_BYTES": state_bytes(assembly),
         "ARENA_GROWS": int(depends_on_data(assembly)),
         "HAS_THREADS": int(assembly.module.target.machine.threaded),
         "DEFINITIONS": _definitions(assembly, name),
@@ -140,5 +140,5 @@ def description(assembly: Assembly, **extras: object) -> str:
         tensors[kind].append({"spec": spec, "stored": _stored(value.dtype).name, "sizes": sizes, "in_arena": late})
     fields, size = call_layout(assembly)
     facts = {"inputs": tensors["input"], "outputs": tensors["output"], "max_rank": most_axes(assembly)}
-    facts |= {"fields": fields, "call_bytes": size, "state_bytes": assembly.state_bytes, **extras}
+    facts |= {"fields": fields, "call_bytes": size, "state_bytes": state_bytes(assembly), **extras}
     return json.dumps(json.dumps(facts))

@@ -32,7 +32,7 @@ def bench(
         session = options.open_session(model, shapes, signature, threads, backend)
     except NoWeights:
         graph = options.read_graph(model, shapes, signature, may_make_up_weights=True)
-        session = Session(graph, threads=threads, backend=backend)
+        session = Session(graph, threads=threads, backend=backend, cache=False)
         if not as_json:
             say(f"weights: {session.metadata['weights']}")
     opening = time.perf_counter() - start

@@ -13,6 +13,7 @@ from strop.errors import InputError
 from strop.files.model_file import ModelFile
 from strop.runtime.cache.entries import Key, source_hash
 from strop.runtime.cache.folder import SIZE, Folder, remove
+from strop.runtime.cache.segments import segment_in
 from strop.session.options import Options
 
 cache = typer.Typer()
@@ -50,7 +51,7 @@ def show(context: typer.Context, folder: FolderOption = None, as_json: options.J
     entries: list[dict[str, Any]] = [
         {
             "model": key.label,
-            "bytes": size,
+            "bytes": size + sum(weights for file, weights in sizes.items() if segment_in(key, file)),
             "warmed_for": key.cpu if key.warmed else None,
             "current": key.code == source_hash(),
         }

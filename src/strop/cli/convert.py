@@ -36,7 +36,7 @@ def convert(
         feeds = completed(read_feeds(inputs or [], graph.inputs, preprocessing), graph.inputs)
         arrays = {name: feed.array for name, feed in feeds.items()}
         with explaining_made_up(feeds, "give some, or --no-check"):
-            expected = Session(graph, backend=backend, seed=0).run(arrays)
+            expected = Session(graph, backend=backend, seed=0, cache=False).run(arrays)
     saving.save(graph, output)
     rows = []
     if check:

@@ -61,7 +61,7 @@ class Contents:
             if self._data is None and self._file and self.size > SMALL:
                 self._digest = self._hash_in_chunks(self._file)
             else:
-                self._digest = _hasher(self.data).hexdigest()
+                self._digest = hasher(self.data).hexdigest()
         return self._digest
 
     def release(self, *, keep_open: bool = False) -> None:
@@ -72,6 +72,12 @@ class Contents:
                 self._data = None
             if not keep_open:
                 self._close_file()
+
+    def give_up(self) -> list[memoryview]:
+        """The bytes of a large file, for the caller to destroy. They are read again if they are needed."""
+        data = self._data
+        self.release(keep_open=True)
+        return [data] if data is not None and self._data is None else []
 
     def is_still_at(self, path: Path) -> bool:
         """Whether `path` still leads to the file that was opened, or to an equal one."""
@@ -97,16 +103,16 @@ class Contents:
                 self._fill(file, data, 0)
         else:
             raise self._changed()
-        if self._digest and _hasher(data).hexdigest() != self._digest:
+        if self._digest and hasher(data).hexdigest() != self._digest:
             raise self._changed()
         return data.toreadonly()
 
     def _hash_in_chunks(self, file: io.FileIO) -> str:
-        hasher, buffer = _hasher(), memoryview(bytearray(_CHUNK))
+        digest, buffer = hasher(), memoryview(bytearray(_CHUNK))
         for offset in range(0, self.size, _CHUNK):
             self._fill(file, chunk := buffer[: self.size - offset], offset)
-            hasher.update(chunk)
-        return str(hasher.hexdigest())
+            digest.update(chunk)
+        return str(digest.hexdigest())
 
     def _fill(self, file: io.FileIO, buffer: memoryview, offset: int) -> None:
         while buffer:
@@ -135,7 +141,7 @@ class Contents:
         return Contents, (bytes(self.data),)
 
 
-def _hasher(data: bytes | memoryview = b"") -> Any:
+def hasher(data: bytes | memoryview = b"") -> Any:
     """Every cached start hashes the whole model. BLAKE3 resists collisions as SHA-256 does, at four times its speed."""
     from blake3 import blake3
 

@@ -213,6 +213,10 @@ class ModelFile:
             for side in self.side_files.values():
                 side.release()
 
+    def give_up(self) -> list[memoryview]:
+        """The memory that the large files were read into. Only one who has all the views of it may destroy it."""
+        return [data for contents in (self._contents, *self.side_files.values()) for data in contents.give_up()]
+
     def keep_data(self) -> None:
         """From now on, all that was read stays in memory."""
         self._keeps_data = True

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, Protocol, Self
+from enum import Enum, auto
+from typing import Any, ClassVar, Protocol, Self
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
 from strop.ir.printer import show
@@ -14,9 +15,21 @@ from strop.ir.types import U64, Array, DType, Quantization, TensorType
 RANDOM_KEY = "random key"  # how the names of such variables start
 
 
+class Role(Enum):
+    """How an operator takes part in a kernel."""
+
+    POINTWISE = auto()  # each element of the result comes from the same position of the operands
+    INDEXING = auto()  # it decides where elements come from, or go
+    ANCHOR = auto()  # it combines many elements in loops of its own, and the operators around it fuse into those
+    CONTROL = auto()  # it runs between kernels
+
+
 @dataclass(frozen=True)
 class Operation:
     """What a node does. The fields of a subclass are the operator's attributes."""
+
+    role: ClassVar[Role] = Role.INDEXING
+    rereads: ClassVar[bool] = False  # whether it reads each element of its operands many times
 
     @property
     def name(self) -> str:

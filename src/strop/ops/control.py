@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strop.ir.dims import Dim, Symbol
-from strop.ir.graph import Graph
+from strop.ir.graph import Graph, Role
 from strop.ir.types import BOOL, TensorType
 from strop.ops.base import Op, Rules
 
@@ -21,6 +21,7 @@ class If(Op):
     otherwise: Graph
     types: tuple[TensorType, ...]
     sizes: tuple[Symbol, ...]
+    role = Role.CONTROL
     takes_quantized = True
 
     @property
@@ -48,6 +49,7 @@ class Loop(Op):
     limit: Dim | None
     iteration: Symbol
     sizes: tuple[Symbol, ...]
+    role = Role.CONTROL
     takes_quantized = True
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.ir.graph import Role
 from strop.ir.types import (
     BOOL,
     F32,
@@ -128,6 +129,8 @@ FUNCTIONS: dict[str, Function] = {
 @dataclass(frozen=True)
 class Elementwise(Op):
     """The family, for rules that hold for all of it."""
+
+    role = Role.POINTWISE
 
 
 @dataclass(frozen=True)

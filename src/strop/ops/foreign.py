@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.errors import InputError, UnsupportedError
 from strop.ir.dims import Symbol
+from strop.ir.graph import Role
 from strop.ir.types import Array, TensorType
 from strop.ops.base import Op, Rules
 
@@ -24,6 +25,7 @@ class Callback(Op):
     attributes_json: str
     types: tuple[TensorType, ...]
     sizes: tuple[Symbol, ...]
+    role = Role.CONTROL
 
     @property
     def name(self) -> str:

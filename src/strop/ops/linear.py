@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.ir.graph import Role
 from strop.ir.types import F64, I64, Array, TensorType, is_float
 from strop.ops.base import NUMBER, Op, Rules
 
@@ -21,6 +22,9 @@ def matrix_product(a: Array, b: Array) -> Any:
 @dataclass(frozen=True)
 class MatMul(Op):
     """[..., m, k] times [..., k, n]; the leading axes broadcast."""
+
+    role = Role.ANCHOR
+    rereads = True
 
     def infer(self, rules: Rules, a: TensorType, b: TensorType) -> TensorType:
         rules.require(a.rank > 1 and b.rank > 1, f"cannot multiply {a} and {b} as matrices")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.ir.dims import Dim
+from strop.ir.graph import Role
 from strop.ir.types import BOOL, F32, I64, Array, TensorType
 from strop.ops.base import Op, Rules, ints
 from strop.ops.elementwise import ORDERED
@@ -19,6 +20,7 @@ class TopK(Op):
 
     count: Dim
     largest: bool = True
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, x.rank - 1)
@@ -41,6 +43,8 @@ class Suppress(Op):
     Boxes are float32 [..., n, 4], as (low y, low x, high y, high x). One is kept if it is a candidate, fewer than
     `limit` are kept so far, and its intersection over union with each of those is not above `threshold`.
     """
+
+    role = Role.ANCHOR
 
     def infer(
         self, rules: Rules, boxes: TensorType, candidates: TensorType, threshold: TensorType, limit: TensorType

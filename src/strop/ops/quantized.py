@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.ir.dims import ceildiv
+from strop.ir.graph import Role
 from strop.ir.types import F32, Array, DType, Quantization, TensorType, show_shape
 from strop.ops.base import INTEGER, Op, Rules, replaced
 
@@ -28,6 +29,7 @@ def check_quantization(rules: Rules, x: TensorType) -> TensorType:
 class Quantize(Op):
     dtype: DType
     quantization: Quantization
+    role = Role.POINTWISE
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.require(x.dtype == F32, f"the input must be float32, got {x.dtype.name}")
@@ -40,6 +42,7 @@ class Quantize(Op):
 @dataclass(frozen=True)
 class Dequantize(Op):
     quantization: Quantization
+    role = Role.POINTWISE
     takes_quantized = True
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
@@ -55,6 +58,7 @@ class Reinterpret(Op):
     """The same integers under another quantization, or under none."""
 
     quantization: Quantization | None
+    role = Role.POINTWISE
     takes_quantized = moves = True
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
@@ -72,6 +76,7 @@ class Steps(Op):
     low: int
     high: int
     dtype: DType
+    role = Role.POINTWISE
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         return TensorType(self.dtype, x.shape)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from strop.ir.graph import Value
+from strop.ir.graph import Role, Value
 from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float, working_type
 from strop.ops.base import FLOAT, Composite, Op, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
@@ -38,6 +38,7 @@ def _precise(x: Array) -> Array:
 class Reduce(Op):
     combine: Combine
     axes: tuple[int, ...]
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, *self.axes)
@@ -58,6 +59,7 @@ class ArgReduce(Op):
     combine: Literal["min", "max"]
     axis: int
     last: bool = False
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, self.axis)
@@ -78,6 +80,7 @@ class Cumulate(Op):
 
     combine: Combine
     axis: int
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, self.axis)
@@ -91,6 +94,7 @@ class Cumulate(Op):
 @dataclass(frozen=True)
 class Softmax(Op):
     axis: int
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, self.axis)
@@ -109,6 +113,7 @@ class Normalize(Composite):
     axes: tuple[int, ...]
     epsilon: float
     centre: bool = True
+    role = Role.ANCHOR
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.axes(x, *self.axes)

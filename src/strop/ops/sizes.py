@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.ir.dims import Dim, Shape, Symbol
+from strop.ir.graph import Role
 from strop.ir.types import I64, U64, Array, DType, TensorType
 from strop.ops.base import Op, Rules, ints
 
@@ -42,6 +43,7 @@ class Bind(Op):
     """Gives a symbol the value of an int64 scalar. A value outside the symbol's range is an error."""
 
     symbol: Symbol
+    role = Role.CONTROL
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

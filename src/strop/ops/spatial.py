@@ -8,6 +8,7 @@ import numpy as np
 
 from strop.errors import ModelError
 from strop.ir.dims import MAX_SIZE, Dim, Shape, ceildiv, known, maximum, positive
+from strop.ir.graph import Role
 from strop.ir.types import I64, Array, TensorType
 from strop.ops.base import FLOAT, NUMBER, Op, Rules, ints, replaced
 from strop.ops.elementwise import ORDERED
@@ -107,6 +108,9 @@ class _Filter(Op):
 
 @dataclass(frozen=True)
 class Conv(_Filter):
+    role = Role.ANCHOR
+    rereads = True
+
     def infer(self, rules: Rules, x: TensorType, weights: TensorType) -> TensorType:
         counts = _counts(rules, x, self.windows)
         self.check_weights(rules, x, weights)
@@ -149,6 +153,8 @@ class Pool(Op):
 
     combine: Literal["add", "max"]
     windows: tuple[Window, ...]
+    role = Role.ANCHOR
+    rereads = True
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         rules.category(x, NUMBER)

@@ -83,7 +83,9 @@ class Calibrated:
 
 def _observe(graph: Graph, watched: Sequence[tuple[Value, Statistics]], samples: Iterable[Sample]) -> None:
     replay = Replay(graph).replayed()
-    with Session(replay.closed(outputs={str(i): replay[x] for i, (x, _) in enumerate(watched)}), seed=0) as session:
+    with Session(
+        replay.closed(outputs={str(i): replay[x] for i, (x, _) in enumerate(watched)}), seed=0, cache=False
+    ) as session:
         for sample in samples:
             for (_, seen), array in zip(watched, sample.run(session).values(), strict=False):
                 seen.add(array)

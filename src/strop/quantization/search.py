@@ -51,7 +51,7 @@ def _worst_first(planner: Planner, trials: Trials) -> list[Layer]:
     """The relative error breaks the ties of a coarse metric, such as a count of wrong labels."""
     switchable = _Switchable(planner, planner.plan()).replayed()
     layers = list(switchable.layers.values())
-    with Session(switchable.closed(), seed=0) as session:
+    with Session(switchable.closed(), seed=0, cache=False) as session:
         losses = {
             layer: trials.errors(session, _RANKING_SAMPLES, {_SWITCHES: np.arange(len(layers)) == position})
             for position, layer in enumerate(tracked(layers, "finding the layers that lose the most"))
@@ -60,7 +60,7 @@ def _worst_first(planner: Planner, trials: Trials) -> list[Layer]:
 
 
 def measured(planner: Planner, plan: Plan, trials: Trials) -> float:
-    with Session(quantized(planner, plan, {}), seed=0) as session:
+    with Session(quantized(planner, plan, {}), seed=0, cache=False) as session:
         return trials.errors(session)[0]
 
 

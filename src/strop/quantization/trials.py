@@ -53,7 +53,7 @@ class Trials:
         session = None
         for sample in samples:
             if self._most is None or self.count < self._most:
-                session = session or Session(Replay(self._graph).replayed().closed(), seed=0)
+                session = session or Session(Replay(self._graph).replayed().closed(), seed=0, cache=False)
                 self._keep(sample.feeds, _real_outputs(session, sample.run(session)))
             yield sample
 

@@ -12,25 +12,14 @@ from strop.runtime.program import Program, PythonCall
 
 CallPython: TypeAlias = Callable[[PythonCall, Sequence[Array]], tuple[Array, ...]]
 
-_MOST_RECORDED = 1 << 28  # bytes, or an endless loop would fill the memory
-_RECORD_OVERHEAD = 256  # bytes
-
 
 class PythonContext:
-    """Generated code moves indices into `objects`, and never the objects themselves.
-
-    A run starts again if its arena was short. A user's function may have effects, so its answers are then replayed.
-    """
+    """Generated code moves indices into `objects`, and never the objects themselves."""
 
     def __init__(self, program: Program, call_python: CallPython) -> None:
         self._calls, self._call_python = program.callbacks, call_python
         self._objects = list(program.objects)
         self._latest: dict[int, list[Array]] = {}  # generated code reads these in place
-        self._record: list[tuple[int, list[Array]]] = []
-        self._played, self._room = 0, _MOST_RECORDED
-
-    def rewind(self) -> None:
-        self._played = 0
 
     def to_handles(self, array: Array) -> Array:
         if array.dtype != OBJECT:
@@ -46,20 +35,10 @@ class PythonContext:
     def handle_call(self, words: Any) -> None:
         """The words hold the call's number, each input's address and shape, and room for the same of each result."""
         call = self._calls[number := words[0]]
-        self._latest[number] = results = self._once(number, words) if call.is_users else self._results(call, words)
+        self._latest[number] = results = self._results(call, words)
         at = 1 + sum(1 + type_.rank for type_ in call.inputs)
         for i, word in enumerate((word for array in results for word in (address_of(array), *array.shape)), at):
             words[i] = word
-
-    def _once(self, number: int, words: Any) -> list[Array]:
-        if self._played == len(self._record) or self._record[self._played][0] != number:
-            results = self._results(self._calls[number], words)
-            self._room -= sum(array.nbytes + _RECORD_OVERHEAD for array in results)
-            if self._room < 0:
-                return results
-            self._record[self._played :] = [(number, results)]
-        self._played += 1
-        return [array.copy() for array in self._record[self._played - 1][1]]  # a kernel may work in place
 
     def _results(self, call: PythonCall, words: Any) -> list[Array]:
         inputs, at = [], 1

@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 
 from strop.ir.types import U8, U64, Array, DType
-from strop.runtime.program import ALIGNMENT
 
+ALIGNMENT = 64  # of the weights, the variables and the arena
 _PAGE = 4096
 _word_at = ctypes.c_size_t.from_address
 _DATA = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the object's header

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
-from strop.ir.dims import Dim, Symbol
+from strop.ir.dims import Dim, Symbol, known
 from strop.ir.types import Array, TensorType
+from strop.runtime.weights import Weights
 
-ALIGNMENT = 64  # of the weights, the state and the arena
+if TYPE_CHECKING:
+    from strop.ir.graph import Variable
+
 MOST_DETAILS = 16
 
 
@@ -19,21 +23,35 @@ class Call(IntEnum):
     The entry fills in those last shapes, and the addresses of those outputs, which lie in the arena.
     """
 
-    WEIGHTS = 0
-    STATE = 1
+    WEIGHTS = 0  # their table: see runtime/weights.py
+    STATE = 1  # a table of the address of each variable, or of its VariableWords if it grows
     ARENA = 2
     CAPACITY = 3
-    NEEDED = 4  # after Status.ARENA_SHORT, the bytes needed so far
+    NEEDED = 4  # the bytes that a Request asks for, also after Status.ARENA_SHORT
     THREADS = 5
     PARALLEL = 6  # void (pool, kernel, arguments, tasks, chunks for each thread); unused with one thread
     POOL = 7
-    CALLBACK = 8  # void (words): see runtime/trampoline.py. With null, it only lets Python handle signals
+    CALLBACK = 8  # null, or void (words): see runtime/trampoline.py. With null, it only lets Python handle signals
     TICKS = 9  # null, or a counter for each step, which gains the time that the step takes
     STATUS = 10  # zero on entry. Another thread may set it to Status.CANCELLED
     POLL_INTERVAL = 11  # zero, or the ticks after which a run calls back with null
     POLL_START = 12  # the entry's own: when it began to count those
-    DETAILS = 13  # the numbers in a failure's message
+    JOURNAL = 13  # the entry's own: its latest record of rows that it has overwritten in a variable
+    DETAILS = 14  # the numbers in a failure's message
     TENSORS = DETAILS + MOST_DETAILS
+
+
+class Request(IntEnum):
+    """The first word of a callback that asks for memory. That of any other is the number of a PythonCall."""
+
+    ARENA = -1
+    VARIABLE = -2  # the second word has its number
+
+
+class VariableWord(IntEnum):
+    ADDRESS = 0
+    CAPACITY = 1  # in bytes
+    SHAPE = 2  # and on
 
 
 class Status(IntEnum):
@@ -73,8 +91,17 @@ class PythonCall:
 @dataclass(frozen=True)
 class State:
     name: str
-    offset: int
+    type: TensorType
     initial: Array | None  # None for the random key
+
+    @staticmethod
+    def of(variable: Variable) -> State:
+        """The initial value is copied, so as not to stay a view of the model's bytes."""
+        return State(variable.name, variable.before.type, None if variable.initial is None else variable.initial.copy())
+
+    @property
+    def grows(self) -> bool:
+        return known(self.type.shape) is None
 
 
 @dataclass(frozen=True)
@@ -98,13 +125,12 @@ class Program:
     entry: int  # the offset of `int64 entry(int64 *call)`, which returns the status
     pool_image: bytes  # the thread pool, which is a module of its own
     pool_functions: dict[str, int]
-    weights: Array
+    weights: Weights
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     sizes: tuple[Symbol, ...]
     late: tuple[bool, ...]  # for each output, whether its size depends on data
     state: tuple[State, ...]
-    state_bytes: int
     failures: tuple[Failure, ...]
     callbacks: tuple[PythonCall, ...]
     objects: tuple[object, ...]  # constant strings and the like. Generated code holds indices into this table

@@ -6,22 +6,24 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from strop.errors import InputError
 from strop.ir import dims
-from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, random_key, unboxed
+from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, unboxed
 from strop.ir.spec import Spec
-from strop.ir.types import I64, OBJECT, U64, Array, DType
+from strop.ir.types import I64, OBJECT, Array, DType
 from strop.runtime.callbacks import CallPython, PythonContext
 from strop.runtime.cancel import Cancel
-from strop.runtime.memory import address_of, aligned, copied_from
+from strop.runtime.memory import address_of, copied_from
+from strop.runtime.outputs import Out, check_shape, is_direct
 from strop.runtime.pool import Pool
 from strop.runtime.program import MOST_DETAILS, Call, Program, Status
 from strop.runtime.system import Executable
 from strop.runtime.trampoline import Trampoline
+from strop.runtime.variables import Variables
 
 _STATUS, _STATE, _TENSORS = int(Call.STATUS), int(Call.STATE), int(Call.TENSORS)  # enums are slow to look up
 _ndarray, _empty = np.ndarray, np.empty
@@ -33,25 +35,20 @@ _MOST_ELEMENTS = 1 << 58  # beyond this, NumPy refuses a shape before it tries t
 class _Call:
     """The words and the arena of a call. They are kept for the next, and each concurrent call has its own."""
 
-    def __init__(self, program: Program, threads: int, pool: Pool | None) -> None:
+    def __init__(self, program: Program, weights: Array, threads: int, pool: Pool | None) -> None:
         late_words = sum(x.type.rank for x, late in zip(program.outputs, program.late, strict=True) if late)
         self.words: Any = (
             ctypes.c_int64 * (_TENSORS + len(program.inputs) + len(program.outputs) + len(program.sizes) + late_words)
         )()
         self.address = ctypes.c_size_t(ctypes.addressof(self.words))
-        self.words[Call.WEIGHTS], self.words[Call.THREADS] = address_of(program.weights), threads
+        self.words[Call.WEIGHTS], self.words[Call.THREADS] = address_of(weights), threads
         if pool:
             self.words[Call.PARALLEL], self.words[Call.POOL] = pool.parallel, pool.address
         # The inputs and outputs of the last call, for which the sizes are set, each with the position of its word.
         self.inputs: list[tuple[int, int, DType, tuple[int, ...]]] = []
         self.outputs: list[tuple[int, tuple[int, ...], DType]] = []
-        self.arena, self.trampoline = aligned(0), Trampoline(self.words)
-
-    def grow(self) -> None:
-        size = max(self.words[Call.NEEDED], self.arena.size * 3 // 2)
-        self.arena, self.words[Call.CAPACITY] = aligned(0), 0
-        self.arena = aligned(size)
-        self.words[Call.ARENA], self.words[Call.CAPACITY] = address_of(self.arena), size
+        self.trampoline = Trampoline(self.words)
+        self.handler = self.trampoline.handler
 
     def interrupt(self) -> None:
         self.words[_STATUS] = Status.CANCELLED
@@ -63,7 +60,7 @@ class Runner:
         self._inputs, self._outputs, self.metadata = program.inputs, program.outputs, program.metadata
         self.inputs = tuple(Spec.of(x.name, x.type) for x in program.inputs)
         self.outputs = tuple(Spec.of(x.name, x.type) for x in program.outputs)
-        self.has_state = bool(program.state)
+        self.state, self._weights = program.state, program.weights.table()
         self._code = Executable(program.image)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t)(self._code.address + program.entry)
         self._pool = Pool.of(threads, program) if threads > 1 else None
@@ -72,39 +69,26 @@ class Runner:
         self._plain = not (program.callbacks or has_objects or any(program.late))
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_plan, program))
 
-    def new_state(self, seed: int | None) -> Array | None:
-        if not self.has_state:
-            return None
-        state = aligned(self.program.state_bytes)
-        for entry, variable in zip(self.program.state, self.variables(state).values(), strict=True):
-            variable[...] = random_key(seed) if entry.initial is None else entry.initial
-        return state
-
-    def variables(self, state: Array | None) -> dict[str, Array]:
-        """Views of the state, by name."""
-        views = {}
-        for entry in self.program.state:
-            like = np.empty((), U64) if entry.initial is None else entry.initial
-            views[entry.name] = np.ndarray(like.shape, like.dtype, state, entry.offset)
-        return views
-
     def output_shapes(self, inputs: Sequence[tuple[int, ...]]) -> list[tuple[int, ...] | None]:
         """For inputs of these shapes. None where only a run can tell."""
         planned = self._plan(tuple(inputs))[1]
         return [None if late else shape for (shape, _), late in zip(planned, self.program.late, strict=True)]
 
-    def run(self, given: Sequence[Any], state: Array | None, cancel: Cancel | None = None) -> list[Array]:
+    def run(
+        self, given: Sequence[Any], state: Variables | None, cancel: Cancel | None = None, out: Out | None = None
+    ) -> list[Array]:
+        """The outputs. Each is the array in `out`, if the program could write straight into that."""
         if self._pool and not self._pool.started:
             self._pool.start()
         try:
             call = self._idle.pop()
         except IndexError:
-            call = _Call(self.program, self._threads, self._pool)
+            call = _Call(self.program, self._weights, self._threads, self._pool)
         try:
             if state is not None:
-                call.words[_STATE] = address_of(state)
+                call.words[_STATE], call.handler.state = state.address, state
             # The usual call, spelled out: on a tiny model each line here shows in the time.
-            if call.inputs and cancel is None:
+            if call.inputs and cancel is None and out is None:
                 words, results = call.words, []
                 for i, position, dtype, shape in call.inputs:
                     x = given[i]
@@ -116,16 +100,18 @@ class Runner:
                         results.append(x := _empty(shape, dtype))
                         words[position] = address_of(x)
                     words[_STATUS] = 0
-                    if not self._entry(call.address):
-                        return results
-                    call.trampoline.raise_error()  # any other failure changes nothing, and is met again below
-            return self._run_in_full(call, given, cancel)
+                    if status := self._entry(call.address):
+                        self._fail(call, status, None)
+                    return results
+            return self._run_in_full(call, given, cancel, out)
         except MemoryError as error:
             raise InputError(f"{NO_MEMORY}: {error}") from None
         finally:
+            call.handler.state = None
+            del call.handler.arena[:-1]
             self._idle.append(call)
 
-    def _run_in_full(self, call: _Call, given: Sequence[Any], cancel: Cancel | None) -> list[Array]:
+    def _run_in_full(self, call: _Call, given: Sequence[Any], cancel: Cancel | None, out: Out | None) -> list[Array]:
         arrays = [as_input(x.name, x.type, array) for x, array in zip(self._inputs, given, strict=True)]
         sizes, outputs = self._plan(tuple(x.shape for x in arrays))
         start, call.inputs = _TENSORS + len(arrays), []  # an interrupt must not leave it with another call's sizes
@@ -133,15 +119,20 @@ class Runner:
         call.outputs = [(start + i, *output) for i, output in enumerate(outputs)]
         call.inputs = [(i, _TENSORS + i, x.dtype, x.shape) for i, x in enumerate(arrays)] if self._plain else []
         results = [np.empty(shape, dtype) for shape, dtype in outputs]
+        for i, wanted in (out or {}).items():
+            if not self.program.late[i]:
+                check_shape(self._outputs[i].name, wanted, results[i].shape)
+                if is_direct(wanted, results[i].dtype, arrays + results):
+                    results[i] = wanted
         if self._plain:
-            self._enter(call, arrays + results, cancel, None)
+            self._enter(call, arrays + results, cancel)
             return results
         return self._run_with_extras(call, arrays, results, cancel)
 
-    def ticks(self, given: Sequence[Any], state: Array | None) -> Array:
+    def ticks(self, given: Sequence[Any], state: Variables | None) -> Array:
         """Runs once, and gives the time that each step took. No other thread may use the runner meanwhile."""
         ticks = np.zeros(len(self.program.steps), I64)
-        self._idle = self._idle[-1:] or [_Call(self.program, self._threads, self._pool)]
+        self._idle = self._idle[-1:] or [_Call(self.program, self._weights, self._threads, self._pool)]
         words = self._idle[0].words
         words[Call.TICKS] = address_of(ticks)
         try:
@@ -155,11 +146,11 @@ class Runner:
     ) -> list[Array]:
         context = PythonContext(self.program, self._call_python)
         try:
-            call.trampoline.handler.operator = context.handle_call
-            self._enter(call, [*map(context.to_handles, arrays), *results], cancel, context)
+            call.handler.operator = context.handle_call
+            self._enter(call, [*map(context.to_handles, arrays), *results], cancel)
             return self._gathered(call, len(arrays), results, context)
         finally:
-            call.trampoline.handler.operator = None
+            call.handler.operator = None
 
     def _gathered(self, call: _Call, inputs: int, results: list[Array], context: PythonContext) -> list[Array]:
         """With the outputs that lie in the arena, and with objects in place of their indices."""
@@ -173,29 +164,25 @@ class Runner:
                 at += output.type.rank
         return [unboxed(context.from_handles(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
 
-    def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None, context: PythonContext | None) -> None:
-        words = call.words
+    def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None) -> None:
         for i, tensor in enumerate(tensors, _TENSORS):
-            words[i] = address_of(tensor)
-        while True:
-            words[_STATUS] = 0
-            if cancel is None:
+            call.words[i] = address_of(tensor)
+        call.words[_STATUS] = 0
+        if cancel is None:
+            status = self._entry(call.address)
+        else:
+            with cancel.interrupting(call.interrupt):
                 status = self._entry(call.address)
-            else:
-                with cancel.interrupting(call.interrupt):
-                    status = self._entry(call.address)
-            if not status:
-                return
-            call.trampoline.raise_error()
-            if cancel:
-                cancel.check()
-            if status != Status.ARENA_SHORT:
-                failure = self.program.failures[status - Status.FIRST_FAILURE]
-                details = words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
-                raise InputError(f"{failure.source}: {failure.message.format(*details)}")
-            call.grow()
-            if context:
-                context.rewind()
+        if status:
+            self._fail(call, status, cancel)
+
+    def _fail(self, call: _Call, status: int, cancel: Cancel | None) -> NoReturn:
+        call.trampoline.raise_error()
+        if cancel:
+            cancel.check()
+        failure = self.program.failures[status - Status.FIRST_FAILURE]
+        details = call.words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
+        raise InputError(f"{failure.source}: {failure.message.format(*details)}")
 
 
 def _plan(

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20  # Windows
+_RESET = 0x80000
 _CPU_RATE_CONTROL, _HARD_CAP, _MIN_MAX_RATE = 15, 0x04, 0x10
 _SPANS_PROCESSOR_GROUPS = 20348  # the first build in which a process's threads may use more than 64 cores
 _PF_ARM_V82_DP, _PF_ARM_SVE_I8MM, _PF_ARM_V82_I8MM = 43, 57, 66
@@ -50,6 +51,20 @@ class Executable:
             if sys.platform == "darwin":
                 _libc().sys_icache_invalidate(start, size)
         self.address = start.value or 0
+
+
+def discard_pages(start: int, stop: int) -> None:
+    """Gives the whole pages between two addresses back to the system. They stay usable, but lose their contents."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if start >= stop:
+        return
+    address, size = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.VirtualAlloc(address, size, _RESET, _READ_WRITE)
+        kernel.VirtualUnlock(address, size)  # of pages that are not locked, it takes them out of the working set
+    else:
+        _libc().madvise(address, size, mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED)
 
 
 def allowed_cores() -> int:

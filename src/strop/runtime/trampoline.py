@@ -1,4 +1,4 @@
-"""The way from generated code back into Python: for an operator, or so that Ctrl-C can stop a long run.
+"""The way from generated code back into Python: for an operator, for memory, or so that Ctrl-C can stop a long run.
 
 Python runs a signal's handler only when its main thread runs Python. So a run that has lasted a while polls: between
 two kernels it calls back with nothing to do. Whatever handlers there are then run as usual: one that raises stops the
@@ -12,8 +12,10 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from strop.runtime.program import Call, Status
+from strop.runtime.memory import address_of, aligned
+from strop.runtime.program import Call, Request, Status
 from strop.runtime.threads import may_handle_signals
+from strop.runtime.variables import Variables
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 _STATUS, _CANCELLED = int(Call.STATUS), int(Status.CANCELLED)
@@ -26,7 +28,22 @@ class Handler:
     """What a callback reaches. It is apart from the Trampoline so that no cycle keeps a closed session's memory."""
 
     operator: Callable[[Any], None] | None = None  # gets the words of an operator's call
+    state: Variables | None = None
     error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self.arena = [aligned(0)]  # the latest block is last. A run may still read the earlier ones
+
+    def serve(self, request: Any, call: Any) -> None:
+        if request[0] == Request.ARENA:
+            self.arena.append(block := aligned(max(call[Call.NEEDED], self.arena[-1].size * 3 // 2)))
+            call[Call.ARENA], call[Call.CAPACITY] = address_of(block), block.size
+        elif request[0] == Request.VARIABLE:
+            assert self.state
+            self.state.each[request[1]].reserve(call[Call.NEEDED])
+        else:
+            assert self.operator
+            self.operator(request)
 
 
 class Trampoline:
@@ -58,8 +75,8 @@ def _dispatch(words: Any, handler: Handler) -> Generator[None, Any, None]:
     try:
         first_poll = None
         while True:
-            if (request := (yield)) and handler.operator:
-                handler.operator(request)
+            if request := (yield):
+                handler.serve(request, words)
                 continue
             ticks, seconds = words[Call.POLL_START], time.perf_counter()
             if first_poll is None:

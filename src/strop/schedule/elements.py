@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from strop.backends.cpu.kernels.kernel import Buffer
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
-from strop.ir.types import Array, DType, Quantization
+from strop.ir.graph import Node
+from strop.ir.types import DType
 from strop.ops.base import Op
 from strop.ops.elementwise import Map
 from strop.ops.quantized import Dequantize, Quantize, Steps
-from strop.runtime.program import Failure
+from strop.schedule.buffers import Buffer
+from strop.schedule.constants import Content
 
 
 class Index(Symbol):
@@ -76,11 +77,11 @@ class Load(Element):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Element):
-    """An elementwise operator. `source` names its node, should it fail."""
+    """An elementwise operator. `node` is named, should it fail."""
 
     op: Op
     operands: tuple[Element, ...]
-    source: str
+    node: Node
 
     @property
     def parts(self) -> tuple[Element, ...]:
@@ -93,7 +94,7 @@ class Checked(Element):
 
     index: Element
     size: Dim
-    failure: Failure  # its details are the index and the size
+    node: Node
 
     @property
     def parts(self) -> tuple[Element, ...]:
@@ -157,13 +158,13 @@ class Store(Element):
 
 @dataclass(frozen=True)
 class Operand:
-    """A kernel's input. `data` is there for a constant, with its `quantization` if the operand is its real value."""
+    """A kernel's input. A constant has its `buffer` and its `content`."""
 
     dtype: DType
     shape: Shape
     element: Callable[[Shape], Element]
-    data: Array | None = None
-    quantization: Quantization | None = None
+    buffer: Buffer | None = None
+    content: Content | None = None
 
 
 @dataclass(frozen=True)
@@ -239,9 +240,7 @@ def split_bias(store: Store, moving: Iterable[Symbol]) -> tuple[Element | None, 
                 def without(e: Element) -> Element:
                     if e not in done:
                         done[e] = (
-                            Apply(e.dtype, e.op, tuple(map(without, e.operands)), e.source)
-                            if isinstance(e, Apply)
-                            else e
+                            Apply(e.dtype, e.op, tuple(map(without, e.operands)), e.node) if isinstance(e, Apply) else e
                         )
                     return done[e]
 

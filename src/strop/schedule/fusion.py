@@ -4,34 +4,23 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import TypeAlias
 
-from strop.backends.cpu.convolutions import is_depthwise
-from strop.backends.cpu.integers import Widen
-from strop.backends.cpu.kernels.winograd import Tiling
-from strop.backends.cpu.prepare import stays_compressed
 from strop.ir import dims
-from strop.ir.graph import Graph, Node, Value
-from strop.ir.types import F32, is_integer
-from strop.ops.control import If, Loop
+from strop.ir.graph import Graph, Node, Role, Value
+from strop.ir.types import is_integer
 from strop.ops.elementwise import Cast, Elementwise, Map, Require
-from strop.ops.foreign import Callback
 from strop.ops.indexing import Gather, GatherElements, GatherND
-from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Pad, Reshape, Transpose, View
-from strop.ops.ordering import Suppress, TopK
-from strop.ops.quantized import Dequantize, Quantize, Reinterpret, Steps
-from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
-from strop.ops.sizes import Bind, Dims, Iota
-from strop.ops.spatial import Conv, Pool
+from strop.ops.quantized import Dequantize, Reinterpret
+from strop.ops.sizes import Dims, Iota
+from strop.schedule.products import is_product, operands
 
-ANCHORS = Conv | MatMul | Pool | Tiling | Reduce | Softmax | Normalize | Cumulate | ArgReduce | TopK | Suppress
-CONTROL = If | Loop | Callback | Bind
-POINTWISE = Elementwise | Quantize | Dequantize | Steps | Reinterpret
 GATHERS = Gather | GatherElements | GatherND
-ALIASES = Reshape | Reinterpret
+ALIASES = Reshape | Reinterpret  # their result is the same bytes
 
 _MOST_FUSED = 48  # operators in a row
 _SMALL_MASK = 1024  # elements, which are as well stored
@@ -54,9 +43,19 @@ class Group:
         return self.last.outputs[0]
 
 
-_Use: TypeAlias = tuple[
-    Group | Node, tuple[tuple[Node, int], ...]
-]  # a kernel, and the views' operands on the way to it
+@dataclass(eq=False)
+class Pipeline:
+    """Groups that a back end runs as one kernel, a part at a time. Only the last result is stored whole.
+
+    `form` is the back end's own account of how they are joined.
+    """
+
+    groups: list[Group]
+    form: Hashable
+
+
+_Path: TypeAlias = tuple[tuple[Node, int], ...]  # the views on the way to a kernel, each with the operand taken
+_Use: TypeAlias = tuple[Group | Node, _Path]
 
 
 class Need(Flag):
@@ -71,26 +70,11 @@ class Need(Flag):
     MASKED = auto()  # elements that do not exist are asked for, and must not fail
 
 
-def operands(node: Node) -> tuple[Value, ...]:
-    """The values that a kernel reads: products see through the marks on narrow and compressed operands."""
-    if not isinstance(node.op, Conv | MatMul):
-        return node.inputs
-    x, w = node.inputs
-    return x.operands[0] if isinstance(x.op, Widen) else x, w.operands[0] if isinstance(
-        node.op, MatMul
-    ) and stays_compressed(w) else w
-
-
-def is_product(node: Node) -> bool:
-    return isinstance(node.op, MatMul) or (isinstance(node.op, Conv) and not is_depthwise(node.op, node.inputs[1]))
-
-
 class Fusion:
     """`order` holds the groups and the control nodes as they run. `dense` are the values that must be contiguous."""
 
-    def __init__(self, graph: Graph, *, frugal: bool = False) -> None:
+    def __init__(self, graph: Graph, *, frugal: bool = False, dense: Iterable[Value] = ()) -> None:
         self._frugal = frugal
-        self._order = {node: i for i, node in enumerate(graph.nodes)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self.sinks = set(graph.sinks)
         self.nodes: list[Node] = []
@@ -103,26 +87,18 @@ class Fusion:
         self._position = {node: i for i, node in enumerate(self.nodes)}
         self._home: dict[Node, Group] = {}
         for node in reversed(self.nodes):
-            if isinstance(node.op, ANCHORS):
+            if node.op.role is Role.ANCHOR:
                 group = Group(node, self._epilogue(node))
                 self._home.update(dict.fromkeys([node, *group.epilogue], group))
         self.dense: set[Value] = set()
         self.readers: dict[Value, set[Group | Node]] = {}  # for each stored value
-        self._choose_stored()
-        homes = ((node, self._home.get(node)) for node in self.nodes)
-        self.order = [
-            group or node for node, group in homes if (group.last is node if group else isinstance(node.op, CONTROL))
-        ]
-
-    def members(self, group: Group) -> list[Node]:
-        """The nodes that the group's kernel computes, in order: its own, and the unstored ones that they read."""
-        found, pending = {group.node, *group.epilogue}, [group.node, *group.epilogue]
-        while pending:
-            for value in pending.pop().inputs:
-                if value.node and value.node not in found and value not in self.readers:
-                    found.add(value.node)
-                    pending.append(value.node)
-        return sorted(found, key=self._order.__getitem__)
+        self._choose_stored(graph, dense)
+        self.order: list[Group | Node] = []
+        for node in self.nodes:
+            if node.op.role is Role.CONTROL:
+                self.order.append(node)
+            elif node in self._home and self._home[node].last is node:
+                self.order.append(self._home[node])
 
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of operators after the anchor that keeps each element apart, and leaves just one result."""
@@ -132,14 +108,14 @@ class Fusion:
         heapq.heapify(waiting)
         while waiting and len(taken) < _MOST_FUSED and self.sinks.isdisjoint(paths):
             node = self.nodes[heapq.heappop(waiting)]
-            if node in self._home or not isinstance(node.op, POINTWISE | Reshape | Transpose):
+            if node in self._home or not (node.op.role is Role.POINTWISE or isinstance(node.op, Reshape | Transpose)):
                 break
             inside = [value for value in node.inputs if value in paths]
             if len({paths[value] for value in inside}) > 1:
                 break
             if self._frugal and isinstance(node.op, Cast | Dequantize) and inside[0].dtype.itemsize == 1:
                 break  # the narrow integers are stored, and widened as they are read
-            if isinstance(node.op, POINTWISE) and all(value.shape == node.outputs[0].shape for value in inside):
+            if node.op.role is Role.POINTWISE and all(value.shape == node.outputs[0].shape for value in inside):
                 paths[node.outputs[0]] = paths[inside[0]]
             elif isinstance(node.op, Reshape) or (
                 isinstance(node.op, Transpose) and node.op.order[-1] == inside[0].rank - 1
@@ -154,22 +130,22 @@ class Fusion:
                 heapq.heappush(waiting, position)
         return taken[:best]
 
-    def _choose_stored(self) -> None:
+    def _choose_stored(self, graph: Graph, dense: Iterable[Value]) -> None:
         """Goes from the results back."""
-        needs: dict[Value, Need] = defaultdict(lambda: Need.NOTHING, dict.fromkeys(self.sinks, Need.DENSE))
+        needs: dict[Value, Need] = defaultdict(lambda: Need.NOTHING, dict.fromkeys([*self.sinks, *dense], Need.DENSE))
         uses: dict[Value, set[_Use]] = defaultdict(set)
         depths: dict[Value, int] = defaultdict(int)
         for node in reversed(self.nodes):
             group, need, depth = self._home.get(node), Need.NOTHING, 0
             result = node.outputs[0] if node.outputs else None
-            if result is not None and group is None and not isinstance(node.op, CONTROL):
+            if result is not None and group is None and node.op.role is not Role.CONTROL:
                 kernels = {kernel for kernel, _ in uses[result]}
                 crowded = len(uses[result]) > _MOST_COPIES or depths[result] > _MOST_FUSED
                 if _must_store(node, needs[result], len(kernels) > 1, crowded):
                     group = self._home[node] = Group(node)
                 else:
                     need, depth = needs[result], depths[result] + 1
-            if group or isinstance(node.op, CONTROL):
+            if group or node.op.role is Role.CONTROL:
                 inherited: set[_Use] = {(group or node, ())}
                 for value in node.outputs:
                     self.readers[value] = {kernel for kernel, _ in uses[value]}
@@ -177,13 +153,22 @@ class Fusion:
                         self.dense.add(value)
             else:
                 inherited = uses[node.outputs[0]]
-            moves = group is None and not isinstance(node.op, POINTWISE | CONTROL)
+            moves = group is None and node.op.role is Role.INDEXING
             for position, value in enumerate(operands(node)):
                 needs[value] |= _need_of(node, position, value, need)
                 uses[value] |= (
                     {(kernel, (*path, (node, position))) for kernel, path in inherited} if moves else inherited
                 )
                 depths[value] = max(depths[value], depth)
+        for value in graph.sources:
+            self.readers[value] = {kernel for kernel, _ in uses[value]}
+
+
+def unaliased(value: Value) -> Value:
+    """The value whose bytes this one shares."""
+    while isinstance(value.op, ALIASES):
+        value = value.operands[0]
+    return value
 
 
 def _from_positions_alone(value: Value, depth: int = 6) -> bool:
@@ -207,7 +192,8 @@ def _widens(node: Node) -> bool:
         return _widens(x.node)
     return (
         isinstance(node.op, Cast | Dequantize)
-        and (is_integer(x.dtype) or x.dtype == F32)
+        and x.dtype.kind != "b"
+        and (is_integer(x.dtype) or x.dtype.itemsize > 1)
         and x.dtype.itemsize < node.outputs[0].dtype.itemsize
     )
 
@@ -216,7 +202,8 @@ def _must_store(node: Node, need: Need, shared: bool, crowded: bool) -> bool:
     op, result = node.op, node.outputs[0]
     if isinstance(op, ALIASES):
         return crowded and not need & (Need.DENSE | Need.STRIDED)
-    if crowded or Need.DENSE in need or not isinstance(op, POINTWISE | View | Pad | GATHERS | Iota | Dims):
+    fusable = op.role is Role.POINTWISE or isinstance(op, View | Pad | GATHERS | Iota | Dims)
+    if crowded or Need.DENSE in need or not fusable:
         return True
     if isinstance(op, View):
         return Need.MERGED in need or (
@@ -245,11 +232,13 @@ def _merges_axes(before: dims.Shape, after: dims.Shape) -> bool:
 def _need_of(node: Node, position: int, value: Value, passed_on: Need) -> Need:
     """What `node` asks of one operand. `passed_on` is what is asked of the node itself, if it is not stored."""
     op = node.op
-    if isinstance(op, CONTROL):
+    if op.role is Role.CONTROL:
         return Need.DENSE
-    if isinstance(op, Conv | MatMul | Pool | Tiling):
-        return Need.WINDOWED if not is_product(node) else Need.REPEATED if position else Need.STRIDED
-    if isinstance(op, ANCHORS | Concat):
+    if is_product(node):
+        return Need.REPEATED if position else Need.STRIDED
+    if op.rereads:
+        return Need.WINDOWED
+    if op.role is Role.ANCHOR or isinstance(op, Concat):
         return Need.NOTHING
     if isinstance(op, Reshape):
         return passed_on | Need.MERGED if _merges_axes(value.shape, op.shape) else passed_on

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from strop.backends.cpu.kernels.kernel import Buffer
-from strop.backends.cpu.kernels.matmul import broadcast_index
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.graph import Node, Value
-from strop.ir.types import I64, OBJECT, DType, is_float
-from strop.ops.base import Op, literal, replaced
+from strop.ir.graph import Node, Role, Value
+from strop.ir.types import I64, OBJECT, DType
+from strop.ops.base import Op, replaced
 from strop.ops.elementwise import Cast
-from strop.ops.indexing import BAD_INDEX, Gather, GatherElements, GatherND, origin_of_indices
+from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.movement import Expand, Pad, PadMode, Reshape, Slice, Transpose
 from strop.ops.quantized import Reinterpret
 from strop.ops.sizes import Dims, Iota
-from strop.runtime.program import Failure
+from strop.schedule.buffers import Buffer, Place, regroup
 from strop.schedule.elements import (
     Apply,
     Checked,
@@ -35,8 +33,8 @@ from strop.schedule.elements import (
     Store,
     walk,
 )
-from strop.schedule.fusion import POINTWISE, Group
-from strop.schedule.places import Place, regroup
+from strop.schedule.fusion import Group
+from strop.schedule.kernels import KernelGraph
 
 
 def held_as(dtype: DType) -> DType:
@@ -44,9 +42,13 @@ def held_as(dtype: DType) -> DType:
     return I64 if dtype == OBJECT else dtype
 
 
-def bad_index(node: Node) -> Failure:
-    """The failure of a gather or a scatter whose index is out of range."""
-    return Failure(node.source, BAD_INDEX + literal(origin_of_indices(node)))
+def broadcast_index(index: Sequence[Dim], shape: Shape, full: Sequence[Dim]) -> Shape:
+    """Where a tensor of `shape` is read for an index in `full`. A size that may be 1 gets a run-time stride."""
+    lead = len(full) - len(shape)
+    return tuple(
+        i if size == whole else i * dims.positive(size - 1)
+        for i, size, whole in zip(index[lead:], shape, full[lead:], strict=True)
+    )
 
 
 def _folded_back(i: Dim, size: Dim, mode: PadMode) -> Dim:
@@ -62,30 +64,30 @@ def _folded_back(i: Dim, size: Dim, mode: PadMode) -> Dim:
     return dims.minimum(i, period - turn - i)
 
 
-class Reader:
-    def __init__(self, places: Mapping[Value, Place], constant: Callable[[Value], Buffer]) -> None:
-        self._places, self._constant = places, constant
+class Indexer:
+    def __init__(self, graph: KernelGraph) -> None:
+        self._places, self._contents = graph.places, graph.contents
         self._known: dict[tuple[Value, Shape], Element] = {}
         self.tables: set[Buffer] = set()  # that were read at positions from data
-        self.sources: dict[str, None] = {}  # of the nodes that were read
 
     def operand(self, value: Value) -> Operand:
-        return Operand(held_as(value.dtype), value.shape, lambda index: self.read(value, index), value.data)
+        content = self._contents.get(value)
+        buffer = self._places[value].buffer if content else None
+        return Operand(held_as(value.dtype), value.shape, lambda index: self.read(value, index), buffer, content)
 
     def copy(self, value: Value, place: Place) -> Sink:
         return _sink(value, lambda index: _store(place, index, self.read(value, index)))
 
-    def sink(self, group: Group, *, anchored: bool) -> Sink:
+    def sink(self, group: Group) -> Sink:
         """A group's result: the epilogue of what an anchor computes, or else a formula of its operands alone."""
         place, first = self._places[group.result], group.node.outputs[0]
-        self.sources[group.node.source] = None
+        anchored = group.node.op.role is Role.ANCHOR or isinstance(group.node.op, ScatterND)
 
         def store(index: Shape) -> Store:
             if not anchored:
                 return _store(place, index, self._define(group.node, index))
             members: dict[Value, tuple[Shape, Element]] = {first: (index, Result(held_as(first.dtype), index))}
             for node in group.epilogue:
-                self.sources[node.source] = None
                 (index, element), result = next(members[x] for x in node.inputs if x in members), node.outputs[0]
                 if isinstance(node.op, Reshape):
                     index = regroup(index, node.inputs[0].shape, result.shape)
@@ -116,18 +118,15 @@ class Reader:
     def _read(self, value: Value, index: Shape) -> Element:
         dtype = held_as(value.dtype)
         if value.data is not None:
-            if value.data.size == 1 and value.dtype.kind in "biuf" and not (is_float(dtype) and dtype.itemsize < 4):
-                return Constant(dtype, value.data.item())
-            return Load(dtype, self._constant(value), dims.flatten(index, value.shape))
+            return Constant(dtype, value.data.item())
         if value in self._places:
-            return Load(dtype, self._places[value].buffer, self._places[value].offset(index))
+            return Load(dtype, self._places[value].buffer, self._places[value].layout.offset(index))
         assert value.node is not None
         return self._define(value.node, index)
 
     def _define(self, node: Node, index: Shape) -> Element:
-        self.sources[node.source] = None
         op, result = node.op, node.outputs[0]
-        if isinstance(op, POINTWISE):
+        if op.role is Role.POINTWISE:
             return self._pointwise(node, index, {})
         if isinstance(op, Iota):
             return Position(I64, index[0])
@@ -166,7 +165,7 @@ class Reader:
         assert isinstance(node.op, Op)
         if isinstance(node.op, Reinterpret):
             return parts[0]
-        return Apply(held_as(result.dtype), node.op, parts, node.source)
+        return Apply(held_as(result.dtype), node.op, parts, node)
 
     def _padded(self, op: Pad, x: Value, fill: Value, index: Shape) -> Element:
         inner, conditions = list(index), list[Dim]()
@@ -187,23 +186,21 @@ class Reader:
             index = replaced(index, axis, symbol.dim)
         body = self.read(x, index)
         self.tables.update(element.buffer for element in walk(body) if isinstance(element, Load))
+        bounds = self._contents[indices].bounds if indices in self._contents else None
+        if indices.data is not None:
+            bounds = (indices.data.item(),) * 2
         for axis, symbol, place in zip(axes, symbols, places, strict=True):
-            position, known = self.read(indices, place), indices.data
-            if (
-                known is not None
-                and known.size
-                and known.min() >= 0
-                and dims.at_least(x.shape[axis] - 1, int(known.max()))
-            ):
-                position = Apply(I64, Cast(I64), (position,), node.source)
+            position = self.read(indices, place)
+            if bounds and bounds[0] >= 0 and dims.at_least(x.shape[axis] - 1, bounds[1]):
+                position = Apply(I64, Cast(I64), (position,), node)
             else:
-                position = Checked(I64, position, x.shape[axis], bad_index(node))
+                position = Checked(I64, position, x.shape[axis], node)
             body = Lookup(body.dtype, symbol, position, body)
         return body
 
 
 def _store(place: Place, index: Shape, element: Element) -> Store:
-    return Store(element.dtype, Load(element.dtype, place.buffer, place.offset(index)), element)
+    return Store(element.dtype, Load(element.dtype, place.buffer, place.layout.offset(index)), element)
 
 
 def _sink(value: Value, store: Callable[[Shape], Store]) -> Sink:

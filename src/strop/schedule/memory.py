@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from strop.backends.cpu.kernels.kernel import Buffer
 from strop.ir import dims
 from strop.ir.dims import Dim
-from strop.runtime.program import ALIGNMENT
+from strop.runtime.memory import ALIGNMENT
+from strop.schedule.buffers import Buffer
 
 _MOST_PLACINGS = 4000
 _MOST_LIVE = 256  # fitting slots among their neighbours takes time with the square of this

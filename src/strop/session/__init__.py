@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
 
@@ -14,6 +15,7 @@ from strop.ir.feeds import in_order
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
+from strop.runtime.outputs import Out, by_position, fill
 from strop.session import wrong_calls
 from strop.session.opening import Backend, Config, failures_explained
 from strop.session.options import Options, Shapes
@@ -70,12 +72,13 @@ class Session:
         options = Options.of(shapes, outputs, signature)
         with failures_explained():
             source = source_of(model)
-        self._open(Config(source, options, backend == "native", threads and int(threads), folder), seed, {})
+        config = Config(source, options, backend == "native", threads and int(threads), folder)
+        self._open(config, seed, {}, exclusive=source is not model)
 
-    def _open(self, config: Config, seed: int | None, variables: dict[str, Array]) -> None:
+    def _open(self, config: Config, seed: int | None, variables: dict[str, Array], *, exclusive: bool = False) -> None:
         backend: Backend | Specialiser
         try:
-            backend, self.from_cache = config.open()
+            backend, self.from_cache = config.open(exclusive=exclusive)
         except UnsupportedError as error:
             from strop.builder.core import NeedsInputs
             from strop.session.specialising import Specialiser
@@ -90,26 +93,35 @@ class Session:
         self._seed, self._specialises = seed, hasattr(backend, "case")
         self.inputs, self.outputs, self.metadata = backend.inputs, backend.outputs, dict(backend.metadata)
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
+        self._state = SessionState(seed)
         self._start(variables)
 
-    def run(self, feeds: Mapping[str, Any], *refused: Never, timeout: float | None = None) -> dict[str, Array]:
-        """The outputs by name, in the model's order. They belong to the caller."""
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        *refused: Never,
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They are the caller's, who may bring arrays for them in `out`."""
         if refused:
             raise wrong_calls.extra_arguments_of_run(self._input_names)
-        if timeout is None:
+        if timeout is None and out is None:
             results = self._run(in_order(feeds, self._input_names), None)
             names = self._output_names
             return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))  # noqa: B905, it is slow
         with (cancel := Cancel()).timeout(timeout):
-            return self._named(feeds, cancel)
+            return self._named(feeds, out, None if timeout is None else cancel)
 
-    async def run_async(self, feeds: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Array]:
+    async def run_async(
+        self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, timeout: float | None = None
+    ) -> dict[str, Array]:
         """`run`, in another thread. Cancelling the task stops the run."""
         import asyncio
 
         with (cancel := Cancel()).timeout(timeout):
             try:
-                return await asyncio.to_thread(self._named, feeds, cancel)
+                return await asyncio.to_thread(self._named, feeds, out, cancel)
             finally:
                 cancel.request("the run was cancelled")
 
@@ -131,24 +143,26 @@ class Session:
         """As a model whose only input is an ONNX map does."""
         return len(self.inputs) == 1 and self.inputs[0].dtype.hasobject and not self.inputs[0].shape
 
-    def _named(self, feeds: Mapping[str, Any], cancel: Cancel | None) -> dict[str, Array]:
-        return dict(zip(self._output_names, self._run(in_order(feeds, self._input_names), cancel), strict=False))
+    def _named(self, feeds: Mapping[str, Any], out: Any, cancel: Cancel | None) -> dict[str, Array]:
+        given = None if out is None else by_position(out, self.outputs)
+        results = self._run(in_order(feeds, self._input_names), cancel, given)
+        if given:
+            fill(given, results, self.outputs)
+        return dict(zip(self._output_names, results, strict=False))
 
-    def _run(self, inputs: Sequence[Any], cancel: Cancel | None) -> list[Array]:
+    def _run(self, inputs: Sequence[Any], cancel: Cancel | None, out: Out | None = None) -> list[Array]:
         state = self._state  # before the back end, since `close` clears them in the other order
         backend: Backend = self._backend or self._refuse()
         if self._specialises:
             backend = backend.case(inputs)  # type: ignore[attr-defined]
-        return state.run(backend, inputs, cancel) if backend.has_state else backend.run(inputs, None, cancel)
+        return state.run(backend, inputs, cancel, out) if backend.state else backend.run(inputs, None, cancel, out)
 
     def _refuse(self) -> NoReturn:
         raise StropError("the session is closed")
 
     def _start(self, variables: dict[str, Array]) -> None:
-        backend, state = self._backend or self._refuse(), SessionState(self._seed, variables)
-        if not self._specialises:
-            state.enter(backend)  # now, so that a copy has the same random key even if there is no seed
-        self._state = state
+        backend = self._backend or self._refuse()
+        self._state.restart(variables, None if self._specialises else backend)
 
     def reset(self) -> None:
         """Puts the model's variables and its random numbers back to their start."""
@@ -158,16 +172,25 @@ class Session:
         """A session that shares this one's code and weights, with fresh state of its own."""
         return self._duplicate({})
 
+    def with_signature(self, signature: str, *, shapes: Shapes | None = None) -> Self:
+        """A session for another signature of the same TFLite file. The two share their variables and their weights."""
+        config = self._config or self._refuse()
+        other = object.__new__(type(self))
+        other._open(replace(config, options=Options.of(shapes, None, signature)), self._seed, {})
+        other._state = self._state
+        return other
+
     def _duplicate(self, variables: dict[str, Array]) -> Self:
         duplicate = object.__new__(type(self))
         vars(duplicate).update(vars(self), metadata=dict(self.metadata))
+        duplicate._state = SessionState(self._seed)
         duplicate._start(variables)
         return duplicate
 
     def close(self) -> None:
         """Frees the model's memory and threads, as far as clones do not use them. A run in progress goes on."""
         self._backend = self._config = None
-        self._state = SessionState(None, {})
+        self._state = SessionState(None)
 
     def __copy__(self) -> Self:
         return self._duplicate(self._state.variables())

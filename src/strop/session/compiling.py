@@ -12,24 +12,25 @@ from typing import TYPE_CHECKING, Any
 from strop.display.progress import progress
 from strop.runtime.program import Program
 from strop.runtime.system import at_fork, cache_sizes
+from strop.runtime.weights import WeightStore
 
 if TYPE_CHECKING:
     from strop.backends.cpu.codegen.target import Target
     from strop.ir.graph import Graph
 
 
-def for_this_cpu(graph: Graph, target: str | None) -> Program:
+def for_this_cpu(graph: Graph, target: str | None, store: WeightStore) -> Program:
     from strop.backends.cpu.targets import host_target
 
     sizes: dict[str, Any] = {} if target else cache_sizes()  # a named target is the same on every machine
-    return for_target(graph, replace(host_target(target), **sizes), "this CPU")
+    return for_target(graph, replace(host_target(target), **sizes), "this CPU", store)
 
 
-def for_target(graph: Graph, target: Target, title: str) -> Program:
+def for_target(graph: Graph, target: Target, title: str, store: WeightStore) -> Program:
     with progress(f"strop is compiling the model for {title}"):
         from strop.backends.cpu.compiler import compile_graph
 
-        return compile_graph(graph, target)
+        return compile_graph(graph, target, store)
 
 
 _gate = threading.RLock()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -18,26 +19,29 @@ from strop.ir.types import Array
 from strop.runtime.cache import Cache
 from strop.runtime.cache.folder import Folder, log
 from strop.runtime.cancel import Cancel
-from strop.runtime.program import Program, PythonCall
+from strop.runtime.outputs import Out
+from strop.runtime.program import Program, PythonCall, State
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
+from strop.runtime.variables import Variables
+from strop.runtime.weights import Segment, WeightStore
 from strop.session.options import Options
 from strop.session.sources import GraphSource, ProgramSource, Source
 
 _WORTH_COLLECTING = 1 << 24  # bytes
+# The weights of this process's sessions, by their model's digest, so that those without a cache share them too.
+_LIVE: weakref.WeakValueDictionary[tuple[str, str], Segment] = weakref.WeakValueDictionary()
 
 
 class Backend(Protocol):
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     metadata: dict[str, str]
-    has_state: bool
+    state: tuple[State, ...]
 
-    def new_state(self, seed: int | None) -> Any: ...
-    def variables(self, state: Any) -> Mapping[str, Array]:
-        """The state by name, as arrays that may be written."""
-
-    def run(self, given: Sequence[Any], state: Any, cancel: Cancel | None = None) -> list[Array]: ...
+    def run(
+        self, given: Sequence[Any], state: Variables | None, cancel: Cancel | None = None, out: Out | None = None
+    ) -> list[Array]: ...
 
 
 @dataclass(frozen=True)
@@ -50,33 +54,37 @@ class Config:
     threads: int | None
     cache: bool | Path
 
-    def open(self) -> tuple[Backend, bool]:
-        """The back end, and whether it came from the cache."""
+    def open(self, *, exclusive: bool = False) -> tuple[Backend, bool]:
+        """The back end, and whether it came from the cache. `exclusive`: nobody else has the model's files."""
         with failures_explained():
             if isinstance(self.source, ProgramSource):
                 return self._runner(self.source.program()), False
             target, cache = os.environ.get("STROP_TARGET") or None, None
-            if self.native and isinstance(self.source, ModelFile) and (folder := self._folder()):
+            if self.native and (folder := self._folder()):
                 cache = Cache(folder, self.source, self.options.key, target)
                 if entry := cache.load():
                     return self._runner(entry.program), True
-            backend = self._build(target, cache)
+            backend = self._build(target, cache, exclusive)
             if isinstance(self.source, ModelFile) and self.source.size > _WORTH_COLLECTING:
                 gc.collect()  # graphs have cycles, and their constants keep the file's bytes in memory
             return backend, False
 
-    def _build(self, target: str | None, cache: Cache | None) -> Backend:
+    def _build(self, target: str | None, cache: Cache | None, exclusive: bool) -> Backend:
         from strop.session import compiling
 
-        assert not isinstance(self.source, ProgramSource)
+        source = self.source
+        assert not isinstance(source, ProgramSource)
         with compiling.forks_wait():
-            graph = self.options.graph(self.source)
+            graph = self.options.graph(source)
             if not self.native:
                 from strop.session.reference import ReferenceRunner
 
                 return ReferenceRunner(graph)
-            program = compiling.for_this_cpu(graph, target)
-        if cache and not program.calls_user:
+            known = cache.segments() if cache else [x for key, x in _LIVE.copy().items() if key[0] == source.digest]
+            expendable = source.give_up() if exclusive and isinstance(source, ModelFile) else []
+            program = compiling.for_this_cpu(graph, target, WeightStore(known, expendable))
+        _LIVE.update({(source.digest, segment.name): segment for segment in program.weights.segments})
+        if cache and not program.calls_user and (isinstance(source, ModelFile) or source.is_unchanged()):
             cache.store(program)
         return self._runner(program)
 

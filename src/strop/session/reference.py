@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from strop.errors import InputError
-from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, random_key, unboxed
+from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, unboxed
 from strop.ir.graph import Graph
 from strop.ir.types import Array
 from strop.ops.interpreter import Interpreter
 from strop.passes import defined_arithmetic
 from strop.runtime.cancel import Cancel
+from strop.runtime.outputs import Out, check_shape
+from strop.runtime.program import State
+from strop.runtime.variables import Variables
 
 
 class ReferenceRunner:
@@ -19,24 +22,24 @@ class ReferenceRunner:
         self.graph = _own_copy(graph)
         self._rewritten, self.metadata = defined_arithmetic(self.graph), graph.metadata
         self.inputs, self.outputs = graph.inputs, graph.outputs
-        self.has_state = bool(self._rewritten.variables)
+        self.state = tuple(map(State.of, self._rewritten.variables))
 
-    def new_state(self, seed: int | None) -> dict[str, Array]:
-        return {v.name: random_key(seed) if v.initial is None else v.initial.copy() for v in self._rewritten.variables}
-
-    def variables(self, state: dict[str, Array]) -> dict[str, Array]:
-        return state
-
-    def run(self, given: Sequence[Any], state: dict[str, Array] | None, cancel: Cancel | None = None) -> list[Array]:
-        parameters, state = self._rewritten.parameters, state or {}
+    def run(
+        self, given: Sequence[Any], state: Variables | None, cancel: Cancel | None = None, out: Out | None = None
+    ) -> list[Array]:
+        graph, variables = self._rewritten, state.each if state else []
         try:
-            arrays = [as_input(x.name, x.type, array) for x, array in zip(parameters, given, strict=True)]
-            sizes = bind_shapes((x.name, x.type, array.shape) for x, array in zip(parameters, arrays, strict=True))
-            results = Interpreter(sizes, (cancel or Cancel()).check).run(self._rewritten, [*arrays, *state.values()])
+            arrays = [as_input(x.name, x.type, array) for x, array in zip(graph.parameters, given, strict=True)]
+            arrays += [variable.array for variable in variables]
+            sizes = bind_shapes((x.name, x.type, array.shape) for x, array in zip(graph.sources, arrays, strict=True))
+            results = Interpreter(sizes, (cancel or Cancel()).check).run(graph, arrays)
             results = [result.copy() for result in results]  # they may be views of inputs or weights
         except MemoryError as error:
             raise InputError(f"{NO_MEMORY}: {error}") from None
-        state.update(zip(state, results[len(self.outputs) :], strict=True))
+        for i, array in (out or {}).items():
+            check_shape(self.outputs[i].name, array, results[i].shape)
+        for variable, value in zip(variables, results[len(self.outputs) :], strict=True):
+            variable.assign(value)
         return list(map(unboxed, results[: len(self.outputs)]))
 
 

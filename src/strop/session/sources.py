@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterable
+import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from strop.errors import ModelError, UnsupportedError
+from strop.files.contents import hasher
 from strop.files.locations import not_a_model
 from strop.files.model_file import ModelFile, is_file_like
-from strop.ir.types import OBJECT, U8, Array
+from strop.ir.types import OBJECT, U8
 from strop.runtime import cpu
 from strop.runtime.cache.entries import source_hash
-from strop.runtime.memory import aligned, checksum
 from strop.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -25,34 +26,56 @@ if TYPE_CHECKING:
 class GraphSource:
     """A Graph. Its constants are not its own: they may be a user's arrays, even ones that map a file."""
 
+    name = "a Graph"
+
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._sums = graph, _checksums(graph)
-        if self._sums is None:
+        self.graph, self.digest = graph, _digest(graph)
+        if not self.digest:
             raise ModelError("a constant of this graph maps a file that has been cut short since")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphSource, (self.graph,)  # a pickle may reorder an array's bytes
 
+    def is_unchanged(self) -> bool:
+        return _digest(self.graph) == self.digest
+
     def portable(self) -> Self | None:
-        return self if _checksums(self.graph) == self._sums else None
+        return self if self.is_unchanged() else None
 
 
-def _checksums(graph: Graph) -> list[int] | None:
-    """None if a constant's file was cut short: to read it would end the process."""
-    values = dict.fromkeys([*graph.sinks, *graph.named.values(), *(x for node in graph.walk() for x in node.inputs)])
-    held = [*(value.data for value in values), *(variable.initial for variable in graph.variables)]
-    arrays = [array for array in held if array is not None and array.dtype != OBJECT]
-    if any(_is_cut_short(mapping) for mapping in _mappings(arrays)):
-        return None
-    return [checksum(np.ascontiguousarray(array.ravel("K")).view(U8)) for array in arrays]
+class _CutShort(Exception):
+    """To read a mapping of a file that is no longer that long would end the process."""
 
 
-def _mappings(arrays: Iterable[Array]) -> set[mmap.mmap]:
-    def owner(x: Any) -> Any:
-        below = x.obj if isinstance(x, memoryview) else getattr(x, "base", None)
-        return x if below is None else owner(below)
+class _Digester(pickle.Pickler):
+    """Hashes what it would write. An array is hashed where it lies, in the order of its memory."""
 
-    return {x for x in map(owner, arrays) if isinstance(x, mmap.mmap)}
+    def __init__(self) -> None:
+        self.hasher = hasher()
+        super().__init__(SimpleNamespace(write=self.hasher.update), 5)
+
+    def persistent_id(self, x: Any) -> object:
+        if not isinstance(x, np.ndarray) or x.dtype == OBJECT:
+            return None
+        if isinstance(mapping := _owner(x), mmap.mmap) and _is_cut_short(mapping):
+            raise _CutShort
+        order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+        data = np.ascontiguousarray(x.transpose(order)).reshape(-1).view(U8)
+        return f"{x.dtype!r} {x.shape} {order} {hasher(data.data).hexdigest()}"
+
+
+def _digest(graph: Graph) -> str:
+    """Empty if a constant cannot be read."""
+    try:
+        (digester := _Digester()).dump(graph)
+    except _CutShort:
+        return ""
+    return str(digester.hasher.hexdigest())
+
+
+def _owner(x: Any) -> Any:
+    below = x.obj if isinstance(x, memoryview) else getattr(x, "base", None)
+    return x if below is None else _owner(below)
 
 
 def _is_cut_short(mapping: mmap.mmap) -> bool:
@@ -74,9 +97,6 @@ class ProgramSource:
                 "this session's model had changed or was gone when the session was pickled, and the code that came in "
                 f"its place (for {self._program.target}) does not suit this CPU or this version of strop"
             )
-        weights = aligned(self._program.weights.size)
-        weights[:] = self._program.weights
-        self._program.weights = weights
         return self._program
 
     def portable(self) -> Self:

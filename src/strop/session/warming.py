@@ -8,6 +8,7 @@ from strop.errors import InputError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.runtime.cache import Cache
 from strop.runtime.cache.folder import Folder
+from strop.runtime.weights import WeightStore
 from strop.session import compiling
 from strop.session.opening import failures_explained
 from strop.session.options import Options
@@ -22,7 +23,7 @@ def warm(model: ModelFile, options: Options, targets: Iterable[Target], folder: 
         except NeedsInputs as error:
             raise UnsupportedError(f"{error}. It is compiled for each case, so it cannot be warmed") from None
         for target in targets:
-            program = compiling.for_target(graph, target, target.name)
+            program = compiling.for_target(graph, target, target.name, WeightStore(cache.segments()))
             if program.calls_user:
                 raise UnsupportedError(f"{model.name}: a model with an operator from register_op is never cached")
             try:

@@ -86,7 +86,7 @@ class Probe:
     def _run(self, layers: Sequence[Layer]) -> Iterator[Array]:
         names = tuple(layer.names[0] for layer in layers)
         graph = replace(self._graph, results=tuple(layer.value for layer in layers), result_names=names)
-        with Session(graph, backend=self._backend, threads=self._threads, seed=0) as session:
+        with Session(graph, backend=self._backend, threads=self._threads, seed=0, cache=False) as session:
             results = session.run(self._feeds)
         for spec in graph.outputs:
             array = real(spec, results.pop(spec.name))

@@ -65,7 +65,13 @@ class Side:
     def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """As a plain run gives them: asking for more would change what is fused."""
         with Session(
-            self.model, shapes=self.shapes, signature=self.signature, backend=self.backend, threads=self.threads, seed=0
+            self.model,
+            shapes=self.shapes,
+            signature=self.signature,
+            backend=self.backend,
+            threads=self.threads,
+            seed=0,
+            cache=False,
         ) as session:
             try:
                 results = session.run(feeds)

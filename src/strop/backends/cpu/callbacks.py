@@ -5,7 +5,7 @@ from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
 from strop.ir.types import I64, DType
-from strop.runtime.program import Call
+from strop.runtime.program import Call, Status
 
 
 def call_python(f: Function, call: Pointer, mode: Vec, request: Vec | int) -> None:
@@ -13,6 +13,24 @@ def call_python(f: Function, call: Pointer, mode: Vec, request: Vec | int) -> No
     f.target.machine.restore_mode(f, mode)
     f.perform(call.cast(ADDRESS)[Call.CALLBACK], request)
     f.target.machine.set_mode(f)
+
+
+def request_function(target: Target, mode: DType) -> Function:
+    """`int64 request(call, the caller's floating-point mode, Request, number)`: asks for Call.NEEDED bytes.
+
+    It gives zero if they were granted.
+    """
+    f = Function(target, [ADDRESS, mode, I64, I64], I64)
+    call, request = Pointer(f.parameters[0], I64), f.stack(I64, 2)
+    if not target.machine.triple:  # an exported library has no Python to call
+        with f.when(call[Call.CALLBACK].differs(0) & call[Call.STATUS].equals(0)):
+            request[0], request[1] = f.parameters[2:]
+            call_python(f, call, f.parameters[1], request.address)
+            f.leave(call[Call.STATUS])
+    with f.when(call[Call.STATUS].equals(0) | call[Call.CALLBACK].equals(0)):
+        call[Call.STATUS] = Status.ARENA_SHORT
+    f.leave(call[Call.STATUS])
+    return f
 
 
 def poll_function(target: Target, mode: DType) -> Function:

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels.winograd import IntoTiles
 from strop.ir import dims
-from strop.ir.graph import Node, Value
+from strop.ir.graph import Node, Role, Value
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.reduction import Softmax
 from strop.ops.spatial import Conv, Pool, Window
-from strop.schedule.fusion import POINTWISE, Fusion, Group, is_product, operands
+from strop.schedule.fusion import Fusion, Group, Pipeline
+from strop.schedule.products import is_product, operands
 
 _NARROWEST_ROW = 20  # pixels; shorter rows fill register tiles badly
 _SAME_ROW = Window(1)
 
 
-@dataclass(eq=False)
-class Chain:
-    """Image layers, each with the rows that it needs of the one before. Only the last result is stored."""
+@dataclass(frozen=True)
+class Rows:
+    """The form of a pipeline of image layers. Each has the window of rows that it needs of the one before."""
 
-    groups: list[Group]
-    windows: list[Window]
-
-
-@dataclass(eq=False)
-class Attention:
-    scores: Group
-    softmax: Group
-    mix: Group
-
-    @property
-    def groups(self) -> list[Group]:
-        return [self.scores, self.softmax, self.mix]
+    windows: tuple[Window, ...]
 
 
-@dataclass(eq=False)
-class Tiled:
-    """The three steps of a Winograd convolution, for `height` tiles at a time."""
+@dataclass(frozen=True)
+class Tiles:
+    """The form of the three steps of a Winograd convolution, for `height` tiles at a time."""
 
-    groups: list[Group]
     height: int
 
 
-Joint: TypeAlias = Chain | Attention | Tiled
+ATTENTION = "attention"
 
 
 class Chainer:
@@ -54,28 +42,18 @@ class Chainer:
         self._fusion, self._target = fusion, target
         self._obstacles: dict[Group, str] = {}
 
-    def order(self) -> list[Group | Node | Joint]:
-        """A chain runs when its last group would have."""
-        joined: dict[Group, Joint] = {}
+    def order(self) -> list[Group | Node | Pipeline]:
+        """A pipeline runs when its last group would have."""
+        joined: dict[Group | Node, Pipeline] = {}
         for group in self._fusion.order:
             if isinstance(group, Group) and group not in joined:
                 found = self._attention(group) or self._tiled(group) or self._chain(group, joined)
                 joined.update(dict.fromkeys(found.groups, found) if found else {})
-        steps = ((step, joined.get(step) if isinstance(step, Group) else None) for step in self._fusion.order)
-        return [found or step for step, found in steps if found is None or found.groups[-1] is step]
+        last = [step for step in self._fusion.order if step not in joined or joined[step].groups[-1] is step]
+        return [joined.get(step, step) for step in last]
 
-    def why_stored(self, group: Group) -> str:
-        """Why the group's result goes to memory, and not straight into the next kernel."""
-        readers = self._fusion.readers[group.result]
-        if group.result in self._fusion.dense:
-            return "it is an output, or a branch, loop or size needs it"
-        if len(readers) != 1:
-            return f"{len(readers)} kernels read it"
-        (reader,) = readers
-        name = (reader.node if isinstance(reader, Group) else reader).op.name
-        if name == "Concat":
-            return "it is written into its place in a concatenation"
-        return self._obstacles.get(group) or f"{name} reads its elements more than once, or in another order"
+    def obstacle(self, group: Group) -> str | None:
+        return self._obstacles.get(group)
 
     def _next(self, group: Group) -> Group | None:
         """The only reader of a result that keeps its anchor's indices."""
@@ -85,7 +63,7 @@ class Chainer:
         (reader,) = readers
         return reader if isinstance(reader, Group) else None
 
-    def _attention(self, scores: Group) -> Attention | None:
+    def _attention(self, scores: Group) -> Pipeline | None:
         if not isinstance(scores.node.op, MatMul) or scores.node.inputs[1].data is not None:
             return None
         softmax = self._next(scores)
@@ -96,9 +74,9 @@ class Chainer:
         if not aligned or mix.node.outputs[0].shape[:-1] != scores.result.shape[:-1]:
             self._obstacles[scores] = "the scores are reshaped or broadcast on their way to the second product"
             return None
-        return Attention(scores, softmax, mix)
+        return Pipeline([scores, softmax, mix], ATTENTION)
 
-    def _tiled(self, first: Group) -> Tiled | None:
+    def _tiled(self, first: Group) -> Pipeline | None:
         product = self._next(first) if isinstance(first.node.op, IntoTiles) else None
         if product is None or (last := self._next(product)) is None:
             return None
@@ -107,41 +85,34 @@ class Chainer:
         between = dims.typical(points * height * (inputs + product.result.shape[-1])) * 4
         weights = _bytes(product.node.inputs[1])
         fits = between <= self._target.level2 * 5 // 8 and weights <= self._target.level2 * 2
-        return Tiled([first, product, last], height) if fits and dims.typical(tiles) >= 2 * height else None
+        return Pipeline([first, product, last], Tiles(height)) if fits and dims.typical(tiles) >= 2 * height else None
 
-    def _chain(self, first: Group, taken: dict[Group, Joint]) -> Chain | None:
-        chain = Chain([first], [op.windows[0] if isinstance(op := first.node.op, Conv | Pool) else _SAME_ROW])
-        while (following := self._next(last := chain.groups[-1])) and following not in taken:
+    def _chain(self, first: Group, taken: Container[Group | Node]) -> Pipeline | None:
+        groups, windows = [first], [op.windows[0] if isinstance(op := first.node.op, Conv | Pool) else _SAME_ROW]
+        while (following := self._next(last := groups[-1])) and following not in taken:
             window = self._rows_read(following, last.result) if _is_layer(last) and _is_layer(following) else None
             if window is None:
                 break
-            longer = Chain([*chain.groups, following], [*chain.windows, window])
-            if obstacle := self._obstacle(longer):
+            if obstacle := self._why_too_long([*groups, following], [*windows, window]):
                 self._obstacles[last] = obstacle
-                if (
-                    len(chain.groups) > 1
-                    and _bytes(chain.groups[-2].result) < _bytes(last.result)
-                    and _is_wide(following)
-                ):
-                    self._obstacles[chain.groups[-2]] = "the next chain starts here, where the tensor is smaller"
-                    chain = Chain(chain.groups[:-1], chain.windows[:-1])
+                if len(groups) > 1 and _bytes(groups[-2].result) < _bytes(last.result) and _is_wide(following):
+                    self._obstacles[groups[-2]] = "the next chain starts here, where the tensor is smaller"
+                    del groups[-1], windows[-1]
                 break
-            chain = longer
-        return chain if len(chain.groups) > 1 else None
+            groups.append(following)
+            windows.append(window)
+        return Pipeline(groups, Rows(tuple(windows))) if len(groups) > 1 else None
 
-    def _obstacle(self, chain: Chain) -> str | None:
-        """Why the chain should not have its last layer."""
-        if not all(map(_is_wide, chain.groups[-2:])):
+    def _why_too_long(self, groups: list[Group], windows: list[Window]) -> str | None:
+        """Why a chain should not have its last layer."""
+        if not all(map(_is_wide, groups[-2:])):
             return "the rows are too short to be taken one at a time"
-        if _bytes(chain.groups[-2].result) <= self._target.level1:
+        if _bytes(groups[-2].result) <= self._target.level1:
             return "it is small enough to stay in the cache anyway"
-        if (
-            sum(_bytes(g.node.inputs[1]) for g in chain.groups if isinstance(g.node.op, Conv))
-            > self._target.level2 // 4
-        ):
+        if sum(_bytes(g.node.inputs[1]) for g in groups if isinstance(g.node.op, Conv)) > self._target.level2 // 4:
             return "the layers' weights together would not stay in the cache from row to row"
         overlap = 0
-        for group, window in zip(reversed(chain.groups[:-1]), reversed(chain.windows), strict=False):
+        for group, window in zip(reversed(groups[:-1]), reversed(windows), strict=False):
             overlap = overlap * window.stride + window.span - window.stride
             if overlap * 12 > dims.typical(group.result.shape[1]):
                 return "two threads would compute too many rows twice"
@@ -160,7 +131,7 @@ class Chainer:
         def visit(node: Node, window: Window | None) -> None:
             op, shape = node.op, node.outputs[0].shape
             for position, value in enumerate(operands(node)):
-                if isinstance(op, POINTWISE):
+                if op.role is Role.POINTWISE:
                     follow(value, window if value.shape == shape else None)
                 elif position or window != _SAME_ROW:
                     follow(value, None)
@@ -183,16 +154,15 @@ class Chainer:
 
 
 def _keeps_indices(group: Group) -> bool:
-    return all(isinstance(node.op, POINTWISE) for node in group.epilogue)
+    return all(node.op.role is Role.POINTWISE for node in group.epilogue)
 
 
 def _is_layer(group: Group) -> bool:
     """Whether the group can make one row of an image at a time."""
     node, shape = group.node, group.node.outputs[0].shape
     packs_weights = isinstance(node.op, Conv) and node.inputs[1].data is None
-    return (
-        len(shape) == 4 and 0 not in shape and isinstance(node.op, Conv | Pool | Pad | POINTWISE) and not packs_weights
-    )
+    local = isinstance(node.op, Conv | Pool | Pad) or node.op.role is Role.POINTWISE
+    return len(shape) == 4 and 0 not in shape and local and not packs_weights
 
 
 def _is_wide(group: Group) -> bool:

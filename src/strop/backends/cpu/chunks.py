@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from strop.backends.cpu.emitting import KernelCode
 from strop.backends.cpu.frame import Frame
-from strop.backends.cpu.launches import Launch
 from strop.ir import dims
 from strop.ir.dims import Dim
 
@@ -15,7 +15,7 @@ _CHUNK = 100_000
 _MOST_CHUNKS = 8  # for each thread
 
 
-def chunk_counts(f: Frame, launches: Sequence[Launch]) -> list[Dim]:
+def chunk_counts(f: Frame, launches: Sequence[KernelCode]) -> list[Dim]:
     """Into how many chunks each thread's share of each launch is cut. None at all keeps it on the calling thread."""
     cycles = [_short(f, launch.cycles) for launch in launches]
     busy = 1 if f.assembly.loops else _short(f, dims.positive(dims.total(cycles) - _WORTH_WAKING))

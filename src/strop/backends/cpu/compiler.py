@@ -1,9 +1,10 @@
-"""From a graph to a Program: fusion groups, kernels, a memory plan, and the entry function that runs them."""
+"""From a graph to a Program for a CPU: the passes, the schedule, its kernels, and the weights that they read."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.chaining import Chainer
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.codegen.module import Module
 from strop.backends.cpu.codegen.parallel import ParallelModule
@@ -16,8 +17,8 @@ from strop.ir.graph import Graph
 from strop.passes import defined_arithmetic, lower, optimize
 from strop.runtime.program import Program, Tensor
 from strop.runtime.system import allowed_cores
-
-__all__ = ["compile_graph", "generate"]
+from strop.runtime.weights import WeightStore
+from strop.schedule.planning import plan
 
 _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
@@ -25,7 +26,8 @@ _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
     """All of a program but its machine code."""
     assembly = Assembly(prepare(lower(optimize(defined_arithmetic(graph))), target), module or Module(target))
-    add_entry(assembly)
+    given = [i for i, late in enumerate(assembly.late) if not late]
+    add_entry(assembly, plan(assembly.graph, given, lambda fusion: Chainer(fusion, target), frugal=target.frugal))
     return assembly
 
 
@@ -34,13 +36,13 @@ def _pool(target: Target) -> tuple[bytes, dict[str, int]]:
     return link(pool_module(target).object_code())
 
 
-def compile_graph(graph: Graph, target: Target) -> Program:
+def compile_graph(graph: Graph, target: Target, store: WeightStore) -> Program:
     """For a process on this system and architecture."""
     with ThreadPoolExecutor(min(allowed_cores(), _MOST_COMPILING_THREADS)) as executor:
         checked, pool = executor.submit(check_against_twins, target), executor.submit(_pool, target)
         module = ParallelModule(target, executor)
         assembly = generate(graph, target, module)
-        weights = executor.submit(assembly.weights)
+        weights = executor.submit(store.add, assembly.weights)
         image, functions = link(*module.objects())
     checked.result()
     pool_image, pool_functions = pool.result()
@@ -58,7 +60,6 @@ def compile_graph(graph: Graph, target: Target) -> Program:
         sizes=assembly.sizes,
         late=assembly.late,
         state=tuple(assembly.state),
-        state_bytes=assembly.state_bytes,
         failures=tuple(assembly.failures),
         callbacks=tuple(assembly.callbacks),
         objects=tuple(assembly.objects),

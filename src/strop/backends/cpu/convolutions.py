@@ -1,14 +1,10 @@
-"""What several of the compiler's stages need to know of a convolution."""
+"""Takes the padding out of a convolution, for the kernels that cannot skip it."""
 
 from dataclasses import replace
 
 from strop.builder import GraphBuilder
 from strop.ir.graph import Value
 from strop.ops.spatial import Conv
-
-
-def is_depthwise(op: Conv, weights: Value) -> bool:
-    return op.groups > 1 and weights.shape[-2] == 1
 
 
 def padded_apart(b: GraphBuilder, op: Conv, x: Value, fill: Value | int) -> tuple[Conv, Value]:

@@ -5,56 +5,68 @@ from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
 from strop.backends.cpu.frame import Frame
-from strop.backends.cpu.kernels.kernel import Buffer
+from strop.backends.cpu.journal import restore_rows
 from strop.backends.cpu.region import run_region
-from strop.ir.graph import Value
+from strop.ir import dims
 from strop.ir.types import I64, U8
-from strop.runtime.program import Call, Status
-from strop.schedule.places import buffer_for
+from strop.runtime.program import Call, Status, VariableWord
+from strop.schedule.buffers import Buffer
+from strop.schedule.steps import Checkpoint, Region
 
 
-def add_entry(assembly: Assembly) -> None:
+def add_entry(assembly: Assembly, schedule: Region) -> None:
     machine = assembly.module.target.machine
     f = Function(assembly.module.target, [ADDRESS], I64)
-    mode = machine.current_mode(f)
+    call, mode = Pointer(f.parameters[0], I64), machine.current_mode(f)
     machine.set_mode(f)
-    status = f.call(assembly.module.add(_steps(assembly, mode), "steps"), f.parameters[0], mode, result=I64)
+    call[Call.POLL_START] = call[Call.JOURNAL] = 0
+    steps = assembly.module.add(_steps(assembly, schedule, mode), "steps")
+    status = f.call(steps, call.address, mode, result=I64)
+    if any(isinstance(step, Checkpoint) for phase in schedule.phases for step in phase.steps):
+        with f.when(status.differs(0)):
+            restore_rows(f, call)
     machine.restore_mode(f, mode)
     f.leave(status)
     assembly.module.add(f, "entry", exported=True)
 
 
-def _steps(assembly: Assembly, mode: Vec) -> Frame:
+def _steps(assembly: Assembly, schedule: Region, mode: Vec) -> Frame:
     f, graph = Frame(assembly, mode), assembly.graph
-
-    def at(pointer: Pointer, value: Value) -> Buffer:
-        f.addresses[buffer := buffer_for(value)] = pointer
-        return buffer
-
-    f.words[Call.POLL_START] = 0
-    outputs_at = Call.TENSORS + len(graph.parameters)
-    word = outputs_at + len(graph.results)
-    f.values.update({symbol: f.words[word + i] for i, symbol in enumerate(assembly.sizes)})
-    word += len(assembly.sizes)
-    inputs = [at(Pointer(f.pointers[Call.TENSORS + i], U8), value) for i, value in enumerate(graph.parameters)]
-    state = [
-        at(Pointer(f.pointers[Call.STATE], U8, entry.offset), variable.before)
-        for entry, variable in zip(assembly.state, graph.variables, strict=True)
-    ]
-    given = [
-        None if late else at(Pointer(f.pointers[outputs_at + i], U8), value)
-        for i, (value, late) in enumerate(zip(graph.results, assembly.late, strict=True))
-    ]
-    results, _ = run_region(f, graph, [*inputs, *state], [*given, *[None] * len(state)], 0)
-
-    f.stop_if_failed()  # the state changes only if the whole run succeeds
-    for old, new in zip(state, results[len(given) :], strict=True):
-        f.move(f.address(old), f.address(new), old.size)
+    inputs, outputs = len(graph.parameters), len(graph.results)
+    outputs_at = Call.TENSORS + inputs
+    sizes_at = outputs_at + outputs
+    f.values.update({symbol: f.words[sizes_at + i] for i, symbol in enumerate(assembly.sizes)})
+    for i, buffer in enumerate(schedule.sources[:inputs]):
+        f.addresses[buffer] = Pointer(f.pointers[Call.TENSORS + i], U8)
+    for i, buffer in enumerate(schedule.sinks[:outputs]):
+        if not assembly.late[i]:
+            f.addresses[buffer] = Pointer(f.pointers[outputs_at + i], U8)
+    for number, buffer in enumerate(schedule.sources[inputs:]):
+        _open_variable(f, number, buffer)
+    run_region(f, schedule, 0)
+    f.stop_if_failed()  # the state changes for good only if the whole run succeeds
+    for old, new, variable in zip(schedule.sources[inputs:], schedule.sinks[outputs:], graph.variables, strict=True):
+        if new is not old:
+            f.move(f.address(old), f.address(new), new.size)
+        for axis, size in enumerate(variable.after.shape if old in f.growing else ()):
+            f.growing[old][1][VariableWord.SHAPE + axis] = size
+    word = sizes_at + len(assembly.sizes)
     for i, value in enumerate(graph.results):
         if assembly.late[i]:
-            f.pointers[outputs_at + i] = f.address(results[i]).address
+            f.pointers[outputs_at + i] = f.address(schedule.sinks[i]).address
             for dim in value.shape:
                 f.words[word] = dim
                 word += 1
     f.leave(f.index(Status.OK))  # even if a cancellation has come since the state changed
     return f
+
+
+def _open_variable(f: Frame, number: int, buffer: Buffer) -> None:
+    address = Pointer(f.pointers[Call.STATE], ADDRESS)[number]
+    if f.assembly.state[number].grows:
+        words = Pointer(address, I64)
+        f.growing[buffer], address = (number, words), words.cast(ADDRESS)[VariableWord.ADDRESS]
+        for axis, size in enumerate(buffer.shape):
+            if symbol := dims.as_symbol(size):
+                f.values[symbol] = words[VariableWord.SHAPE + axis]
+    f.addresses[buffer] = Pointer(address, U8)

@@ -6,21 +6,20 @@ from collections import Counter
 from collections.abc import Iterable
 
 from strop.backends.cpu.assembly import Assembly
-from strop.backends.cpu.callbacks import poll_function
+from strop.backends.cpu.callbacks import poll_function, request_function
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
-from strop.backends.cpu.kernels.kernel import Buffer, Given
-from strop.backends.cpu.launches import Launch
+from strop.backends.cpu.packing import Format
 from strop.ir import dims
-from strop.ir.dims import Atom, Dim, Shape
+from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Guard
 from strop.ir.types import F64, I64, U8, DType
-from strop.runtime.program import MOST_DETAILS, Call, Failure, Status
+from strop.runtime.program import MOST_DETAILS, Call, Failure, Request, VariableWord
+from strop.schedule.buffers import Buffer
 
 _MOST_COMPARED = 8
-_LITTLE_TRAFFIC = 1 << 16  # bytes
 _SHORT = 16  # such axes are within the margin below
 _MOST_ELEMENTS = 1 << 46  # beyond any memory, and far from where sizes would wrap around
 
@@ -73,17 +72,24 @@ class Frame(Function):
         super().__init__(assembly.module.target, [ADDRESS, mode.dtype], I64)
         self.assembly, self.words = assembly, Pointer(self.parameters[0], I64)
         self.pointers = self.words.cast(ADDRESS)
-        self.arena = Pointer(self.pointers[Call.ARENA], U8)
         self.threads = assembly.threads = self.bind(self.words[Call.THREADS], 1, 1 << 16)
         self.addresses: dict[Buffer, Pointer] = {}
+        self.growing: dict[Buffer, tuple[int, Pointer]] = {}  # the number and the words of each variable that grows
         self._weights = Pointer(self.pointers[Call.WEIGHTS], U8)
         exported = bool(self.target.machine.triple)  # a library has no Python to call
         self._poll = None if exported else assembly.module.add(poll_function(self.target, mode.dtype), "poll")
         self._launch = assembly.module.add(_launch_function(self.target, mode.dtype, self._poll), "launch")
         self._arguments, self._most_arguments = Pointer(Vec(self, "%arguments", ADDRESS, 1, 0), I64), 1
 
-    def address(self, buffer: Buffer) -> Pointer:
-        return self.addresses[buffer] if buffer.data is None else self._weights + self.assembly.weight_offset(buffer)
+    @property
+    def arena(self) -> Pointer:
+        """Its latest block, which is large enough for all that was reserved. Earlier blocks last until the run ends."""
+        return Pointer(self.pointers[Call.ARENA], U8)
+
+    def address(self, buffer: Buffer, format_: Format | None = None) -> Pointer:
+        if buffer.data is None:
+            return self.addresses[buffer]
+        return self._weights + self.bind(self._weights.cast(I64)[self.assembly.weight_number(buffer, format_)])
 
     def words_for(self, count: int) -> Pointer:
         """Room on the stack, for one step at a time."""
@@ -93,27 +99,9 @@ class Frame(Function):
     def body(self) -> str:
         return super().body().replace("\n", f"\n%arguments = alloca i64, i64 {self._most_arguments}, align 64\n", 1)
 
-    def launch(self, launch: Launch, chunks: Dim, scratch: Dim) -> None:
-        words = self.words_for(len(launch.arguments))
-        for i, argument in enumerate(launch.arguments):
-            match argument:
-                case Buffer():
-                    words.cast(ADDRESS)[i] = self.address(argument).address
-                case Atom():
-                    words[i] = argument.dim
-                case Failure():
-                    words[i] = self.assembly.status(argument)
-                case Given.STATUS:
-                    words.cast(ADDRESS)[i] = (self.words + Call.STATUS).address
-                case Given.SCRATCH:
-                    words.cast(ADDRESS)[i] = (self.arena + scratch).address
-                case Given.SCRATCH_STRIDE:
-                    words[i] = launch.scratch_bytes
-        if launch.cycles == 0 and not dims.at_least(_LITTLE_TRAFFIC, self.assembly.steps[launch.number].traffic):
-            self.poll_signals()  # a kernel that cannot be shared has no chunks, however long it takes
+    def launch(self, kernel: str, arguments: Pointer, tasks: Dim, chunks: Dim, number: int) -> None:
         call, mode = self.parameters
-        kernel = self.address_of(launch.function)
-        self.perform(self._launch, call, kernel, words.address, launch.tasks, chunks, launch.number, mode)
+        self.perform(self._launch, call, self.address_of(kernel), arguments.address, tasks, chunks, number, mode)
 
     def poll_signals(self) -> None:
         if self._poll:
@@ -153,13 +141,26 @@ class Frame(Function):
             self.remember(key, size)
 
     def reserve(self, top: Dim) -> None:
-        """Returns to the caller for a larger arena, unless it reaches this far."""
-        if top != 0:
-            self.assembly.arena_tops.append(top)
-            with self.when(self.words[Call.CAPACITY] < top):
-                self.words[Call.NEEDED] = top
-                self.words[Call.STATUS] = Status.ARENA_SHORT
-                self.leave(self.words[Call.STATUS])
+        """Makes the arena reach this far. If no Python is there to ask, it returns to the caller for a larger one."""
+        if top == 0:
+            return
+        self.assembly.arena_tops.append(top)
+        with self.when(self.words[Call.CAPACITY] < top):
+            self.words[Call.NEEDED] = top
+            self._request(Request.ARENA, 0)
+
+    def reserve_variable(self, buffer: Buffer, size: Dim) -> None:
+        """Gives a variable that grows this many bytes. It may move, with its contents."""
+        number, words = self.growing[buffer]
+        with self.when(words[VariableWord.CAPACITY] < size):
+            self.words[Call.NEEDED] = size
+            self._request(Request.VARIABLE, number)
+        self.addresses[buffer] = Pointer(words.cast(ADDRESS)[VariableWord.ADDRESS], U8)
+
+    def _request(self, request: Request, number: int) -> None:
+        function = self.assembly.module.add(request_function(self.target, self.parameters[1].dtype), "request")
+        with self.when(self.call(function, *self.parameters, request, number, result=I64).differs(0)):
+            self.leave(self.words[Call.STATUS])
 
     def largest(self, sizes: Iterable[Dim]) -> Dim:
         """Their maximum. It is computed at once if it does not simplify, so that formulas stay short."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Target
-from strop.backends.cpu.convolutions import is_depthwise, padded_apart
+from strop.backends.cpu.convolutions import padded_apart
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ir.types import F32, I16, I32, U8, Array, DType, integer_range, is_integer
@@ -18,17 +18,13 @@ from strop.ops.movement import Pad, View
 from strop.ops.quantized import Quantize, Reinterpret, Steps
 from strop.ops.spatial import Conv
 from strop.passes.engine import Rewriter, RuleSet
+from strop.schedule.products import Widen, is_depthwise
 
 CONVERSIONS = RuleSet()
 WIDENING = RuleSet()  # these cost memory
 
 _EXACT_IN_FLOAT32 = 1 << 24
 _FEW_ROWS = 16  # one in this many
-
-
-@dataclass(frozen=True)
-class Widen(Cast):
-    """Marks the left side of an integer product: the kernel reads the narrow integers themselves."""
 
 
 def _range(x: Value, depth: int = 8) -> tuple[int, int]:

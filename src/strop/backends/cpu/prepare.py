@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.backends.cpu import integers
 from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.convolutions import is_depthwise, padded_apart
+from strop.backends.cpu.convolutions import padded_apart
 from strop.backends.cpu.kernels import winograd
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
@@ -20,6 +20,7 @@ from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Reduce, identity
 from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet, rewrite
+from strop.schedule.products import is_depthwise, stays_compressed
 
 
 def prepare(graph: Graph, target: Target) -> Graph:
@@ -82,19 +83,6 @@ def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Valu
     image = b.verbatim(padding, x, b.constant(0, F32)) if any((*padding.before, *after)) else x
     products = b.matmul(b.add(winograd.IntoTiles(tile, pixels), image), winograd.transformed_weights(w.data, tile))
     return b.add(winograd.FromTiles(tile, pixels), products, image, w)
-
-
-def stays_compressed(weights: Value) -> bool:
-    if not isinstance(op := weights.op, Dequantize) or (codes := weights.operands[0].data) is None:
-        return False
-    q = op.quantization
-    by_column = q.axis is None or (q.axis == 1 and not q.block)
-    return (
-        codes.ndim == 2
-        and codes.itemsize == 1
-        and codes.size > 0
-        and (by_column or (q.axis == 0 and bool(q.block) and codes.shape[0] % (q.block or 1) == 0))
-    )
 
 
 @_RULES.on(MatMul)

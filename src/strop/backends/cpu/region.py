@@ -1,115 +1,92 @@
-"""Generates the steps of one graph or subgraph."""
+"""Generates the steps of a region's schedule."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
 
 from strop.backends.cpu import control
-from strop.backends.cpu.chaining import Chainer
 from strop.backends.cpu.chunks import chunk_counts
+from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.vectors import ADDRESS
+from strop.backends.cpu.emitting import FailureStatus, KernelCode, SlotAddress
 from strop.backends.cpu.frame import Frame
-from strop.backends.cpu.kernels.kernel import Buffer
-from strop.backends.cpu.launches import Launch, Launcher
+from strop.backends.cpu.journal import save_rows
+from strop.backends.cpu.kernels.kernel import Given
 from strop.ir import dims
-from strop.ir.dims import Dim, Shape, Symbol
-from strop.ir.graph import Graph, Node, Value
-from strop.schedule.fusion import ALIASES, Fusion
-from strop.schedule.memory import Slot, arrange, slots_for
-from strop.schedule.places import Places, buffer_for
+from strop.ir.dims import Atom, Dim
+from strop.ops.base import literal
+from strop.ops.indexing import BAD_INDEX, origin_of_indices
+from strop.runtime.program import Call, Failure, Step
+from strop.schedule.memory import Slot
+from strop.schedule.steps import Launch, Region
 
-T = TypeVar("T")
-
-
-@dataclass
-class _Phase:
-    """The launches up to a node that may bind symbols. Their sizes are all known when the phase begins."""
-
-    launches: list[Launch] = field(default_factory=list)
-    end: control.Site | None = None
+_LITTLE_TRAFFIC = 1 << 16  # bytes
 
 
-def run_region(
-    f: Frame, graph: Graph, sources: Sequence[Buffer], given: Sequence[Buffer | None], tail: Dim
-) -> tuple[list[Buffer], Dim]:
-    """Computes the graph's sinks into the `given` buffers, or into new ones in the arena, which is free from `tail` on.
-
-    Gives the buffers of the sinks, and the new tail.
-    """
-    destinations = [buffer or buffer_for(value) for value, buffer in zip(graph.sinks, given, strict=True)]
-    fusion = Fusion(graph, frugal=f.target.frugal)
-    places = Places(graph, fusion, sources, destinations)
-    owned = places.owned | {
-        new: x.shape for x, new, old in zip(graph.sinks, destinations, given, strict=True) if not old
-    }
-    phases = _phases(f, fusion, places)
-
-    steps = [step for phase in phases for step in (*phase.launches, phase.end) if step]
-    for step in steps:
-        if isinstance(step, control.Site):
-            owned |= step.owned
-            for buffer in step.placed_later:
-                del owned[buffer]
-    overwrites = [step.overwrites if isinstance(step, Launch) else {} for step in steps]
-    planned = slots_for(list(owned), [*(step.buffers for step in steps), destinations], [*overwrites, {}])
-
-    slots = {slot: dims.symbols(*owned[slot.buffers[0]]) for slot in planned}
-    guards = {guard: dims.symbols(guard.dim, *guard.details) for guard in graph.guards}
-    unbound = {symbol for node in graph.nodes for symbol in node.op.binds}
-    for phase in phases:
-        for guard in _take_known(guards, unbound):
+def run_region(f: Frame, region: Region, tail: Dim) -> Dim:
+    """The arena is free from `tail` on; gives the new tail. The sources and the given sinks have their addresses."""
+    for phase in region.phases:
+        for guard in phase.guards:
             f.check(guard)
-        ready = _take_known(slots, unbound)
-        tail = _place(f, ready, owned, tail)
-        scratch = f.largest([0, *(launch.scratch_bytes for launch in phase.launches)])
-        if ready or scratch != 0:
+        for variable, size in phase.grown.items():
+            f.reserve_variable(variable, size)
+        codes = {step: f.assembly.kernel(step.kernel) for step in phase.steps if isinstance(step, Launch)}
+        offsets, tail = _offsets(f, phase.slots, tail)
+        scratch = f.largest([0, *(code.scratch_bytes for code in codes.values())])
+        if phase.slots or scratch != 0:
             f.reserve(tail + scratch * f.threads)
-        for launch, chunks in zip(phase.launches, chunk_counts(f, phase.launches), strict=True):
-            f.launch(launch, chunks, tail)
+        arena = f.arena
+        f.addresses.update({buffer: arena + offsets[slot] for slot in phase.slots for buffer in slot.buffers})
+        chunks = dict(zip(codes, chunk_counts(f, list(codes.values())), strict=True))
+        for step in phase.steps:
+            if isinstance(step, Launch):
+                _launch(f, step, codes[step], chunks[step], arena + tail)
+            else:
+                save_rows(f, step)
         if phase.end:
             f.stop_if_failed()
-            tail = phase.end.emit(tail, run_region)
-            unbound.difference_update(phase.end.node.op.binds)
-    return destinations, tail
+            tail = control.run_step(f, phase.end, tail, run_region)
+    return tail
 
 
-def _take_known(waiting: dict[T, frozenset[Symbol]], unbound: set[Symbol]) -> list[T]:
-    """Removes and returns the items whose symbols all have their values by now."""
-    known = [item for item, symbols in waiting.items() if unbound.isdisjoint(symbols)]
-    for item in known:
-        del waiting[item]
-    return known
-
-
-def _phases(f: Frame, fusion: Fusion, places: Places) -> list[_Phase]:
-    def buffer(value: Value) -> Buffer:
-        while value not in places.of and isinstance(value.op, ALIASES):
-            value = value.operands[0]
-        assert value.data is not None or places.of[value].whole
-        return places.of[value].buffer if value.data is None else f.assembly.constant(value)
-
-    chainer = Chainer(fusion, f.target)
-    launcher, phases = Launcher(f.assembly, places, chainer), [_Phase()]
-    for step in chainer.order():
-        if isinstance(step, Node):
-            phases[-1].end = control.SITES[type(step.op)](
-                f, step, list(map(buffer, step.inputs)), list(map(buffer, step.outputs))
-            )
-            phases.append(_Phase())
-        else:
-            phases[-1].launches += launcher.launches(step)
-    phases[-1].launches += launcher.copies(None)
-    return phases
-
-
-def _place(f: Frame, slots: Sequence[Slot], shapes: dict[Buffer, Shape], tail: Dim) -> Dim:
-    """Gives these slots their addresses, and returns the end of the highest."""
-    ends: dict[Slot, Dim] = {}
-    for slot in arrange(slots):
-        f.check_size(shapes[slot.buffers[0]])
-        offset = f.largest([ends[lower] for lower in slot.below] or [tail])
-        ends[slot] = offset + slot.size
-        f.addresses.update(dict.fromkeys(slot.buffers, f.arena + offset))
+def _offsets(f: Frame, slots: Sequence[Slot], tail: Dim) -> tuple[dict[Slot, Dim], Dim]:
+    """Where each slot starts, and where the highest ends."""
+    offsets: dict[Slot, Dim] = {}
+    for slot in slots:
+        f.check_size(slot.buffers[0].shape)
+        offsets[slot] = f.largest([offsets[lower] + lower.size for lower in slot.below] or [tail])
     covered = {lower for slot in slots for lower in slot.below}
-    return f.largest([end for slot, end in ends.items() if slot not in covered] or [tail])
+    return offsets, f.largest([offsets[slot] + slot.size for slot in slots if slot not in covered] or [tail])
+
+
+def _launch(f: Frame, launch: Launch, code: KernelCode, chunks: Dim, scratch: Pointer) -> None:
+    words = f.words_for(len(code.parameters))
+    for i, parameter in enumerate(code.parameters):
+        match parameter:
+            case SlotAddress():
+                words.cast(ADDRESS)[i] = f.address(launch.buffers[parameter.slot], parameter.format).address
+            case Atom():
+                words[i] = parameter.dim
+            case FailureStatus():
+                node, message = launch.nodes[parameter.term], parameter.message
+                origin = literal(origin_of_indices(node)) if message == BAD_INDEX else ""
+                words[i] = f.assembly.status(Failure(node.source, message + origin))
+            case Given.STATUS:
+                words.cast(ADDRESS)[i] = (f.words + Call.STATUS).address
+            case Given.SCRATCH:
+                words.cast(ADDRESS)[i] = scratch.address
+            case Given.SCRATCH_STRIDE:
+                words[i] = code.scratch_bytes
+    sources = tuple(dict.fromkeys(node.source for node in launch.nodes.values()))
+    traffic = dims.total(_traffic(launch, x) for x in code.parameters if isinstance(x, SlotAddress))
+    steps, repeats = f.assembly.steps, f.assembly.loops > 0
+    steps.append(Step(code.name, sources, launch.result, code.multiply_adds, traffic, repeats, launch.why_stored))
+    if code.cycles == 0 and not dims.at_least(_LITTLE_TRAFFIC, traffic):
+        f.poll_signals()  # a kernel that cannot be shared has no chunks, however long it takes
+    f.launch(code.name, words, code.tasks, chunks, len(steps) - 1)
+
+
+def _traffic(launch: Launch, address: SlotAddress) -> Dim:
+    """A table that is looked up is read only as far as the result is large."""
+    size = address.format.size if address.format else launch.buffers[address.slot].size
+    return dims.minimum(size, launch.result.size * launch.result.dtype.itemsize) if address.is_table else size

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from strop.errors import ModelError
 from strop.files.model_file import ModelFile
 from strop.runtime import cpu
+from strop.runtime.cache import segments
 from strop.runtime.cache.entries import TUNED, Entry, Key, label_for, packed, short_hash, source_hash
 from strop.runtime.cache.folder import SIZE, Folder, log
 from strop.runtime.program import Program
+from strop.runtime.weights import Segment
 
 _QUICK_TO_SUM = 4 << 20  # bytes of weights. More are summed only at the first start after the entry was touched
 _DAMAGED = "is damaged"
@@ -23,6 +28,15 @@ _DIFFERENCES = {  # by the field of a key, from the farthest miss to the nearest
 }
 
 
+class Model(Protocol):
+    """A model's file, or a Graph."""
+
+    name: str
+
+    @property
+    def digest(self) -> str: ...
+
+
 class _Miss(Exception):
     """Why an entry will not do."""
 
@@ -30,8 +44,9 @@ class _Miss(Exception):
 class Cache:
     """The entries for one model with one set of options. `target` is the only one that will do, if it is named."""
 
-    def __init__(self, folder: Folder, model: ModelFile, options: object, target: str | None) -> None:
+    def __init__(self, folder: Folder, model: Model, options: object, target: str | None) -> None:
         self._folder, self._model, self._target = folder, model, target
+        self._sound: dict[str, Segment] = {}  # those that were found in the folder
         content, tuned = model.digest[:32], TUNED + short_hash(cpu.identity(), target)
         self._key = Key(content, short_hash(options), source_hash(), cpu.convention(), tuned, "", label_for(model.name))
 
@@ -51,7 +66,8 @@ class Cache:
             return None
         if damage := [reason for reason in reasons if _DAMAGED in reason]:
             log().warning("strop starts %r from other code, maybe slower: %s", self._model.name, "; ".join(damage))
-        self._model.adopt(entry.side_files)
+        if isinstance(self._model, ModelFile):
+            self._model.adopt(entry.side_files)
         return entry
 
     def _best(self, keys: Sequence[Key], reasons: list[str]) -> Entry | None:
@@ -59,43 +75,59 @@ class Cache:
         opened = []
         for key in keys:
             try:
-                opened.append((key, *self._open(key)))
+                opened.append((key, self._open(key)))
             except _Miss as miss:
                 reasons.append(str(miss))
-        for key, entry, status in sorted(opened, key=lambda candidate: -len(candidate[1].program.features)):
-            large = entry.program.weights.size > _QUICK_TO_SUM
-            if large and self._folder.was_checked(status):
-                return entry
-            if entry.weights_are_intact():
-                if large:
-                    self._folder.mark_checked(status)
-                return entry
-            reasons.append(f"{_title(key)} {_DAMAGED}: its weights fail their checksum")
+        for key, entry in sorted(opened, key=lambda candidate: -len(candidate[1].program.features)):
+            try:
+                with _as_miss(key):
+                    found = tuple(map(self._segment, entry.segments))
+            except _Miss as miss:
+                reasons.append(str(miss))
+                continue
+            entry.program.weights = replace(entry.program.weights, segments=found)
+            return entry
         return None
 
-    def _open(self, key: Key) -> tuple[Entry, os.stat_result]:
+    def _segment(self, name: str) -> Segment:
+        with (self._folder.path / segments.file_name(self._key, name)).open("rb") as file:
+            self._folder.require_trust(status := os.fstat(file.fileno()))
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        large = len(data) > _QUICK_TO_SUM
+        checked = large and self._folder.was_checked(status)
+        self._sound[name] = segments.unpacked(name, data, check_data=not checked)
+        if large and not checked:
+            self._folder.mark_checked(status)
+        return self._sound[name]
+
+    def segments(self) -> list[Segment]:
+        """The weights that the cache has of this model, for a compilation to refer to."""
+        found = []
+        with contextlib.suppress(OSError):
+            for name in filter(None, (segments.segment_in(self._key, file) for file in self._folder.names())):
+                with contextlib.suppress(OSError, ValueError):
+                    found.append(self._segment(name))
+        return found
+
+    def _open(self, key: Key) -> Entry:
         if key.cpu != self._key.cpu and not (key.warmed and self._target in (None, key.cpu)):
             raise _Miss(f"{_title(key)} is for another CPU, or another STROP_TARGET")
-        try:
-            with (self._folder.path / key.file_name).open("rb") as file:
-                self._folder.require_trust(status := os.fstat(file.fileno()))
-                entry = Entry(key, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-        except (OSError, ImportError) as error:  # the last: another NumPy's pickle
-            raise _Miss(f"{_title(key)} cannot be used: {getattr(error, 'strerror', None) or error}") from None
-        except ValueError as error:
-            raise _Miss(f"{_title(key)} {_DAMAGED}: {error}") from None
+        with _as_miss(key), (self._folder.path / key.file_name).open("rb") as file:
+            self._folder.require_trust(os.fstat(file.fileno()))
+            entry = Entry(key, file.read())
         if key.warmed and (lacking := sorted(set(entry.program.features) - cpu.features())):
             raise _Miss(f"this CPU is too old for {_title(key)}: it lacks {', '.join(lacking)}")
         try:
             if self._side_hash(entry.side_files) == key.side_files:
-                return entry, status
+                return entry
         except (OSError, ModelError):
             pass
         raise _Miss(f"{_title(key)} was compiled from other side files ({', '.join(entry.side_files)})")
 
     def _side_hash(self, names: Iterable[str]) -> str:
         """The model's name counts here, since its side files may be named after it."""
-        digests = [(name, self._model.side_digest(name)) for name in names]
+        model = self._model
+        digests = [(name, model.side_digest(name)) for name in names] if isinstance(model, ModelFile) else []
         return short_hash(self._model.name, digests, length=32) if digests else ""
 
     def _difference(self, key: Key) -> str | None:
@@ -116,22 +148,35 @@ class Cache:
 
     def store(self, program: Program) -> None:
         """For this very CPU."""
-        side_files = self._model.dependencies()
         try:
-            key = self._key._replace(side_files=self._side_hash(side_files))
-            parts = packed(key, program, side_files)
-            if sum(map(len, parts)) > SIZE.value:
+            if program.weights.size + len(program.image) > SIZE.value:
                 raise OSError(f"it is larger than the {SIZE.value:,} bytes that {SIZE.variable} allows")
-            self._folder.write(key.file_name, parts)
+            self._write(self._key, program, for_all=False)
             self._folder.trim()
         except OSError as error:
             log().info("strop cannot keep %r in the cache in %s: %s", self._model.name, self._folder.path, error)
 
     def warm(self, program: Program) -> None:
         """For every CPU that has the program's features, and for every user unless the folder is private."""
-        side_files = self._model.dependencies()
-        key = self._key._replace(cpu=program.target, side_files=self._side_hash(side_files))
-        self._folder.write(key.file_name, packed(key, program, side_files), for_all=not self._folder.private)
+        self._write(self._key._replace(cpu=program.target), program, for_all=not self._folder.private)
+
+    def _write(self, key: Key, program: Program, *, for_all: bool) -> None:
+        side_files = self._model.dependencies() if isinstance(self._model, ModelFile) else ()
+        key = key._replace(side_files=self._side_hash(side_files))
+        for segment in program.weights.segments:
+            if for_all or self._sound.get(segment.name) is not segment:
+                self._folder.write(segments.file_name(key, segment.name), segments.packed(segment), for_all=for_all)
+        self._folder.write(key.file_name, packed(key, program, side_files), for_all=for_all)
+
+
+@contextlib.contextmanager
+def _as_miss(key: Key) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ImportError) as error:  # the last: another NumPy's pickle
+        raise _Miss(f"{_title(key)} cannot be used: {getattr(error, 'strerror', None) or error}") from None
+    except ValueError as error:
+        raise _Miss(f"{_title(key)} {_DAMAGED}: {error}") from None
 
 
 def _title(key: Key) -> str:

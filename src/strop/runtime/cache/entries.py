@@ -14,17 +14,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from strop.ir.types import U8
-from strop.runtime.memory import checksum
 from strop.runtime.program import Program
 
 SUFFIX = ".program"
 TUNED = "own-"  # starts the `cpu` of a program that a Session compiled for the very CPU that it ran on
 
-_HEADER = struct.Struct("<QQII")  # the lengths of the description and of the weights, and their checksums
-_PAGE = 4096
+_HEADER = struct.Struct("<I")  # the checksum of the rest
 
 
 def short_hash(*parts: object, length: int = 16) -> str:
@@ -84,30 +79,21 @@ def label_for(model_name: str) -> str:
 
 
 def packed(key: Key, program: Program, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
-    description = pickle.dumps((replace(program, weights=np.empty(0, U8), steps=()), side_files))
-    description += bytes(-(_HEADER.size + len(description)) % _PAGE)  # the weights are mapped, and start a page
-    sums = zlib.crc32(description, key.checksum_seed), checksum(program.weights)
-    return [_HEADER.pack(len(description), program.weights.size, *sums), description, program.weights.data]
+    """The weights lie in files of their own, which the entry names."""
+    names = [segment.name for segment in program.weights.segments]
+    bare = replace(program, weights=replace(program.weights, segments=()), steps=())
+    description = pickle.dumps((bare, names, side_files))
+    return [_HEADER.pack(zlib.crc32(description, key.checksum_seed)), description]
 
 
 class Entry:
-    """Raises ValueError unless all but the weights is as it was written. `weights_are_intact` is for those."""
+    """Raises ValueError unless it is as it was written. Its program still lacks the `segments`."""
 
-    def __init__(self, key: Key, data: memoryview) -> None:
-        length, size, description_sum, self._weights_sum = _HEADER.unpack(
-            bytes(data[: _HEADER.size]).ljust(_HEADER.size)
-        )
-        description, weights = data[_HEADER.size :][:length], data[_HEADER.size + length :]
-        if (len(description), len(weights), zlib.crc32(description, key.checksum_seed)) != (
-            length,
-            size,
-            description_sum,
-        ):
+    def __init__(self, key: Key, data: bytes) -> None:
+        description = memoryview(data)[_HEADER.size :]
+        if data[: _HEADER.size] != _HEADER.pack(zlib.crc32(description, key.checksum_seed)) or not description:
             raise ValueError("it fails its checksum")
         self.program: Program
+        self.segments: list[str]
         self.side_files: tuple[str, ...]
-        self.program, self.side_files = pickle.loads(description)
-        self.program.weights = np.frombuffer(weights, U8)
-
-    def weights_are_intact(self) -> bool:
-        return bool(checksum(self.program.weights) == self._weights_sum)
+        self.program, self.segments, self.side_files = pickle.loads(description)

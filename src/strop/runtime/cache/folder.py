@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from strop.files.limits import Limit
 from strop.files.writing import removable
 from strop.runtime.cache.entries import Key, short_hash, source_hash
+from strop.runtime.cache.segments import prefix_for
 from strop.runtime.system import user
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 SIZE = Limit("STROP_MAX_CACHE", 8 << 30)  # bytes
 _MOST_FILES = 4000  # every start lists them
 _ABANDONED = 3600  # seconds after which a temporary file's writer is taken to be dead
-_OWN_FILE = r"[0-9a-f]{32}(\.note|\.part|(\+[^+]*){6}\.program)"
+_OWN_FILE = r"[0-9a-f]{32}(\.note|\.part|(\+[0-9a-f]+){2}\.weights|(\+[^+]*){6}\.program)"
 _ALL_MAY_LIST = 0o555
 _HAS_TIME_OF_CHANGE = sys.platform != "win32"  # there, st_ctime is the time of creation
 
@@ -84,8 +85,11 @@ class Folder:
         if not self._trusts(file):
             raise PermissionError("another user could have written it")
 
+    def names(self) -> list[str]:
+        return os.listdir(self.path)  # noqa: PTH208, it is slow
+
     def keys(self) -> list[Key]:
-        return [key for name in os.listdir(self.path) if (key := Key.of(name))]  # noqa: PTH208, it is slow
+        return [key for name in self.names() if (key := Key.of(name))]
 
     def _mark(self, entry: os.stat_result) -> Path:
         stamp = entry.st_dev, entry.st_ino, entry.st_size, entry.st_mtime_ns, entry.st_ctime_ns
@@ -141,9 +145,11 @@ class Folder:
 
     def trim(self) -> None:
         """Removes abandoned temporary files, and what was read longest ago. What was warmed for this strop stays."""
-        room, count = SIZE.value, 0
-        for path, status in sorted(self.own_files().items(), key=lambda file: -max(file[1].st_atime, file[1].st_mtime)):
-            if (key := Key.of(path.name)) and key.warmed and key.code == source_hash():
+        room, count, files = SIZE.value, 0, self.own_files()
+        warmed = [key for path in files if (key := Key.of(path.name)) and key.warmed and key.code == source_hash()]
+        kept = (*(key.file_name for key in warmed), *map(prefix_for, warmed))
+        for path, status in sorted(files.items(), key=lambda file: -max(file[1].st_atime, file[1].st_mtime)):
+            if path.name.startswith(kept):
                 continue
             if path.suffix == ".part":
                 stays = time.time() - status.st_mtime < _ABANDONED

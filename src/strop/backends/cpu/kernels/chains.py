@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from strop.backends.cpu.kernels.evaluate import pointer
-from strop.backends.cpu.kernels.kernel import Buffer, Kernel, Upcoming
+from strop.backends.cpu.kernels.kernel import Kernel, Upcoming
 from strop.backends.cpu.kernels.product import Product
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import U8
 from strop.ops.spatial import Window
+from strop.schedule.buffers import Buffer
 from strop.schedule.elements import Index, Load, Operand, Sink
 
 

@@ -8,14 +8,14 @@ from typing import TypeAlias
 from strop.backends.cpu.codegen import functions
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
-from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.kernel import Check, Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.ir.types import F32, F64, I32, I64, U64, DType, Quantization, integer_range, is_integer
 from strop.ops.base import literal
 from strop.ops.elementwise import ZERO_DIVISOR, Bitcast, Cast, Map, Require, Where
+from strop.ops.indexing import BAD_INDEX
 from strop.ops.quantized import Dequantize, Quantize, Steps
-from strop.runtime.program import Failure
 from strop.schedule.elements import (
     Apply,
     Checked,
@@ -89,7 +89,7 @@ def _emit(k: Kernel, element: Element, at: At, result: Vec | None, mask: Vec | N
             if index.is_signed:
                 wide = (wide < 0).select(wide + element.size, wide)
             outside = wide.bitcast(U64) >= element.size
-            k.fail_if(outside, element.failure, [index.to(I64), k.index(element.size)])
+            k.fail_if(outside, Check(element.node, BAD_INDEX), [index.to(I64), k.index(element.size)])
             return outside.select(0, wide)
         case Lookup():
             position = evaluate(k, element.position, at, result, mask)
@@ -118,13 +118,13 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
         case Map(function=name):
             if name in ("div", "floor_div", "rem", "mod") and is_integer(x.dtype) and not operands[1].constant:
                 zero = operands[1].equals(0)
-                k.fail_if(zero, Failure(element.source, ZERO_DIVISOR))
+                k.fail_if(zero, Check(element.node, ZERO_DIVISOR))
                 operands[1] = zero.select(1, operands[1])
             return functions.FUNCTIONS[name](*k.alike(*operands))
         case Where():
             return x.select(*operands[1:])
         case Require():
-            k.fail_if(~operands[1], Failure(element.source, literal(op.message)))
+            k.fail_if(~operands[1], Check(element.node, literal(op.message)))
             return x
         case Cast():
             return functions.cast(x, op.dtype, op.saturate)

@@ -7,31 +7,37 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
-import numpy as np
-
 from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
-from strop.ir.types import I64, U8, Array, DType
-from strop.runtime.program import ALIGNMENT, Call, Failure
+from strop.ir.graph import Node
+from strop.ir.types import I64, U8, DType
+from strop.runtime.memory import ALIGNMENT
+from strop.runtime.program import Call
+from strop.schedule.buffers import Buffer
 
 NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
 
 
-@dataclass(eq=False)
-class Buffer:
-    """Memory that the compiler will place. One with `data` goes among the weights."""
+@dataclass(frozen=True)
+class Packed:
+    """A constant, rearranged as the kernel wants it."""
 
-    size: Dim  # in bytes
-    data: Array | None = None
+    buffer: Buffer
+    format: Format
 
-    @staticmethod
-    def of(data: Array) -> Buffer:
-        return Buffer(data.nbytes, data)
+
+@dataclass(frozen=True)
+class Check:
+    """A way that a node can fail. The argument is the status to report."""
+
+    node: Node
+    message: str
 
 
 class Given(Enum):
@@ -40,7 +46,7 @@ class Given(Enum):
     SCRATCH_STRIDE = auto()
 
 
-Argument: TypeAlias = Buffer | Atom | Failure | Given
+Argument: TypeAlias = Buffer | Packed | Atom | Check | Given
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,6 @@ class Kernel(Function):
         self.cycles: Dim = 0  # a rough count, to decide whether threads pay
         self.divisible = True  # whether a thread's share may be cut finer, to even out the load
         self.whole = False  # set while `runs` must cover everything, because the tasks are already given out
-        self.rewrites = False  # whether some results are stored twice, which rules out working in place
         self.upcoming: Upcoming | None = None
 
     def argument(self, key: Argument, dtype: DType = I64) -> Vec:
@@ -90,9 +95,8 @@ class Kernel(Function):
             self.local[buffer].cast(dtype) if buffer in self.local else Pointer(self.argument(buffer, ADDRESS), dtype)
         )
 
-    def table(self, data: Array) -> Pointer:
-        """Constant data, such as packed weights."""
-        return self.pointer(Buffer.of(data), np.dtype(data.dtype))
+    def packed(self, buffer: Buffer, format_: Format) -> Pointer:
+        return Pointer(self.argument(Packed(buffer, format_), ADDRESS), format_.dtype)
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory that only this thread uses, during this kernel."""
@@ -101,7 +105,7 @@ class Kernel(Function):
         self.scratch_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
         return Pointer(start.address, dtype)
 
-    def fail_if(self, wrong: Vec, failure: Failure, details: Sequence[Vec] = ()) -> None:
+    def fail_if(self, wrong: Vec, failure: Check, details: Sequence[Vec] = ()) -> None:
         """Makes the run fail. The kernel goes on, so it must still stay inside its buffers.
 
         `details` are the int64 numbers for the message, of which those in one of the `wrong` lanes are reported.

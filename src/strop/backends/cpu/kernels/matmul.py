@@ -1,31 +1,22 @@
 """Matrix multiplication and dense convolution, each put as a product."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from strop.backends.cpu.kernels.problem import Problem
+from strop.backends.cpu.kernels.problem import Problem, Weights
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import DType
 from strop.ops.spatial import Conv
 from strop.schedule.elements import Element, Operand, Sink
-
-
-def broadcast_index(index: Sequence[Dim], shape: Shape, full: Sequence[Dim]) -> Shape:
-    """Where a tensor of `shape` is read for an index in `full`. A size that may be 1 gets a run-time stride."""
-    lead = len(full) - len(shape)
-    return tuple(
-        i if size == whole else i * dims.positive(size - 1)
-        for i, size, whole in zip(index[lead:], shape, full[lead:], strict=True)
-    )
+from strop.schedule.indexing import broadcast_index
 
 
 def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Problem:
     """`full` is the shape of the whole result."""
     shared = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]  # a guard may be all that makes them equal
-    quantization = b.quantization
     depth: Shape = (shared,)
-    if quantization is not None:
-        size = quantization.block or shared
+    if b.content and b.content.blocks:
+        size = b.content.blocks.size or shared
         depth = (shared // size, size)
 
     def batch(x: Operand, outer: Shape) -> tuple[Shape, Dim]:
@@ -44,10 +35,16 @@ def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Pro
         left=left,
         right=lambda outer, inner, column: b.element((*batch(b, outer)[0], *inner, column)),
         store=lambda outer, column: sink.store(sink.absolute((*outer, column))),
-        weights=None if b.data is None or not b.data.size else b.data.reshape(-1, *b.data.shape[-2:]),
-        quantization=quantization,
-        group=lambda outer: dims.flatten(batch(b, outer)[0], b.shape[:-2]),
+        weights=_weights(
+            b, dims.product(b.shape[:-2]), 1, lambda outer: dims.flatten(batch(b, outer)[0], b.shape[:-2])
+        ),
     )
+
+
+def _weights(w: Operand, matrices: Dim, groups: int, choice: Callable[[Shape], Dim]) -> Weights | None:
+    if w.buffer is None or w.content is None or 0 in w.shape:
+        return None
+    return Weights(w.buffer, w.content, dims.evaluate(matrices, {}), groups, choice)
 
 
 def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> Problem:
@@ -59,9 +56,6 @@ def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> P
         sources = [window.source(i, tap) for window, i, tap in zip(op.windows, place, depth, strict=False)]
         return x.element((image, *sources, group * inner + depth[-1]))
 
-    weights = None
-    if w.data is not None and w.data.size:
-        weights = w.data.reshape(-1, op.groups, w.data.shape[-1] // op.groups).transpose(1, 0, 2)
     return Problem(
         dtype,
         outer=(op.groups, *sink.shape[:-1]),
@@ -70,6 +64,5 @@ def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> P
         left=left,
         right=lambda outer, depth, column: w.element((*depth, outer[0] * columns + column)),
         store=lambda outer, column: sink.store(sink.absolute((*outer[1:], outer[0] * columns + column))),
-        weights=weights,
-        group=lambda outer: outer[0],
+        weights=_weights(w, 1, op.groups, lambda outer: outer[0]),
     )

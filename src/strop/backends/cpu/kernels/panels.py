@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from strop.backends.cpu.codegen.casts import cast
 from strop.backends.cpu.codegen.memory import Pointer
-from strop.backends.cpu.codegen.target import Dot
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.problem import Weights
+from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.dims import Dim
-from strop.ir.types import F32, I8, I32, U8, Array, DType, Quantization, integer_range
+from strop.ir.types import F32, I32, DType, integer_range
 from strop.schedule.elements import Element, Load
 
 
@@ -44,17 +44,6 @@ class Layout:
     def offset(self, panel: Dim, depth: Sequence[Dim], column: int) -> Dim:
         return panel * self.panel_size + (dims.flatten(depth, self.steps) * self.width + column) * self.step
 
-    def arrange(self, weights: Array, dtype: DType) -> Array:
-        """[groups, shared, columns] as [groups, panels, steps, width, step], filled up with zeros."""
-        groups, _, columns = weights.shape
-        run = dims.typical(self.depth[-1].size)
-        weights = weights.reshape(groups, -1, run, columns).astype(dtype, copy=False)
-        if run % self.step or columns % self.width:
-            weights = np.pad(weights, [(0, 0), (0, 0), (0, -run % self.step), (0, -columns % self.width)])
-        return weights.reshape(groups, -1, self.step, weights.shape[-1] // self.width, self.width).transpose(
-            0, 3, 1, 4, 2
-        )
-
 
 class Panels:
     """`at` binds the product's batch loops."""
@@ -64,6 +53,9 @@ class Panels:
 
     def prepare(self, at: At, first: Dim, stop: Dim) -> None:
         """Before a run of rows that uses these panels."""
+
+    def begin_run(self, panel: Dim, outer: Sequence[Dim], vectors: int) -> None:
+        """Before the innermost loop over the shared axis, for a tile that is `vectors` wide."""
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         """One step's weights for `lanes` columns. Only the first columns that exist need be right."""
@@ -75,39 +67,39 @@ class Panels:
 
 
 class Prepacked(Panels):
-    """Constant weights. Those that fit eight bits may be stored so, and widened as they are loaded."""
+    """Constant weights. They may be stored in a narrower type than `dtype`, and are widened as they are loaded."""
 
-    def __init__(self, k: Kernel, layout: Layout, weights: Array, group: Dim, dot: Dot | None, narrow: bool) -> None:
+    def __init__(self, k: Kernel, layout: Layout, table: Pointer, choice: Dim, dtype: DType) -> None:
         super().__init__(k, layout)
-        self.dtype = dot.right if dot else weights.dtype
-        stored = I8 if dot and narrow and weights.min() >= -128 and weights.max() <= 127 else self.dtype
-        self.table, self.group = k.table(layout.arrange(weights, stored)), group
+        self.table, self.choice, self.dtype = table, choice, dtype
 
     def start(self, at: At, panel: Dim) -> Pointer:
-        return self.table + (dims.substitute(self.group, at) * self.layout.panels + panel) * self.layout.panel_size
+        return self.table + (dims.substitute(self.choice, at) * self.layout.panels + panel) * self.layout.panel_size
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         first = self.start(at, panel) + self.layout.offset(0, depth, column)
-        return first[self.k.lane(lanes * self.layout.step)].to(self.dtype)
+        return cast(first[self.k.lane(lanes * self.layout.step)], self.dtype)
 
 
 class Compressed(Panels):
     """Quantized weights of a float product, which stay 8 or 4 bits in memory. `layout.depth` is (block, within)."""
 
-    def __init__(self, k: Kernel, layout: Layout, codes: Array, quantization: Quantization) -> None:
+    def __init__(self, k: Kernel, layout: Layout, weights: Weights, formats: Sequence[Format]) -> None:
         super().__init__(k, layout)
-        low, high = integer_range(codes.dtype)
-        blocks, self.nibbles = dims.typical(layout.depth[0].size), high - low < 16 and layout.width == 2 * layout.lanes
-        scale, zero_point = (
-            np.broadcast_to(x, (blocks, codes.shape[1])) for x in (quantization.scale, quantization.zero_point)
-        )
-        packed = layout.arrange((codes.astype(np.int16) - low)[None], U8)
-        if self.nibbles:  # a byte holds the same lane of the panel's two vectors
-            packed = packed[..., : layout.lanes, :] | packed[..., layout.lanes :, :] << 4
-        by_block = Layout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
-        self.by_block, self.codes = by_block, k.table(packed)
-        self.scales = k.table(by_block.arrange(scale[None], F32))
-        self.offsets = k.table(by_block.arrange(((low - zero_point) * scale)[None], F32))
+        assert weights.content.blocks
+        self.codes, self.scales, *self.zero_points = (k.packed(weights.buffer, format_) for format_ in formats)
+        self.nibbles, self.zero_point = formats[0].nibbles, weights.content.blocks.zero_point or 0
+        self.lowest = integer_range(weights.content.narrowest)[0]
+        self.by_block = Layout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
+        self.decoding: dict[int, tuple[Vec, Vec]] = {}  # the scale and the offset for each vector of the panel
+
+    def begin_run(self, panel: Dim, outer: Sequence[Dim], vectors: int) -> None:
+        lanes = self.layout.lanes
+        for column in range(0, vectors * lanes, lanes):
+            place = self.by_block.offset(panel, outer, column) + self.k.lane(lanes)
+            scale = cast(self.scales[place], F32)
+            zero_point = self.zero_points[0][place].to(F32) if self.zero_points else self.zero_point
+            self.decoding[column] = scale, scale * (self.lowest - zero_point)
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         lane = self.k.lane(lanes)
@@ -116,8 +108,7 @@ class Compressed(Panels):
             codes = both >> 4 if column else both & 15
         else:
             codes = self.codes[self.layout.offset(panel, depth, column) + lane].to(I32)
-        place = self.by_block.offset(panel, depth[:1], column) + lane
-        return codes.to(F32).multiply_add(self.scales[place], self.offsets[place])
+        return codes.to(F32).multiply_add(*self.decoding[column])
 
 
 class InPlace(Panels):
@@ -138,7 +129,7 @@ class InPlace(Panels):
         return pointer(self.k, self.element, here).load().resized(lanes)
 
 
-class Packed(Panels):
+class Copied(Panels):
     """Any other tensor: each thread copies the panels that it is about to use into its scratch memory."""
 
     def __init__(self, k: Kernel, layout: Layout, element: Element, dtype: DType, most: Dim) -> None:

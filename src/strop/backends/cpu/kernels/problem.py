@@ -5,20 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from strop.backends.cpu.kernels.axes import Axes
+from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Dot, Target
+from strop.backends.cpu.kernels.axes import Axes, Loop, sizes_of
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import Array, DType, Quantization
+from strop.ir.types import I8, I16, U8, DType
+from strop.schedule.buffers import Buffer
+from strop.schedule.constants import Content
 from strop.schedule.elements import Element, Index, Store
 
 _MUCH_WORK = 8192  # multiply-adds for a row
 
 
 @dataclass(frozen=True)
+class Weights:
+    """A constant right side: `matrices` of [depth, groups × columns]. `choice` numbers the one for an outer index."""
+
+    buffer: Buffer
+    content: Content
+    matrices: int
+    groups: int
+    choice: Callable[[Shape], Dim]
+
+
+@dataclass(frozen=True)
 class Problem:
     """result[outer, column] = Σ over depth of left[outer, depth] × right[outer, depth, column].
 
-    If the right side is constant, `weights` holds it as [groups, depth, columns], and `group` picks by `outer`.
     A left side narrower than `dtype` is multiplied by the target's dot-product instructions.
     """
 
@@ -29,23 +42,22 @@ class Problem:
     left: Callable[[Shape, Shape], Element]
     right: Callable[[Shape, Shape, Dim], Element]
     store: Callable[[Shape, Dim], Store]
-    weights: Array | None = None
-    quantization: Quantization | None = None
-    group: Callable[[Shape], Dim] = lambda outer: 0
-
-    @property
-    def groups(self) -> int:
-        return 1 if self.weights is None else len(self.weights)
+    weights: Weights | None = None
 
     def outer_axes(self) -> tuple[Axes, bool]:
         """The outer loops, and whether the last is one of rows: one along which the right side does not change."""
         depth, column, apart = Axes.apart(self.depth).index, Index(self.columns).dim, Axes.apart(self.outer)
-        constant = self.weights is not None
-        used = dims.symbols(self.group(apart.index)) if constant else self.right(apart.index, depth, column).indices
+        if self.weights:
+            used = dims.symbols(self.weights.choice(apart.index))
+        else:
+            used = frozenset(self.right(apart.index, depth, column).indices)
         is_row = {group[0]: symbol not in used for group, symbol in zip(apart.groups, apart.symbols, strict=True)}
-        axes = Axes.merged(
-            self.outer, lambda i: [self.left(i, depth), self.store(i, column)], lambda a: is_row[a] or -a - 1
-        )
+
+        def kind(axis: int) -> object:
+            """Rows may share a loop. Any other axis keeps its own."""
+            return "rows" if is_row[axis] else axis
+
+        axes = Axes.merged(self.outer, lambda i: [self.left(i, depth), self.store(i, column)], kind)
         groups = list(axes.groups)
         while len(groups) > 1 and is_row[groups[-1][0]] and is_row[groups[-2][0]] and self._joins(*groups[-2:]):
             groups[-2:] = [groups[-2] + groups[-1]]
@@ -57,9 +69,35 @@ class Problem:
         much_work = dims.typical(dims.product(self.depth) * self.columns) >= _MUCH_WORK
         if not isinstance(length, int):
             return much_work
-        return length < (8 if not much_work else 12 if dims.typical(count) == 1 else 48)
+        if not much_work:
+            return length < 8
+        return length < (12 if dims.typical(count) == 1 else 48)
 
     def depth_axes(self, outer: Shape) -> Axes:
-        if self.quantization is not None:  # blocks, and the elements of one
+        if self.weights and self.weights.content.blocks:  # blocks, and the elements of one
             return Axes(self.depth, ((0,), (1,)))
         return Axes.merged(self.depth, lambda index: [self.left(outer, index)])
+
+
+class ProductLoops:
+    """A product's loops, with its elements in terms of those loops."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.problem, self.lanes = problem, target.lanes(problem.dtype)
+        outer, has_rows = problem.outer_axes()
+        depth = problem.depth_axes(outer.index)
+        self.batch, self.depth, self.column = outer.loops, depth.loops or [Loop.over(1)], Loop.over(problem.columns)
+        self.row = self.batch.pop() if has_rows else Loop.over(1)
+        self.left = problem.left(outer.index, depth.index)
+        self.right = None if problem.weights else problem.right(outer.index, depth.index, self.column.symbol.dim)
+        self.choice = problem.weights.choice(outer.index) if problem.weights else 0
+        self.store = problem.store(outer.index, self.column.symbol.dim)
+        dots = {I16: PAIRS, U8: UNSIGNED_QUADS, I8: target.dot}
+        self.dot: Dot | None = dots[self.left.dtype] if self.left.dtype != problem.dtype else None
+        self.step = self.dot.depth if self.dot else 1
+        self.right_dtype = self.dot.right if self.dot else problem.dtype
+        self.column_bytes = dims.product(problem.depth) * self.right_dtype.itemsize
+
+    def tiles(self, height: int) -> Dim:
+        """How many register tiles meet each panel."""
+        return dims.product(sizes_of(self.batch)) * dims.ceildiv(self.row.size, height)

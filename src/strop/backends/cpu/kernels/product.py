@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.codegen.memory import Pointer
-from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS
 from strop.backends.cpu.codegen.vectors import Vec, joined
-from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of, vectors, width
+from strop.backends.cpu.kernels.axes import binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.panels import Compressed, InPlace, Layout, Packed, Panels, Prepacked
-from strop.backends.cpu.kernels.problem import Problem
-from strop.backends.cpu.kernels.tiles import Tile, choose_tile, panels_per_block, tallest_tile
+from strop.backends.cpu.kernels.panels import Compressed, Copied, InPlace, Layout, Panels, Prepacked
+from strop.backends.cpu.kernels.problem import Problem, ProductLoops
+from strop.backends.cpu.kernels.tiles import Tile
+from strop.backends.cpu.tuning import Tuning
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import I8, I16, U8
+from strop.ir.types import U8
 from strop.schedule.elements import Load, instructions, split_bias
 
 _LONGEST_UNROLLED_EPILOGUE = 14  # instructions
@@ -26,81 +26,44 @@ _WORTH_UNROLLING = 2_000_000  # cycles; it saves 3% of them, and the code takes 
 
 
 class Product:
-    def __init__(self, k: Kernel, problem: Problem) -> None:
-        self.k, self.dtype, self.lanes, self.groups = k, problem.dtype, k.target.lanes(problem.dtype), problem.groups
-        outer, has_rows = problem.outer_axes()
-        depth = problem.depth_axes(outer.index)
-        self.batch, self.depth, self.column = outer.loops, depth.loops or [Loop.over(1)], Loop.over(problem.columns)
-        self.row = self.batch.pop() if has_rows else Loop.over(1)
-
-        self.left = problem.left(outer.index, depth.index)
-        dots = {I16: PAIRS, U8: UNSIGNED_QUADS, I8: k.target.dot}
-        self.dot = dots[self.left.dtype] if self.left.dtype != self.dtype else None
-        self.bias, self.store = None, problem.store(outer.index, self.column.symbol.dim)
+    def __init__(self, k: Kernel, problem: Problem, tuning: Tuning) -> None:
+        loops = ProductLoops(problem, k.target)
+        self.k, self.tuning, self.tile, self.dtype, self.lanes = k, tuning, tuning.tile, problem.dtype, loops.lanes
+        self.batch, self.row, self.depth, self.column = loops.batch, loops.row, loops.depth, loops.column
+        self.left, self.dot, self.bias, self.store = loops.left, loops.dot, None, loops.store
         if isinstance(problem.columns, int):  # or else the last panel's bias could not be loaded whole
             self.bias, self.store = split_bias(self.store, [self.row.symbol])
-
-        shared, step = dims.product(problem.depth), self.dot.depth if self.dot else 1
-        column_bytes = shared * (self.dot.right if self.dot else self.dtype).itemsize
-        weight_bytes = column_bytes * problem.columns
-        self.tile = self._choose_tile(problem, dims.typical(weight_bytes))
-        self.layout = layout = Layout(self.depth, self.column, self.lanes, self.tile.vectors * self.lanes, step)
+        self.layout = Layout(self.depth, self.column, self.lanes, self.tile.vectors * self.lanes, loops.step)
         self.row_tiles = dims.ceildiv(self.row.size, self.tile.rows)
-        tiles = dims.product(sizes_of(self.batch)) * self.row_tiles
-        self.block = (
-            layout.panels if k.whole else panels_per_block(k.target, layout.panels, column_bytes * layout.width, tiles)
-        )
-        self.blocks = 1 if k.whole else dims.ceildiv(layout.panels, self.block)
-        self.panels = self._panels(problem, outer.index, depth.index, dims.typical(tiles))
-
-        results = dims.product(problem.outer) * problem.columns
-        self.cycles = results * (shared // step + 8) // (2 * self.lanes) + weight_bytes // 16
-        # Threads divide whichever is larger, the rows or the weights, and each reads all of the other.
-        self.by_rows = (
-            dims.typical(self.row.size) >= dims.typical(problem.columns) and dims.typical(self.row_tiles) >= 16
-        )
-        large = dims.typical(weight_bytes) * self.groups >= k.target.level1
-        self.fetches_ahead = large and not k.whole and dims.typical(self.row_tiles) > 1
+        self.block = tuning.block or self.layout.panels
+        self.blocks = dims.ceildiv(self.layout.panels, tuning.block) if tuning.block else 1
+        self.panels = self._panels(loops)
+        self.one_matrix = problem.weights is not None and loops.choice == 0
+        results, steps = dims.product(problem.outer) * problem.columns, dims.product(problem.depth) // loops.step
+        self.cycles = results * (steps + 8) // (2 * self.lanes) + loops.column_bytes * problem.columns // 16
         self.ahead: Variable | None = None
 
-    def _choose_tile(self, problem: Problem, weight_bytes: int) -> Tile:
-        target = self.k.target
-        strides = [dims.coefficient(formula, self.row.symbol) for formula in self.left.formulas]
-        most = tallest_tile([None if stride is None else stride * self.left.dtype.itemsize for stride in strides])
-        streamed = weight_bytes > target.level1 // 2
-        tile = choose_tile(
-            target, self.dot, self.lanes, self.row.size, problem.columns, most_rows=most, streamed=streamed
-        )
-        if problem.quantization is not None:  # leave registers for unpacking
-            return Tile(min(tile.rows, target.registers // 2 - 3, 8), 2)
-        return tile
-
-    def _panels(self, problem: Problem, outer: Shape, depth: Shape, tiles: int) -> Panels:
-        k, layout = self.k, self.layout
-        if problem.weights is not None and problem.quantization is not None:
-            return Compressed(k, layout, problem.weights[0], problem.quantization)
-        if problem.weights is not None:
-            # Widening costs an instruction a load, and halves the traffic: that pays where weights are little reused.
-            narrow = dims.typical(dims.product(problem.outer)) <= 2 or (
-                problem.weights.size * 2 > k.target.level2 // 2 and tiles < 4
-            )
-            return Prepacked(k, layout, problem.weights, problem.group(outer), self.dot, narrow)
-        right = problem.right(outer, depth, self.column.symbol.dim)
-        if isinstance(right, Load) and isinstance(columns := self.column.size, int):
-            near = columns * self.dtype.itemsize <= 256 or tiles < 4
-            if near and dims.coefficient(right.offset, self.column.symbol) in (0, 1)[columns > 1 :]:
-                return InPlace(k, layout, right)
-        return Packed(k, layout, right, self.dtype, self.block)
+    def _panels(self, loops: ProductLoops) -> Panels:
+        k, layout, weights, formats = self.k, self.layout, loops.problem.weights, self.tuning.formats
+        if weights and weights.content.blocks:
+            return Compressed(k, layout, weights, formats)
+        if weights:
+            return Prepacked(k, layout, k.packed(weights.buffer, *formats), loops.choice, loops.right_dtype)
+        assert loops.right
+        if self.tuning.in_place:
+            assert isinstance(loops.right, Load)
+            return InPlace(k, layout, loops.right)
+        return Copied(k, layout, loops.right, self.dtype, self.block)
 
     def emit(self) -> None:
         k, batch = self.k, sizes_of(self.batch)
-        k.divisible = k.divisible and not isinstance(self.panels, Packed)
-        if self.blocks == 1 or self.by_rows:
+        k.divisible = k.divisible and not isinstance(self.panels, Copied)
+        if self.blocks == 1 or self.tuning.by_rows:
             for index, start, stop in k.runs([*batch, self.row_tiles], self.cycles):
                 for block in k.range(self.blocks):
                     self._block(binding(self.batch, index), start, stop, block)
             return
-        at = 0 if isinstance(self.panels, Prepacked | Compressed) and self.groups == 1 else len(batch)
+        at = 0 if self.one_matrix else len(batch)
         for index, start, stop in k.runs([*batch[:at], self.blocks, *batch[at:], self.row_tiles], self.cycles):
             self._block(binding(self.batch, (*index[:at], *index[at + 1 :])), start, stop, index[at])
 
@@ -113,7 +76,7 @@ class Product:
     def run(self, at: At, start: Dim, stop: Dim, first: Dim, last: Dim) -> None:
         """Row tiles `start` to `stop`, against panels `first` to `last`."""
         k, tile, rows = self.k, self.tile, self.row.size
-        following = self.panels.start(at, last) if self.fetches_ahead else None
+        following = self.panels.start(at, last) if self.tuning.fetches_ahead else None
         self.ahead = None if following is None else k.variable(following.address)
         whole, rest = rows // tile.rows, rows % tile.rows
         for i in k.range(start, dims.minimum(stop, whole)):
@@ -182,14 +145,18 @@ class Product:
         for i, result in zip(offsets, results, strict=True):
             write(self.k, self.store, {**at, self.column.symbol: origin + i}, result.resized(width(self.k, i)))
 
-    def _steps(self, copies: int) -> Iterator[tuple[Shape, int]]:
+    def _steps(self, panel: Dim, vectors: int, copies: int) -> Iterator[tuple[Shape, int]]:
         """Each step along the shared axis, and how many of its elements exist."""
         k, step, run = self.k, self.layout.step, self.depth[-1].size
         whole = run // step
         unroll = max(copies, 4 if dims.typical(self.cycles) > _WORTH_UNROLLING else 2)
         if isinstance(whole, int):
-            unroll = whole if whole <= 4 else 3 if whole % 2 and not whole % 3 and copies == 1 else unroll
+            if whole <= 4:
+                unroll = whole
+            elif whole % 6 == 3 and copies == 1:  # three divides it, and two does not
+                unroll = 3
         for outer in k.grid(self.layout.steps[:-1]):
+            self.panels.begin_run(panel, outer, vectors)
             for number, i in enumerate(k.range(whole, unroll=max(unroll, 1))):
                 if number == 0:
                     self._fetch_ahead(unroll)
@@ -229,7 +196,7 @@ class Product:
         copies = min(copies, max(dims.typical(self.layout.steps[-1]) // 4, 1))
         zero = k.constant(0, self.dtype, lanes)
         sums = [[[k.variable(zero if copy else start) for start in starts] for _ in rows] for copy in range(copies)]
-        for (depth, count), tile in zip(self._steps(copies), itertools.cycle(sums)):
+        for (depth, count), tile in zip(self._steps(panel, len(starts), copies), itertools.cycle(sums)):
             weights = [self.panels.vector(rows[0], panel, depth, v * lanes, lanes) for v in range(len(starts))]
             for at, line in zip(rows, tile, strict=True):
                 x = self._left(at, depth, count)
@@ -247,7 +214,7 @@ class Product:
         assert dot is not None
         halves = [start.shuffle(half) for start in starts for half in ([0, 1, 0, 1], [2, 3, 2, 3])]
         sums = [[k.variable(half) for half in halves] for _ in rows[::2]]
-        for depth, count in self._steps(1):
+        for depth, count in self._steps(panel, len(starts), 1):
             weights = [self.panels.vector(rows[0], panel, depth, 2 * v, 2) for v in range(len(halves))]
             lefts = [self._left(at, depth, count) for at in rows]
             for pair, line in enumerate(sums):

@@ -19,12 +19,12 @@ from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
+from strop.ir.graph import Node
 from strop.ir.types import BOOL, F32, I32, I64
 from strop.ops.base import replaced
 from strop.ops.indexing import ScatterND
 from strop.ops.ordering import TopK
 from strop.ops.reduction import ArgReduce, Cumulate, identity
-from strop.runtime.program import Failure
 from strop.schedule.elements import Checked, Element, Index, Operand, Sink, Store
 
 
@@ -159,7 +159,7 @@ def suppress(k: Kernel, boxes: Operand, candidates: Operand, threshold: Operand,
             write(k, store, at, keep.value)
 
 
-def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: Sink, bad_index: Failure) -> None:
+def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: Sink, node: Node) -> None:
     """The sink already holds the data. One thread does it all, since places may repeat."""
     count = dims.typical(indices.shape[-1]) if indices.shape[-1] != 0 else 0
     outer, coordinates = Axes.apart(indices.shape[:-1]), [Index(size) for size in sink.shape[:count]]
@@ -170,7 +170,7 @@ def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: 
     inner = Axes.merged(sink.shape[count:], elements)
     update, store = elements(inner.index)
     *middle, last = inner.loops or [Loop.over(1)]
-    checked = [Checked(I64, indices.element((*outer.index, i)), sink.shape[i], bad_index) for i in range(count)]
+    checked = [Checked(I64, indices.element((*outer.index, i)), sink.shape[i], node) for i in range(count)]
     for index in k.grid(outer.sizes):
         at = binding(outer.loops, index)
         at |= {

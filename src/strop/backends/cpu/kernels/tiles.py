@@ -9,6 +9,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 
 _IN_FLIGHT = 8  # independent sums that keep two pipes of latency four busy
+_SOME_ROWS = 120  # stands for an unknown number: most tile heights divide it
 _CACHE_WAY = 4096  # bytes
 
 
@@ -24,16 +25,27 @@ class Tile:
 
 
 def choose_tile(
-    target: Target, dot: Dot | None, lanes: int, rows: Dim, columns: Dim, *, most_rows: int, streamed: bool
+    target: Target,
+    dot: Dot | None,
+    lanes: int,
+    rows: Dim,
+    columns: Dim,
+    *,
+    most_rows: int,
+    breadths: Sequence[int],
+    streamed: bool,
 ) -> Tile:
-    """`streamed`: the weights do not stay in the first-level cache."""
+    """`breadths` are the numbers of vectors to choose from. `streamed` weights do not stay in the first cache."""
     if dot and target.dot_tile:
         return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
     spare = 1 if target.fuses(dot) else 2 if dot in (None, PAIRS) else 3  # registers beside sums and weights
     pairs = dot.rows if dot else 1
-    known_rows = rows if isinstance(rows, int) else 120 if dims.typical(rows) > 1 else None
+    known_rows: int | None = rows if isinstance(rows, int) else _SOME_ROWS
+    if not isinstance(rows, int) and dims.typical(rows) <= 1:
+        known_rows = None
     vectors = -(-dims.typical(columns) // lanes)
-    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, streamed)
+    useful = tuple(n for n in breadths if n <= vectors) or (breadths[0],)
+    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, useful, streamed)
 
 
 def tallest_tile(distances: Sequence[Dim | None]) -> int:
@@ -45,7 +57,15 @@ def tallest_tile(distances: Sequence[Dim | None]) -> int:
 
 
 @functools.cache
-def _cheapest(registers: int, pairs: int, rows: int | None, vectors: int, most_rows: int, streamed: bool) -> Tile:
+def _cheapest(
+    registers: int,
+    pairs: int,
+    rows: int | None,
+    vectors: int,
+    most_rows: int,
+    breadths: tuple[int, ...],
+    streamed: bool,
+) -> Tile:
     def step(height: int, breadth: int) -> float:
         """Cycles for one step along the shared axis."""
         if not height or not breadth:
@@ -64,7 +84,7 @@ def _cheapest(registers: int, pairs: int, rows: int | None, vectors: int, most_r
 
     tiles = [
         Tile(height, breadth)
-        for breadth in range(1, min(vectors, 8) + 1)
+        for breadth in breadths
         for height in range(1, min(rows or most_rows, most_rows) + 1)
         if -(-height // pairs) * pairs * breadth + (breadth * pairs if height > 1 else 0) <= registers
     ]

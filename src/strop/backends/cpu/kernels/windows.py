@@ -63,7 +63,6 @@ class Sliding:
             self.bias, self.store = split_bias(self.store, [self.column.symbol])
         self.lanes = k.target.lanes(x.dtype)
         self.sums = _SUMS if instructions(self.store) < 24 else _SUMS // 2
-        k.rewrites = True
 
     def emit(self) -> None:
         k = self.k

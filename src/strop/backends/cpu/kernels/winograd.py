@@ -25,6 +25,7 @@ from strop.backends.cpu.kernels.evaluate import evaluate, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
+from strop.ir.graph import Role
 from strop.ir.types import F32, Array, TensorType
 from strop.ops.base import Op, Rules
 from strop.schedule.elements import Operand, Sink, instructions
@@ -54,6 +55,8 @@ class Tiling(Op):
 
     tile: int
     shape: Shape
+    role = Role.ANCHOR
+    rereads = True
 
     @property
     def grid(self) -> Shape:
@@ -147,7 +150,6 @@ def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, 
     place, pixel = list(map(Loop.over, x.shape)), list(map(Loop.over, sink.shape))
     element, store = x.element(tuple(a.symbol.dim for a in place)), sink.store(tuple(a.symbol.dim for a in pixel))
     half = k.scratch(F32, op.tile * side * channels)
-    k.rewrites = True
 
     def inside(start: Dim, size: Dim) -> Dim:
         return op.tile if size % op.tile == 0 else dims.minimum(size - start, op.tile)

@@ -1,0 +1,222 @@
+"""*Emit*: the code for a kernel's description and its tunings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from strop.backends.cpu.chaining import ATTENTION, Rows, Tiles
+from strop.backends.cpu.codegen.module import Module
+from strop.backends.cpu.kernels import chains, reductions, sequential, winograd
+from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
+from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
+from strop.backends.cpu.kernels.product import Product
+from strop.backends.cpu.kernels.windows import Sliding
+from strop.backends.cpu.kernels.winograd import FromTiles, IntoTiles, Tiling
+from strop.backends.cpu.packing import Format
+from strop.backends.cpu.stages import Stages
+from strop.backends.cpu.tuning import Tuning
+from strop.ir import dims
+from strop.ir.dims import Atom, Dim, Shape
+from strop.ir.types import BOOL, U8, is_float
+from strop.ops.indexing import ScatterND
+from strop.ops.linear import MatMul
+from strop.ops.movement import Pad
+from strop.ops.ordering import Suppress, TopK
+from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
+from strop.ops.spatial import Conv, Pool
+from strop.schedule.buffers import Buffer
+from strop.schedule.elements import Operand, Sink
+from strop.schedule.fusion import Group
+from strop.schedule.kernels import COPIES, SMALL_COPY, KernelSpec
+
+
+@dataclass(frozen=True)
+class SlotAddress:
+    """The address of one of a launch's buffers. With a `format`, that of its packed copy."""
+
+    slot: int
+    format: Format | None = None
+    is_table: bool = False  # whether it is read only at positions from data
+
+
+@dataclass(frozen=True)
+class FailureStatus:
+    term: int
+    message: str
+
+
+Parameter: TypeAlias = SlotAddress | FailureStatus | Atom | Given
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """A function in the module, and how to call it."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    tasks: Dim
+    cycles: Dim
+    divisible: bool
+    scratch_bytes: Dim
+    multiply_adds: Dim
+
+
+def emit(spec: KernelSpec, tunings: Sequence[Tuning | None], module: Module) -> KernelCode:
+    k, stages = Kernel(module.target), Stages(spec)
+    nodes = [group.node for group in stages.groups]
+    sums_products = any(isinstance(x.op, Conv | MatMul | Tiling) and is_float(x.outputs[0].dtype) for x in nodes)
+    flushes = sums_products and not spec.keeps_subnormals
+    if spec.keeps_subnormals:
+        k.keep_subnormals()
+    if flushes:
+        k.target.machine.set_mode(k, flush=True)
+    kind = _Emitter(k, stages, tunings).kernel()
+    if flushes:
+        k.target.machine.set_mode(k)
+    # No group runs for an empty result. Copies, of which a kernel may hold several, each check for themselves.
+    shape = stages.groups[-1].result.shape if stages.groups else ()
+    exists = dims.positive(functools.reduce(dims.minimum, shape)) if shape else 1
+    parameters = tuple(_parameter(argument, stages) for argument in k.arguments)
+    work = dims.total(map(_multiply_adds, stages.groups))
+    return KernelCode(module.add(k, kind), parameters, k.tasks * exists, k.cycles, k.divisible, k.scratch_bytes, work)
+
+
+def _parameter(argument: Argument, stages: Stages) -> Parameter:
+    slots = {buffer: slot for slot, buffer in stages.graph.slots.items()}
+    match argument:
+        case Buffer():
+            return SlotAddress(slots[argument], is_table=argument in stages.indexer.tables)
+        case Packed():
+            return SlotAddress(slots[argument.buffer], argument.format)
+        case Check():
+            return FailureStatus(stages.graph.numbers[argument.node], argument.message)
+    return argument
+
+
+class _Emitter:
+    """Each method says what kind of kernel it has written."""
+
+    def __init__(self, k: Kernel, stages: Stages, tunings: Sequence[Tuning | None]) -> None:
+        self._k, self._stages, self._groups, self._indexer = k, stages, stages.groups, stages.indexer
+        self._tunings = dict(zip(stages.groups, tunings, strict=True))
+
+    def kernel(self) -> str:
+        form = self._stages.form
+        if form == COPIES:
+            return self._copies()
+        if isinstance(form, Rows):
+            return self._rows(form)
+        if isinstance(form, Tiles):
+            return self._tiles(form)
+        if form == ATTENTION:
+            return self._attention()
+        (group,) = self._groups
+        return self._group(group, self._k, self._indexer.sink(group))
+
+    def _copies(self) -> str:
+        k, copies = self._k, self._stages.graph.copies
+        k.whole = dims.at_least(SMALL_COPY, copies[0][0].size)
+        for value, place in copies:
+            with k.provided(*(size - 1 for size in value.shape)):
+                loop_nest(k, self._indexer.copy(value, place))
+        return "copy"
+
+    def _rows(self, form: Rows) -> str:
+        stages = [
+            chains.Stage(functools.partial(self._group, group), self._indexer.sink(group), window)
+            for group, window in zip(self._groups, form.windows, strict=True)
+        ]
+        source = self._indexer.operand(self._groups[0].node.inputs[0])
+        chains.slide(self._k, source, stages, self._stages.inner_buffers, self._cycles())
+        return "rows"
+
+    def _attention(self) -> str:
+        scores, softmax, mix = self._groups
+
+        def product(group: Group) -> Callable[[Shape, Shape], Product]:
+            return lambda origin, shape: self._product(group, self._indexer.sink(group).part(origin, shape))
+
+        def weigh(origin: Shape, shape: Shape) -> None:
+            self._group(softmax, self._k, self._indexer.sink(softmax).part(origin, shape))
+
+        start, buffers, products = self._stages.band_start, self._stages.inner_buffers, [product(scores), product(mix)]
+        chains.attend(self._k, scores.result.shape[:-1], start, buffers, products, weigh, self._cycles())
+        return "attention"
+
+    def _tiles(self, form: Tiles) -> str:
+        k, (first, product, last) = self._k, self._groups
+        k.local.update({buffer: k.scratch(U8, buffer.size) for buffer in self._stages.inner_buffers})
+        into, back = first.node.op, last.node.op
+        assert isinstance(into, IntoTiles)
+        assert isinstance(back, FromTiles)
+        for span in chains.bands(k, first.result.shape[1], form.height, self._stages.band_start, self._cycles()):
+            winograd.into_tiles(k, into, self._operands(first)[0], self._indexer.sink(first), span)
+            # The last band is multiplied whole as well. Its spare rows hold anything, and are not read.
+            self._group(product, k, self._stages.part_sink(product))
+            winograd.from_tiles(k, back, self._operands(last), self._indexer.sink(last), span)
+        return "winograd"
+
+    def _cycles(self) -> Dim:
+        return dims.total(_multiply_adds(group) + 12 * group.node.outputs[0].size for group in self._groups) // 16
+
+    def _operands(self, group: Group) -> list[Operand]:
+        return list(map(self._indexer.operand, group.node.inputs))
+
+    def _product(self, group: Group, sink: Sink) -> Product:
+        tuning = self._tunings[group]
+        assert tuning
+        return Product(self._k, self._stages.problem(group, sink), tuning)
+
+    def _group(self, group: Group, k: Kernel, sink: Sink) -> str:
+        op, inputs = group.node.op, self._operands(group)
+        match op:
+            case MatMul() | Conv() if self._tunings[group]:
+                self._product(group, sink).emit()
+            case Conv():
+                Sliding(k, "add", op.windows, inputs[0], inputs[1], sink).emit()
+                return "depthwise"
+            case Pool():
+                Sliding(k, op.combine, op.windows, inputs[0], None, sink).emit()
+            case Reduce():
+                reductions.reduce(k, op, inputs[0], sink)
+            case Softmax():
+                reductions.softmax(k, inputs[0], sink)
+            case Normalize():
+                reductions.normalize(k, op, inputs[0], sink)
+            case Cumulate():
+                sequential.cumulate(k, op, inputs[0], sink)
+            case ArgReduce() if _along_rows(inputs[0], op.axis):
+                reductions.arg_reduce_rows(k, op, inputs[0], sink)
+            case ArgReduce():
+                sequential.arg_reduce(k, op, inputs[0], sink)
+            case TopK():
+                sequential.top_k(k, op, inputs[0], sink)
+            case Suppress():
+                sequential.suppress(k, inputs[0], inputs[1], inputs[2], inputs[3], sink)
+            case ScatterND():
+                sequential.scatter(k, op, inputs[1], inputs[2], sink, group.node)
+            case IntoTiles():
+                winograd.into_tiles(k, op, inputs[0], sink)
+            case FromTiles():
+                winograd.from_tiles(k, op, inputs, sink)
+            case Pad(mode="constant"):
+                inside, outside = (part.part(sink.origin, sink.shape) for part in self._indexer.padded_parts(group))
+                padded_nest(k, op, inputs[0].shape, inside, outside)
+            case _:
+                loop_nest(k, sink)
+                return "loop"
+        return op.name.lower()
+
+
+def _multiply_adds(group: Group) -> Dim:
+    node = group.node
+    if isinstance(node.op, Conv):
+        return node.outputs[0].size * dims.product(node.inputs[1].shape[:-1])
+    return node.outputs[0].size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
+
+
+def _along_rows(x: Operand, axis: int) -> bool:
+    return axis == len(x.shape) - 1 and dims.typical(x.shape[-1]) >= 8 and x.dtype != BOOL

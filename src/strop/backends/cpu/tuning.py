@@ -1,0 +1,100 @@
+"""*Choose*: the tuning of each product in a kernel, as a value. It comes from cost models, and emits nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.kernels.problem import Problem, ProductLoops, Weights
+from strop.backends.cpu.kernels.tiles import Tile, choose_tile, panels_per_block, tallest_tile
+from strop.backends.cpu.packing import Format
+from strop.ir import dims
+from strop.ir.types import F16, U8, DType, integer_range, is_float
+from strop.schedule.elements import Load
+
+_SHARED_LAYOUT = 1 << 18  # bytes. Larger weights have one layout for any number of rows, so that all shapes share them
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Constant weights are packed in `formats`. Any other right side is read `in_place`, or copied into panels."""
+
+    tile: Tile
+    block: int | None  # panels that meet all rows before the next ones do; None for all
+    by_rows: bool  # whether threads divide the rows, and not the weights
+    fetches_ahead: bool
+    formats: tuple[Format, ...]
+    in_place: bool
+
+
+def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
+    """`nested`: the product is a stage of a larger kernel, which has given out the tasks already."""
+    loops, weights = ProductLoops(problem, target), problem.weights
+    weight_bytes = dims.typical(loops.column_bytes * problem.columns)
+    tile = _tile(loops, target, weight_bytes)
+    width, tiles = tile.vectors * loops.lanes, loops.tiles(tile.rows)
+    panels, row_tiles = dims.ceildiv(problem.columns, width), dims.typical(dims.ceildiv(loops.row.size, tile.rows))
+    formats = _formats(loops, weights, target, width, dims.typical(tiles)) if weights else ()
+    return Tuning(
+        tile,
+        block=None if nested else panels_per_block(target, panels, loops.column_bytes * width, tiles),
+        # Threads divide whichever is larger, the rows or the weights, and each reads all of the other.
+        by_rows=dims.typical(loops.row.size) >= dims.typical(problem.columns) and row_tiles >= 16,
+        fetches_ahead=len(formats) == 1 and formats[0].size >= target.level1 and not nested and row_tiles > 1,
+        formats=formats,
+        in_place=_is_readable_in_place(loops, dims.typical(tiles)),
+    )
+
+
+def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
+    weights, columns = loops.problem.weights, loops.column.size
+    strides = [dims.coefficient(formula, loops.row.symbol) for formula in loops.left.formulas]
+    most_rows = tallest_tile([None if stride is None else stride * loops.left.dtype.itemsize for stride in strides])
+    breadths: Sequence[int] = range(1, 9)
+    if weights and weights.content.blocks:  # leave registers for decoding
+        most_rows, breadths = min(most_rows, target.registers // 2 - 3, 8), [2]
+    elif weights and weight_bytes >= _SHARED_LAYOUT and not (loops.dot and target.dot_tile):
+        breadths = [target.registers // 8]
+    streamed = weight_bytes > target.level1 // 2
+    return choose_tile(
+        target,
+        loops.dot,
+        loops.lanes,
+        loops.row.size,
+        columns,
+        most_rows=most_rows,
+        breadths=breadths,
+        streamed=streamed,
+    )
+
+
+def _is_readable_in_place(loops: ProductLoops, tiles: int) -> bool:
+    """Whether the right side has contiguous rows, which are near each other or little reused."""
+    right, columns = loops.right, loops.column.size
+    if not isinstance(right, Load) or not isinstance(columns, int):
+        return False
+    contiguous = columns <= 1 or dims.coefficient(right.offset, loops.column.symbol) == 1
+    return contiguous and (columns * right.dtype.itemsize <= 256 or tiles < 4)
+
+
+def _formats(loops: ProductLoops, weights: Weights, target: Target, width: int, tiles: int) -> tuple[Format, ...]:
+    depth, run = dims.typical(dims.product(loops.problem.depth)), dims.typical(loops.depth[-1].size)
+    columns, blocks = dims.typical(loops.column.size), weights.content.blocks
+    values = Format(loops.right_dtype, weights.matrices, depth, weights.groups, columns, width, loops.step)
+    if blocks is None:
+        stored = _stored_type(loops, weights, target, values.size, tiles)
+        return (replace(values, dtype=stored, run=run if run % loops.step else depth),)
+    low, high = integer_range(weights.content.narrowest)
+    codes = replace(values, dtype=U8, part="codes", nibbles=high - low < 16)
+    scales = replace(values, dtype=blocks.scale_dtype, depth=depth // run, part="scales")
+    zero_points = replace(scales, dtype=blocks.zero_point_dtype, part="zero points")
+    return (codes, scales) if blocks.zero_point is not None else (codes, scales, zero_points)
+
+
+def _stored_type(loops: ProductLoops, weights: Weights, target: Target, size: int, tiles: int) -> DType:
+    """Narrow weights cost an instruction for each load, and halve the memory and its traffic."""
+    narrowest, usual = weights.content.narrowest, loops.right_dtype
+    if is_float(usual):
+        return usual if narrowest == F16 and not target.converts_half else narrowest
+    little_reused = dims.typical(dims.product(loops.problem.outer)) <= 2 or (size > target.level2 // 2 and tiles < 4)
+    pays = loops.dot and (little_reused or size >= _SHARED_LAYOUT)
+    return narrowest if pays and narrowest.itemsize < usual.itemsize else usual

@@ -1,0 +1,64 @@
+"""A model's variables. Each has memory of its own, so that several programs can share it and it can grow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from strop.ir.feeds import random_key
+from strop.ir.types import I64, Array
+from strop.runtime.memory import address_of, aligned
+from strop.runtime.program import State, VariableWord
+
+
+class Variable:
+    def __init__(self, value: Array) -> None:
+        self.words, self._dtype = np.zeros(VariableWord.SHAPE + value.ndim, I64), value.dtype
+        self._memory = aligned(0)
+        self.reserve(value.nbytes)
+        self.assign(value)
+
+    @property
+    def array(self) -> Array:
+        """A view, which lasts until the variable grows."""
+        shape = self.words[VariableWord.SHAPE :].tolist()
+        return self._memory[: math.prod(shape) * self._dtype.itemsize].view(self._dtype).reshape(shape)
+
+    def assign(self, value: Array) -> None:
+        if value.nbytes > self._memory.size:
+            self.reserve(value.nbytes)
+        self.words[VariableWord.SHAPE :] = value.shape
+        self.array[...] = value
+
+    def reserve(self, size: int) -> None:
+        """Moves it to more memory. That doubles, so appending costs no more than what is appended."""
+        memory = aligned(max(size, 2 * self._memory.size))
+        memory[: self._memory.size] = self._memory
+        self._memory = memory
+        self.words[: VariableWord.SHAPE] = address_of(memory), memory.size
+
+    def suits(self, state: State) -> bool:
+        array, wanted = self.array, state.type
+        sizes = zip(array.shape, wanted.shape, strict=False)
+        same_kind = array.dtype == wanted.dtype and array.ndim == wanted.rank
+        return same_kind and all(size == dim or not isinstance(dim, int) for size, dim in sizes)
+
+
+class Variables:
+    """Those that one program uses, in its order. They are taken from `shared` by name, or else made and put there."""
+
+    def __init__(self, declared: Sequence[State], shared: dict[str, Variable], seed: int | None) -> None:
+        for state in declared:
+            if state.name not in shared or not shared[state.name].suits(state):
+                shared[state.name] = Variable(random_key(seed) if state.initial is None else state.initial)
+        self.each = [shared[state.name] for state in declared]
+        self._table = np.array(
+            [
+                address_of(variable.words) if state.grows else variable.words[VariableWord.ADDRESS]
+                for state, variable in zip(declared, self.each, strict=True)
+            ],
+            I64,
+        )
+        self.address = address_of(self._table)

@@ -1,0 +1,59 @@
+"""What a kernel may know about a constant. Kernels never see the numbers, so layers of one shape share their code."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.ir.graph import Value
+from strop.ir.types import F16, F32, I8, U32, Array, DType, Quantization, dtype_named, is_integer
+
+_FEWEST_NARROWED = 1 << 14  # elements; smaller float weights stay in the cache, where widening them only costs time
+_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The block format of quantized weights: how many neighbours along the shared axis have one scale."""
+
+    size: int | None  # None for all of them
+    scale_dtype: DType
+    zero_point: int | None  # None if it varies
+    zero_point_dtype: DType
+
+
+@dataclass(frozen=True)
+class Content:
+    narrowest: DType  # a type that holds every element exactly
+    bounds: tuple[int, int] | None = None
+    blocks: Blocks | None = None
+
+
+def of_indices(x: Value) -> Content:
+    assert x.data is not None
+    return Content(x.dtype, bounds=(int(x.data.min()), int(x.data.max())) if x.data.size else None)
+
+
+def of_weights(x: Value) -> Content:
+    assert x.data is not None
+    if x.quantization:
+        return Content(x.dtype, blocks=_blocks(x.quantization))
+    return Content(x.dtype if x.dtype == F32 and x.data.size < _FEWEST_NARROWED else _narrowest(x.data))
+
+
+def _blocks(q: Quantization) -> Blocks:
+    low, high = int(q.zero_point.min()), int(q.zero_point.max())
+    zero_point_dtype = np.result_type(np.min_scalar_type(low), np.min_scalar_type(high))
+    return Blocks(q.block, _narrowest(q.scale) if q.block else F32, low if low == high else None, zero_point_dtype)
+
+
+def _narrowest(data: Array) -> DType:
+    """Files hold 16-bit weights that their readers widen, and so do the integer products."""
+    if is_integer(data.dtype) and data.size:
+        return I8 if data.min() >= -128 and data.max() <= 127 else data.dtype
+    if data.dtype != F32:
+        return data.dtype
+    parts = (data.flat[:_SAMPLE], data)  # most weights are told from the first few
+    with np.errstate(over="ignore"):
+        if all((part.astype(F16) == part).all() for part in parts):
+            return F16
+    return F32 if any((part.view(U32) << 16).any() for part in parts) else dtype_named("bfloat16")
