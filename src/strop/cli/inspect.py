@@ -63,9 +63,9 @@ def inspect(
 
 
 def _compiled(graph: Graph) -> Graph:
-    from strop.passes import defined_arithmetic, lower, optimize
+    from strop.backends.cpu.compiler import lowered
 
-    return lower(optimize(defined_arithmetic(graph)))
+    return lowered(graph)
 
 
 def _say_dot(graph: Graph, as_json: bool) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from strop.ir.dims import Dim
-from strop.ir.graph import Value
+from strop.ir.graph import Role, Value
 from strop.ir.types import BOOL, F64, I64, Array, TensorType, working_type
 from strop.ops.base import FLOAT, NUMBER, Composite, Rules, ints
 
@@ -52,6 +52,11 @@ class Attention(Composite):
     cap: float = 0.0  # if positive, a score s becomes cap × tanh(s / cap)
     has_sink: bool = False
     zero_hidden_rows: bool = False  # whether a query that sees no key gives zeros, and not NaN
+    zero_nan_rows: bool = False  # whether one whose weights are NaN for any reason does
+    hidden: float = -math.inf  # the score that a boolean mask leaves where it hides. A window needs the default
+
+    role = Role.ANCHOR
+    rereads = True
 
     def sink_and_masks(self, extras: Sequence[T]) -> tuple[T | None, Sequence[T]]:
         """From the inputs after the offset."""
@@ -87,11 +92,12 @@ class Attention(Composite):
         distance = np.arange(k.shape[2]) - np.arange(q.shape[2])[:, None] - offset
         behind, ahead = (math.inf if limit is None else limit for limit in (self.behind, self.ahead))
         for mask in (*masks, (distance >= -behind) & (distance <= ahead)):
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == BOOL else scores + mask
+            scores = np.where(mask, scores, self.hidden) if mask.dtype == BOOL else scores + mask
         best, extra = scores.max(-1, keepdims=True, initial=-np.inf), -np.inf if sink is None else sink
         peak = np.maximum(best, extra)
         powers = np.exp(scores - peak)
-        output = (powers / (powers.sum(-1, keepdims=True) + np.exp(extra - peak))) @ v
+        weights = powers / (powers.sum(-1, keepdims=True) + np.exp(extra - peak))
+        output = (np.nan_to_num(weights) if self.zero_nan_rows else weights) @ v
         return np.where(best == -np.inf, 0, output) if self.zero_hidden_rows else output
 
     def expand(self, b: GraphBuilder, q: Value, k: Value, v: Value, offset: Value, *extras: Value) -> Value:
@@ -106,7 +112,7 @@ class Attention(Composite):
         return masks
 
     def stages(self, b: GraphBuilder, q: Value, k: Value, v: Value, offset: Value, *extras: Value) -> Stages:
-        """As a product, the masks, a softmax and a product, which the compiler fuses.
+        """As a product, the masks, a softmax and a product.
 
         If no heads are shared, the tensors may have any leading axes that broadcast.
         """
@@ -126,7 +132,9 @@ class Attention(Composite):
 
         def with_masks(scores: Value) -> Value:
             for mask in map(grouped, masks):
-                scores = b.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + b.cast(mask, scores.dtype)
+                scores = (
+                    b.where(mask, scores, self.hidden) if mask.dtype == BOOL else scores + b.cast(mask, scores.dtype)
+                )
             return scores
 
         scores = grouped(q) @ b.move_axis(grouped(k), -1, -2)
@@ -139,8 +147,10 @@ class Attention(Composite):
             weights = b.narrow(b.softmax(b.concat([masked, extra], -1)), -1, 0, masked.shape[-1])
         else:
             weights = b.softmax(masked)
+        if self.zero_nan_rows:
+            weights = b.where(b.map("equal", weights, weights), weights, 0)
         output = weights @ grouped(v)
-        if self.zero_hidden_rows and masks:  # after the second product, to leave the fused form whole
+        if self.zero_hidden_rows and masks:
             seen = b.reduce("max", with_masks(b.tensor(0, scores.dtype)), -1, keep=True) > -math.inf
             output, weights = b.where(seen, output, 0), b.where(seen, weights, 0)
         return Stages(*map(ungrouped, (scaled, capped, masked, weights, output)))

@@ -1,11 +1,15 @@
 """Rewrites of whole graphs. A back end runs `defined_arithmetic`; the compiler then runs `optimize` and `lower`."""
 
+from collections.abc import Callable
+
 from strop.ir.graph import Graph
 from strop.ir.structure import without_dead_code
 from strop.ir.types import is_half
 from strop.ops.quantized import Dequantize
+from strop.ops.reduction import Softmax
 from strop.passes import (
     arithmetic,
+    attention,
     halves,
     hoisting,
     idioms,
@@ -21,13 +25,14 @@ from strop.passes import (
     views,
     windows,
 )
-from strop.passes.composites import expand_composites
+from strop.passes.composites import expand_composites, is_norm
 from strop.passes.engine import RuleSet, rewrite
 
-__all__ = ["defined_arithmetic", "integer_forms", "lower", "optimize"]
+__all__ = ["defined_arithmetic", "integer_forms", "lower", "optimize", "recognise_attention"]
 
 _ALWAYS = RuleSet(views.MERGING, packed.PACKING, arithmetic.IDENTITIES)
-_LAYOUT = RuleSet(_ALWAYS, layout.SINKING, idioms.IDIOMS)
+_ATTENTION = RuleSet(_ALWAYS, idioms.SOFTMAX, attention.RECOGNISING)
+_LAYOUT = RuleSet(_ALWAYS, layout.SINKING, idioms.IDIOMS, idioms.SOFTMAX)
 _FOLDING = RuleSet(
     _ALWAYS,
     views.SETTLING,
@@ -46,9 +51,12 @@ def _is_quantized(graph: Graph) -> bool:
     return any(isinstance(node.op, Dequantize) for node in graph.walk())
 
 
-def defined_arithmetic(graph: Graph) -> Graph:
-    """The graph with narrow floats and quantized tensors in the steps that define their results on every back end."""
-    graph = expand_composites(graph)
+def defined_arithmetic(graph: Graph, keeps: Callable[..., bool] = is_norm) -> Graph:
+    """The graph with narrow floats and quantized tensors in the steps that define their results on every back end.
+
+    Composites are expanded, but for those that the back end `keeps`.
+    """
+    graph = expand_composites(graph, keeps)
     if any(is_half(x.dtype) for node in graph.walk() for x in node.inputs):
         graph = rewrite(without_dead_code(graph), halves.WIDENING)
     return integer_forms(graph)
@@ -59,6 +67,13 @@ def integer_forms(graph: Graph) -> Graph:
     if not _is_quantized(graph):
         return graph
     return rewrite(rewrite(without_dead_code(graph), _REQUANTIZING), sums.SUMMING)
+
+
+def recognise_attention(graph: Graph) -> Graph:
+    """For a back end with a kernel for it. It comes before `optimize` changes the exporter's spelling."""
+    if not any(isinstance(node.op, Softmax) or node.op.name == "exp" for node in graph.walk()):
+        return graph
+    return rewrite(without_dead_code(graph), _ATTENTION)
 
 
 def optimize(graph: Graph) -> Graph:

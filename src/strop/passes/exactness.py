@@ -15,6 +15,7 @@ import numpy as np
 
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F64, Array, is_float
+from strop.ops.attention import Attention
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Bitcast, Cast, Map, Where
 from strop.ops.movement import Concat, View
@@ -26,7 +27,7 @@ from strop.passes.matching import PRODUCTS, function_of, uniform
 JUMPING = {"floor", "ceil", "round", "sign", "floor_div", "rem", "mod", "equal", "less", "less_equal"}
 _POLES = {"log": 0, "log1p": -1, "sqrt": 0, "pow": 0, "acosh": 1}  # where each function's domain ends
 _STEEP = {"asin", "acos", "atanh", "atan2", "sin", "cos", "tan"}  # at ±1, at 0, or for large angles
-_UNORDERED_SUMS = (*PRODUCTS, Normalize, Softmax)  # their last bits are the kernel's choice anyway
+_UNORDERED_SUMS = (*PRODUCTS, Attention, Normalize, Softmax)  # their last bits are the kernel's choice anyway
 
 _SAFE_DISTANCE = 0.1  # from a pole
 _LARGEST_GAIN = 1e6  # a larger factor makes a whole number of a rounding error

@@ -17,6 +17,7 @@ from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.matching import function_of, operands_of, with_constant
 
 IDIOMS = RuleSet()
+SOFTMAX = RuleSet()
 
 # What each form of GELU gives to its function, as coefficients of 1, x, x² and x³.
 _ROOT = math.sqrt(2 / math.pi)
@@ -186,7 +187,7 @@ def norm_as_batch_norm(b: Rewriter, op: Map, scaled: Value, rest: Value) -> Valu
     return None
 
 
-@IDIOMS.on("div", "mul")
+@SOFTMAX.on("div", "mul")
 def softmax(b: Rewriter, op: Map, powers: Value, by: Value) -> Value | None:
     total = by if op.function == "div" else _reciprocal_of(by)
     if not (exponent := operands_of(powers, "exp")) or not total:

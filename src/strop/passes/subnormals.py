@@ -5,6 +5,7 @@ They matter before a logarithm, a root, a power, a division or a comparison: log
 
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import BOOL, is_float
+from strop.ops.attention import Attention
 from strop.ops.elementwise import Bitcast, Cast, Map
 from strop.ops.foreign import Callback
 from strop.ops.ordering import TopK
@@ -28,7 +29,7 @@ def keeping_subnormals(graph: Graph, results_matter: bool = False) -> set[Node]:
             if inner and not matters:  # a loop's results are its next inputs
                 nodes |= keeping_subnormals(subgraph, True)
                 values.update(node.inputs)
-        if matters and not isinstance(node.op, PRODUCTS):
+        if matters and not isinstance(node.op, (*PRODUCTS, Attention)):
             nodes.add(node)
             values.update(x for x in node.inputs if is_float(x.dtype))
     state_matters = any(variable.before in values for variable in graph.variables)

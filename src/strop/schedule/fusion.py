@@ -12,6 +12,7 @@ from typing import TypeAlias
 from strop.ir import dims
 from strop.ir.graph import Graph, Node, Role, Value
 from strop.ir.types import is_integer
+from strop.ops.attention import Attention
 from strop.ops.elementwise import Cast, Elementwise, Map, Require
 from strop.ops.indexing import Gather, GatherElements, GatherND
 from strop.ops.movement import Concat, Pad, Reshape, Transpose, View
@@ -234,7 +235,7 @@ def _need_of(node: Node, position: int, value: Value, passed_on: Need) -> Need:
     op = node.op
     if op.role is Role.CONTROL:
         return Need.DENSE
-    if is_product(node):
+    if is_product(node) or isinstance(op, Attention):
         return Need.REPEATED if position else Need.STRIDED
     if op.rereads:
         return Need.WINDOWED

@@ -9,9 +9,7 @@ from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels.winograd import IntoTiles
 from strop.ir import dims
 from strop.ir.graph import Node, Role, Value
-from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
-from strop.ops.reduction import Softmax
 from strop.ops.spatial import Conv, Pool, Window
 from strop.schedule.fusion import Fusion, Group, Pipeline
 from strop.schedule.products import is_product, operands
@@ -34,9 +32,6 @@ class Tiles:
     height: int
 
 
-ATTENTION = "attention"
-
-
 class Chainer:
     def __init__(self, fusion: Fusion, target: Target) -> None:
         self._fusion, self._target = fusion, target
@@ -47,7 +42,7 @@ class Chainer:
         joined: dict[Group | Node, Pipeline] = {}
         for group in self._fusion.order:
             if isinstance(group, Group) and group not in joined:
-                found = self._attention(group) or self._tiled(group) or self._chain(group, joined)
+                found = self._tiled(group) or self._chain(group, joined)
                 joined.update(dict.fromkeys(found.groups, found) if found else {})
         last = [step for step in self._fusion.order if step not in joined or joined[step].groups[-1] is step]
         return [joined.get(step, step) for step in last]
@@ -62,19 +57,6 @@ class Chainer:
             return None
         (reader,) = readers
         return reader if isinstance(reader, Group) else None
-
-    def _attention(self, scores: Group) -> Pipeline | None:
-        if not isinstance(scores.node.op, MatMul) or scores.node.inputs[1].data is not None:
-            return None
-        softmax = self._next(scores)
-        mix = self._next(softmax) if softmax and isinstance(softmax.node.op, Softmax) else None
-        if softmax is None or mix is None or not isinstance(mix.node.op, MatMul):
-            return None
-        aligned = self._rows_read(softmax, scores.result) == self._rows_read(mix, softmax.result) == _SAME_ROW
-        if not aligned or mix.node.outputs[0].shape[:-1] != scores.result.shape[:-1]:
-            self._obstacles[scores] = "the scores are reshaped or broadcast on their way to the second product"
-            return None
-        return Pipeline([scores, softmax, mix], ATTENTION)
 
     def _tiled(self, first: Group) -> Pipeline | None:
         product = self._next(first) if isinstance(first.node.op, IntoTiles) else None
@@ -145,7 +127,7 @@ class Chainer:
                 ):
                     follow(value, Window(1, before=op.before[1], after=op.after[1]))
                 else:
-                    follow(value, window if isinstance(op, Softmax | MatMul) else None)
+                    follow(value, None)
 
         visit(group.node, _SAME_ROW)
         for node in group.epilogue:

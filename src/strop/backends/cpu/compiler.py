@@ -14,7 +14,9 @@ from strop.backends.cpu.pool import pool_module
 from strop.backends.cpu.prepare import prepare
 from strop.backends.cpu.selftest import check_against_twins
 from strop.ir.graph import Graph
-from strop.passes import defined_arithmetic, lower, optimize
+from strop.ops.attention import Attention
+from strop.ops.reduction import Normalize
+from strop.passes import defined_arithmetic, lower, optimize, recognise_attention
 from strop.runtime.program import Program, Tensor
 from strop.runtime.system import allowed_cores
 from strop.runtime.weights import WeightStore
@@ -23,9 +25,15 @@ from strop.schedule.planning import plan
 _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
 
+def lowered(graph: Graph) -> Graph:
+    """The graph after the passes that are the same for every CPU."""
+    graph = defined_arithmetic(graph, keeps=lambda op, *inputs: isinstance(op, Normalize | Attention))
+    return lower(optimize(recognise_attention(graph)))
+
+
 def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
     """All of a program but its machine code."""
-    assembly = Assembly(prepare(lower(optimize(defined_arithmetic(graph))), target), module or Module(target))
+    assembly = Assembly(prepare(lowered(graph), target), module or Module(target))
     given = [i for i, late in enumerate(assembly.late) if not late]
     add_entry(assembly, plan(assembly.graph, given, lambda fusion: Chainer(fusion, target), frugal=target.frugal))
     return assembly

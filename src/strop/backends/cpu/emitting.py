@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from strop.backends.cpu.chaining import ATTENTION, Rows, Tiles
+from strop.backends.cpu.chaining import Rows, Tiles
 from strop.backends.cpu.codegen.module import Module
 from strop.backends.cpu.kernels import chains, reductions, sequential, winograd
+from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention, attend
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
 from strop.backends.cpu.kernels.product import Product
@@ -19,7 +20,7 @@ from strop.backends.cpu.packing import Format
 from strop.backends.cpu.stages import Stages
 from strop.backends.cpu.tuning import Tuning
 from strop.ir import dims
-from strop.ir.dims import Atom, Dim, Shape
+from strop.ir.dims import Atom, Dim
 from strop.ir.types import BOOL, U8, is_float
 from strop.ops.indexing import ScatterND
 from strop.ops.linear import MatMul
@@ -64,10 +65,12 @@ class KernelCode:
     multiply_adds: Dim
 
 
-def emit(spec: KernelSpec, tunings: Sequence[Tuning | None], module: Module) -> KernelCode:
+def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) -> KernelCode:
     k, stages = Kernel(module.target), Stages(spec)
     nodes = [group.node for group in stages.groups]
-    sums_products = any(isinstance(x.op, Conv | MatMul | Tiling) and is_float(x.outputs[0].dtype) for x in nodes)
+    sums_products = any(
+        isinstance(x.op, Conv | MatMul | Tiling | BoundedAttention) and is_float(x.outputs[0].dtype) for x in nodes
+    )
     flushes = sums_products and not spec.keeps_subnormals
     if spec.keeps_subnormals:
         k.keep_subnormals()
@@ -99,7 +102,7 @@ def _parameter(argument: Argument, stages: Stages) -> Parameter:
 class _Emitter:
     """Each method says what kind of kernel it has written."""
 
-    def __init__(self, k: Kernel, stages: Stages, tunings: Sequence[Tuning | None]) -> None:
+    def __init__(self, k: Kernel, stages: Stages, tunings: Sequence[Sequence[Tuning]]) -> None:
         self._k, self._stages, self._groups, self._indexer = k, stages, stages.groups, stages.indexer
         self._tunings = dict(zip(stages.groups, tunings, strict=True))
 
@@ -111,8 +114,6 @@ class _Emitter:
             return self._rows(form)
         if isinstance(form, Tiles):
             return self._tiles(form)
-        if form == ATTENTION:
-            return self._attention()
         (group,) = self._groups
         return self._group(group, self._k, self._indexer.sink(group))
 
@@ -133,19 +134,6 @@ class _Emitter:
         chains.slide(self._k, source, stages, self._stages.inner_buffers, self._cycles())
         return "rows"
 
-    def _attention(self) -> str:
-        scores, softmax, mix = self._groups
-
-        def product(group: Group) -> Callable[[Shape, Shape], Product]:
-            return lambda origin, shape: self._product(group, self._indexer.sink(group).part(origin, shape))
-
-        def weigh(origin: Shape, shape: Shape) -> None:
-            self._group(softmax, self._k, self._indexer.sink(softmax).part(origin, shape))
-
-        start, buffers, products = self._stages.band_start, self._stages.inner_buffers, [product(scores), product(mix)]
-        chains.attend(self._k, scores.result.shape[:-1], start, buffers, products, weigh, self._cycles())
-        return "attention"
-
     def _tiles(self, form: Tiles) -> str:
         k, (first, product, last) = self._k, self._groups
         k.local.update({buffer: k.scratch(U8, buffer.size) for buffer in self._stages.inner_buffers})
@@ -165,16 +153,14 @@ class _Emitter:
     def _operands(self, group: Group) -> list[Operand]:
         return list(map(self._indexer.operand, group.node.inputs))
 
-    def _product(self, group: Group, sink: Sink) -> Product:
-        tuning = self._tunings[group]
-        assert tuning
-        return Product(self._k, self._stages.problem(group, sink), tuning)
-
     def _group(self, group: Group, k: Kernel, sink: Sink) -> str:
         op, inputs = group.node.op, self._operands(group)
         match op:
             case MatMul() | Conv() if self._tunings[group]:
-                self._product(group, sink).emit()
+                Product(k, self._stages.problem(group, sink), self._tunings[group][0]).emit()
+            case BoundedAttention():
+                attend(k, AttentionProblems(group.node, inputs), self._tunings[group], sink)
+                return "attention"
             case Conv():
                 Sliding(k, "add", op.windows, inputs[0], inputs[1], sink).emit()
                 return "depthwise"
@@ -213,6 +199,9 @@ class _Emitter:
 
 def _multiply_adds(group: Group) -> Dim:
     node = group.node
+    if isinstance(node.op, BoundedAttention):
+        q, _, v = node.inputs[:3]
+        return dims.product(node.outputs[0].shape[:3]) * v.shape[2] * (q.shape[3] + v.shape[3])
     if isinstance(node.op, Conv):
         return node.outputs[0].size * dims.product(node.inputs[1].shape[:-1])
     return node.outputs[0].size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,14 +12,17 @@ from strop.backends.cpu import integers
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.convolutions import padded_apart
 from strop.backends.cpu.kernels import winograd
+from strop.backends.cpu.kernels.attention import BoundedAttention
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
-from strop.ir.types import F32
+from strop.ir.types import BOOL, F32, I32
+from strop.ops.attention import Attention
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Reduce, identity
 from strop.ops.spatial import Conv, Pool
+from strop.passes.attention import AS_GOOD_AS_INFINITE
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.schedule.products import is_depthwise, stays_compressed
 
@@ -34,6 +38,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
 
 _RULES = RuleSet()
 _FEW_CHANNELS, _FEW_TAPS = 2, 49
+_MANY_KEYS = 128
 _LONG_ROW, _LARGE_TOTAL = 16, 1 << 15
 
 
@@ -68,6 +73,32 @@ def reduce_rows_first(b: Rewriter, op: Reduce, x: Value) -> Value | None:
     if not outer or math.prod(sizes[: outer[0]]) > 1 or sizes[last] < _LONG_ROW or math.prod(sizes) < _LARGE_TOTAL:
         return None
     return b.verbatim(Reduce(op.combine, tuple(outer)), b.verbatim(Reduce(op.combine, (last,)), x))
+
+
+@_RULES.on(Attention)
+def bound_the_keys(
+    b: Rewriter, op: Attention, q: Value, k: Value, v: Value, offset: Value, *extras: Value
+) -> Value | None:
+    """Finds at run time which keys the masks hide, however they were computed. Layers with one mask share that work."""
+    if isinstance(op, BoundedAttention):
+        return None
+    size, keys, (_, masks) = q.shape[3], k.shape[2], op.sink_and_masks(extras)
+    if op.scale is None and not isinstance(size, int):
+        q, op = q * b.tensor(size, q.dtype) ** -0.5, replace(op, scale=1.0)
+    elif op.scale is None:
+        op = replace(op, scale=1 / math.sqrt(max(dims.typical(size), 1)))
+    bounds = [b.tensor(0, I32), b.tensor(keys, I32)]
+    hides_for_good = op.hidden <= -AS_GOOD_AS_INFINITE
+    for_all_heads = all(mask.rank < 3 or mask.shape[-3] == 1 for mask in masks)
+    if masks and hides_for_good and for_all_heads and dims.typical(keys) >= _MANY_KEYS:
+        seen = [x if x.dtype == BOOL else ~(b.cast(x, q.dtype) <= -AS_GOOD_AS_INFINITE) for x in masks]
+        visible = functools.reduce(Value.__and__, [*seen, *op.window_masks(b, q.shape[2], keys, offset)])
+        places = b.iota(keys, I32)
+        start = b.reduce("min", b.where(visible, places, bounds[1]), -1, keep=True)
+        stop = b.reduce("max", b.where(visible, places + 1, 0), -1, keep=True)
+        # A query that sees nothing weighs all keys alike, if their scores are finite.
+        bounds = [b.where(stop > 0, own, whole) for own, whole in zip((start, stop), bounds, strict=True)]
+    return b.verbatim(BoundedAttention(**op.attributes), q, k, v, offset, *extras, *bounds)
 
 
 def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Value | None:

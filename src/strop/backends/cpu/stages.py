@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from strop.backends.cpu.chaining import ATTENTION, Rows, Tiles
+from strop.backends.cpu.chaining import Rows, Tiles
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels import chains
+from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention
 from strop.backends.cpu.kernels.matmul import convolution, matmul
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.tuning import Tuning, choose
@@ -39,10 +40,11 @@ class Band(Layout):
     """Holds some rows of a batch of matrices, from `start` on."""
 
     start: Symbol
-    held: Shape
+    height: int
 
     def offset(self, index: Shape) -> Dim:
-        return dims.flatten((*index[:-2], index[-2] - self.start.dim, index[-1])[-len(self.held) :], self.held)
+        matrix, row, column = index
+        return (matrix * self.height + row - self.start.dim) * self.shape[2] + column
 
 
 class Stages:
@@ -55,19 +57,15 @@ class Stages:
     def _hold_part(self, number: int, group: Group) -> Buffer:
         value, whole = group.result, self.graph.places[group.result].layout
         layout: Layout
-        held: Shape
         if isinstance(self.form, Rows):
             order = whole.order if isinstance(whole, Permuted) else range(value.rank)
             row = Permuted(value.shape, tuple(axis for axis in order if axis > 1))
             layout = Ring(value.shape, chains.ring_rows(self.form.windows[number + 1]), row)
             size = layout.rows * layout.pitch
         else:
-            if isinstance(self.form, Tiles):
-                held = (value.shape[0], self.form.height, value.shape[2])
-            else:
-                held = (dims.minimum(chains.ATTENTION_ROWS, value.shape[-2]), dims.round_up(value.shape[-1], 16))
-            layout = Band(value.shape, self.band_start, held)
-            size = dims.product(layout.held)
+            assert isinstance(self.form, Tiles)
+            layout = Band(value.shape, self.band_start, self.form.height)
+            size = value.shape[0] * layout.height * value.shape[2]
         self.graph.places[value] = Place(Buffer(size * value.dtype.itemsize), layout)
         return self.graph.places[value].buffer
 
@@ -78,11 +76,6 @@ class Stages:
             return sink.part(tuple(Index(size).dim if size != 1 else 0 for size in sink.shape[:2]), (1, 1))
         if isinstance(self.form, Tiles):
             return sink.part((0, self.band_start.dim), (sink.shape[0], self.form.height))
-        if self.form == ATTENTION:
-            *batch, queries = sink.shape[:-1]
-            short = dims.at_least(chains.ATTENTION_ROWS, queries)
-            height = queries if short else Symbol("height", 1, chains.ATTENTION_ROWS, 24).dim
-            return sink.part((*(Index(n).dim for n in batch), self.band_start.dim), (*[1] * len(batch), height))
         return sink
 
     def problem(self, group: Group, sink: Sink) -> Problem:
@@ -93,12 +86,15 @@ class Stages:
         return matmul(x, w, sink, result.shape, result.dtype)
 
 
-def choose_tunings(spec: KernelSpec, target: Target) -> tuple[Tuning | None, ...]:
-    """One for each stage that is a product."""
-    stages, nested = Stages(spec), spec.form is not None
-    return tuple(
-        choose(stages.problem(group, stages.part_sink(group)), target, nested=nested)
-        if is_product(group.node)
-        else None
-        for group in stages.groups
-    )
+def choose_tunings(spec: KernelSpec, target: Target) -> list[tuple[Tuning, ...]]:
+    """For each stage, those of its products."""
+    stages, tunings = Stages(spec), []
+    for group in stages.groups:
+        problems, nested = [], spec.form is not None
+        if is_product(group.node):
+            problems = [stages.problem(group, stages.part_sink(group))]
+        elif isinstance(group.node.op, BoundedAttention):
+            attention = AttentionProblems(group.node, list(map(stages.indexer.operand, group.node.inputs)))
+            problems, nested = [attention.first(), attention.second()], True
+        tunings.append(tuple(choose(problem, target, nested=nested) for problem in problems))
+    return tunings

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.kernels.evaluate import pointer
 from strop.backends.cpu.kernels.kernel import Kernel, Upcoming
-from strop.backends.cpu.kernels.product import Product
 from strop.ir import dims
-from strop.ir.dims import Dim, Shape
+from strop.ir.dims import Dim
 from strop.ir.types import U8
 from strop.ops.spatial import Window
 from strop.schedule.buffers import Buffer
@@ -77,39 +76,3 @@ def bands(k: Kernel, tiles: Dim, height: int, start: dims.Symbol, cycles: Dim) -
     for (number,) in k.each([dims.ceildiv(tiles, height)], cycles):
         k.whole, k.values[start] = True, k.index(number * height)
         yield start.dim, start.dim + height if tiles % height == 0 else dims.minimum(start.dim + height, tiles)
-
-
-ATTENTION_ROWS = 48  # a multiple of every usual tile height
-
-
-def attend(
-    k: Kernel,
-    shape: Shape,
-    band_start: dims.Symbol,
-    buffers: Sequence[Buffer],
-    products: Sequence[Callable[[Shape, Shape], Product]],
-    softmax: Callable[[Shape, Shape], None],
-    cycles: Dim,
-) -> None:
-    """Product, softmax, product, for a band of queries at a time: only that band's scores ever exist.
-
-    `shape` is the batch axes and the number of queries. The functions take the origin and the shape of a band.
-    """
-    *batch, queries = shape
-    k.local.update({buffer: k.scratch(U8, buffer.size) for buffer in buffers})
-    k.divisible = dims.typical(dims.product(batch)) >= 8
-    for index, start, stop in k.runs([*batch, dims.ceildiv(queries, ATTENTION_ROWS)], cycles):
-        k.whole = True
-        # The products are planned, and the keys packed, before the band is known.
-        height = dims.Symbol("height", 1, ATTENTION_ROWS, 24)
-        short = dims.at_least(ATTENTION_ROWS, queries)
-        origin, extent = (*index, band_start.dim), (*[1] * len(batch), queries if short else height.dim)
-        first, second = (product(origin, extent) for product in products)
-        for product in (first, second):
-            product.panels.prepare({}, 0, product.layout.panels)
-        for band in k.range(start, stop):
-            k.values[band_start] = k.index(band * ATTENTION_ROWS)
-            k.values[height] = k.index(dims.minimum(queries - band * ATTENTION_ROWS, ATTENTION_ROWS))
-            first.run({}, 0, first.row_tiles, 0, first.layout.panels)
-            softmax(origin, extent)
-            second.run({}, 0, second.row_tiles, 0, second.layout.panels)
