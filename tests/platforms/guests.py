@@ -15,6 +15,8 @@ def output_of(program, *arguments, cwd=ROOT, **environment):
     require(program)
     drive = "Z:" if program.endswith("windows") else ""  # where Wine shows this system's files
     environment["PYTHONPATH"] = f"{drive}{ROOT / 'src'}"
+    if models := os.environ.get("STROP_TEST_MODELS"):
+        environment["STROP_TEST_MODELS"] = f"{drive}{Path(models).absolute()}"
     environment["PYTHONDONTWRITEBYTECODE"] = ""  # compiling Python under an emulator is slow enough once
     done = subprocess.run(
         [program, *map(str, arguments)],
@@ -31,7 +33,7 @@ def output_of(program, *arguments, cwd=ROOT, **environment):
 
 
 def assert_tests_pass(python, *arguments, **environment):
-    """Runs some of this suite there, slow tests too."""
+    """Runs some of this suite there. Slow tests count too, unless the arguments have `-m`."""
     options = ["-m", "", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     printed = output_of(python, "-m", "pytest", *options, *arguments, **environment)
     assert re.search(r"^\d+ passed", printed, re.MULTILINE), printed

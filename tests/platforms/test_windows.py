@@ -37,6 +37,19 @@ def test_sessions_threads_the_cache_and_commands():
     assert_tests_pass("python-windows", "tests/platforms/test_everywhere.py", STROP_TEST_BEST_TARGET=best)
 
 
+NOT_UNDER_WINE = {
+    "test_what_was_read_longest_ago_makes_way": "Wine does not set a file's time of access",
+    "test_side_files_beside_a_link_s_target_travel": "Wine has no symbolic links",
+    "test_a_variable_s_start_outlives_its_file": "Windows does not let a mapped file be truncated",
+    "test_the_best_level_that_fits_is_used": "Windows does not let a mapped file be deleted",
+    "test_side_files_travel_and_meet_the_cache": "on Windows, shutil.rmtree stops at a read-only file",
+}
+
+
+def test_the_tests_of_sessions():
+    assert_tests_pass("python-windows", "tests/session", "-m", "not slow", "-k", f"not ({' or '.join(NOT_UNDER_WINE)})")
+
+
 def export(graph, folder, **options):
     strop.export(graph, folder, target="x86_64-windows", **options)
     assert_stands_alone(Path(folder, f"{options.get('name', 'net')}.o"))
