@@ -2,6 +2,7 @@
 
 import pytest
 
+import strop
 from benchmarks import cases
 from tests.aot import graphs
 from tests.aot.devices import shell
@@ -59,6 +60,13 @@ def test_every_int8_layer_gives_the_reference_s_bits(cpus, tmp_path):
     graph = c.graph(*(layer(c) for layer in quantized.LAYERS))
     inputs = next(iter(c.runs()))
     assert_same(machine.run(graph, inputs, tmp_path, **cpus), graphs.reference(graph, *inputs), 0)
+
+
+def test_rows_that_end_in_two_bytes(tmp_path):
+    """Their stores use the instruction that Bochs gets wrong, and that `machine` rewrites."""
+    b, x = strop.GraphBuilder(), graphs.noise(24, 16).round()
+    graph = graphs.built(b, y=b.cast(b.input("x", x.shape) @ graphs.noise(16, 18).round(), "int8"))
+    assert_same(machine.run(graph, [x], tmp_path, **VNNI), graphs.reference(graph, x), 0)
 
 
 def test_a_float_network_agrees_with_the_reference(tmp_path):
