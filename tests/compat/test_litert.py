@@ -140,7 +140,9 @@ def test_state_is_kept_until_it_is_reset():
         made.get_tensor(1)
 
 
-def test_signatures_share_their_variables():
+def adding_and_scaling():
+    """Two signatures around one variable."""
+
     def handle():
         return op("VAR_HANDLE", out="RESOURCE", container="", sharedName="total")
 
@@ -151,7 +153,22 @@ def test_signatures_share_their_variables():
     grown = op("ADD", total(), op("SUM", x, [0], keepDims=False))
     add = Graph([op("NEG", x), grown], effects=[start, op("ASSIGN_VARIABLE", handle(), grown, out=[])])
     scale = Graph([op("MUL", total(), fed(X[0]))])
-    model = signed(add=(add, ["rows"], ["z", "a"]), scale=(scale, ["self_"], ["y"]))
+    return signed(add=(add, ["rows"], ["z", "a"]), scale=(scale, ["self_"], ["y"]))
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_sessions_of_two_signatures_share_their_variables(backend):
+    adding = strop.Session(adding_and_scaling(), signature="add", backend=backend)
+    scaling, apart = adding.with_signature("scale"), adding.clone()
+    for count in (1, 2):
+        adding(X), apart(X)
+        np.testing.assert_allclose(scaling(X[0]), (X[1] + count * X.sum(0)) * X[0], rtol=1e-6)
+    scaling.reset()
+    np.testing.assert_allclose(adding.run({"rows": X})["a"], X[1] + X.sum(0), rtol=1e-6)
+
+
+def test_signatures_share_their_variables():
+    model = adding_and_scaling()
 
     @pair.agree
     def _(litert):

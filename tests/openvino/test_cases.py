@@ -107,6 +107,29 @@ def test_state_lasts_until_reset(start, backend, tmp_path):
     assert_alike(run_session(session, runs[0]), fresh)
 
 
+def test_state_grows_from_empty(backend, tmp_path):
+    """As a decoder's cache does, with the batch of its inputs."""
+    import openvino
+    from openvino import opset13 as ov
+    from openvino.op.util import Variable, VariableInfo
+
+    info = VariableInfo()
+    info.data_shape, info.data_type, info.variable_id = openvino.PartialShape([-1, 2, -1, 4]), openvino.Type.f32, "keys"
+    x, variable = ov.parameter([-1, 2, -1, 4], np.float32, name="x"), Variable(info)
+    shape = ov.concat([ov.gather(ov.shape_of(x), [0], 0), ov.constant(np.int64([2, 0, 4]))], 0)
+    keys = ov.concat([ov.read_value(ov.broadcast(ov.constant(np.float32(0)), shape), variable), x], 2)
+    model = openvino.Model([ov.result(ov.relu(keys))], [ov.assign(keys, variable)], [x])
+    openvino.save_model(model, path := tmp_path / "m.xml", compress_to_fp16=False)
+    session = strop.Session(path, backend=backend)
+    request = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    for length in (5, 1, 1, 30):
+        np.testing.assert_array_equal(session(new := floats(3, 2, length, 4)), request.infer([new])[0])
+    with pytest.raises(strop.InputError):
+        session(floats(2, 2, 1, 4))
+    session.reset()
+    assert session(floats(2, 2, 1, 4)).shape == (2, 2, 1, 4)
+
+
 def test_state_needs_a_fixed_size(tmp_path):
     path = accumulator(lambda net, x: [x], ("?", 3)).save(tmp_path)
     with pytest.raises(strop.UnsupportedError, match=r"'total' starts with the shape .* give `shapes`"):

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from strop.builder.movement import axis_of
 from strop.builder.scope import Scope
-from strop.errors import ModelError
+from strop.errors import ModelError, UnsupportedError
 from strop.files.limits import PastLimit
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
@@ -52,29 +53,45 @@ def _require_alike(a: TensorType, b: TensorType, what: str) -> None:
         raise ModelError(f"{what}: {a} and {b}")
 
 
-def variable(b: GraphBuilder, name: str, initial: Value | TensorType) -> None:
-    """Declares state that lasts between runs. It starts as a constant; a bare type is the random key."""
+def variable(b: GraphBuilder, name: str, initial: Value | TensorType, *, grows: int | None = None) -> None:
+    """Declares state that lasts between runs. It starts as a constant; a bare type is the random key.
+
+    Its size may change along the axis `grows`, and along any in which `initial` is empty.
+    """
     if name in b._variables:
         return
     root = b._scope
     while root.parent:
         root = root.parent
     type_, start = (initial, None) if isinstance(initial, TensorType) else (initial.type, b.array(initial))
+    axes = [axis for axis, size in enumerate(type_.shape) if size == 0]
+    axes += [] if grows is None else [axis_of(grows, type_.rank)]
+    if axes and start is not None:
+        # The last of them is stored outermost, so that what is appended along it follows what is there.
+        order = b._stored_orders[name] = (axes[-1], *(axis for axis in range(type_.rank) if axis != axes[-1]))
+        shape = [b.symbol("n").dim if axis in axes else type_.shape[axis] for axis in order]
+        type_, start = type_.with_shape(shape), start.transpose(order)
     b._state[name] = before = b._parameter(type_, name, root)
     b._variables[name] = (start, before)
 
 
 def read(b: GraphBuilder, name: str) -> Value:
-    return b._state[name]
+    order = b._stored_orders.get(name)
+    return b.transpose(b._state[name], np.argsort(order).tolist()) if order else b._state[name]
 
 
 def assign(b: GraphBuilder, name: str, value: Value) -> None:
-    wanted = b._state[name].type
+    wanted, order = b._variables[name][1].type, b._stored_orders.get(name)
     _require_alike(wanted, value.type, f"variable {name!r} cannot change its type")
+    if order and b._scope.parent:
+        raise UnsupportedError(f"variable {name!r} changes its size, so it cannot be assigned in a branch or a loop")
+    value = b.transpose(value, order) if order else value
     with b.rules() as rules:
-        for old, new in zip(wanted.shape, value.shape, strict=True):
-            rules.equal(old, new, f"the old and new sizes of variable {name!r}")
-    b._state[name] = b.reshape(value, wanted.shape)
+        shape = [
+            rules.equal(new, old, f"the new and old sizes of variable {name!r}") if isinstance(old, int) else new
+            for old, new in zip(wanted.shape, value.shape, strict=True)
+        ]
+    b._state[name] = b.reshape(value, shape)
 
 
 def callback(

@@ -23,7 +23,7 @@ from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
 from strop.ir.graph import Graph, Node, Value, Variable
 from strop.ir.spec import Spec
-from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float
+from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float, is_half
 from strop.ops.base import Composite, Op, Rules
 from strop.ops.elementwise import Cast, Require
 from strop.ops.foreign import Callback
@@ -36,7 +36,12 @@ from strop.ops.sizes import Dims
 Operand: TypeAlias = "Value | Expr | npt.ArrayLike"
 
 _FREE_TO_FOLD = 1 << 16  # elements; a larger constant is made only from inputs about as large
+_FEWEST_KEPT_NARROW = 1 << 18  # elements
 _LONGEST_SOURCE = 1000  # characters; a nested node's source repeats the names of all those around it
+
+
+def _is_large_half_matrix(x: Value) -> bool:
+    return is_half(x.dtype) and x.rank == 2 and dims.at_least(x.size, _FEWEST_KEPT_NARROW)
 
 
 class NeedsInputs(UnsupportedError):
@@ -86,6 +91,7 @@ class GraphBuilder:
         self._small_constants: dict[tuple[TensorType, bytes], Value] = {}
         self._variables: dict[str, tuple[Array | None, Value]] = {}
         self._state: dict[str, Value] = {}
+        self._stored_orders: dict[str, tuple[int, ...]] = {}  # of the axes of each variable whose size varies
 
     def input(
         self,
@@ -253,6 +259,8 @@ class GraphBuilder:
         arrays = [value.data for value in inputs if value.data is not None]
         if len(arrays) == len(inputs) and next(op.dims(), None) is None:
             if math.prod(shape) > max(_FREE_TO_FOLD, 4 * sum(array.size for array in arrays)):
+                return None
+            if op == Cast(F32) and _is_large_half_matrix(inputs[0]):  # a product reads it as it is
                 return None
             array = self.evaluated(op, arrays, result, shape)
             return (self.constant(array, result.dtype, quantization=result.quantization),)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, ModelError
-from strop.ir.feeds import boxed
+from strop.ir.feeds import Prefix, boxed, unboxed
 from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float, is_integer
 from strop.ops.foreign import PYTHON_FUNCTIONS
 
@@ -23,9 +23,14 @@ def _registered(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _items(box: Array) -> list[Array]:
-    if not isinstance(items := box[()], list | tuple):
+    if not isinstance(items := unboxed(box), list | tuple):
         raise InputError(f"a sequence must be a list of arrays, got {type(items).__name__}")
     return list(map(np.asarray, items))
+
+
+def _prefix(box: Array) -> Prefix:
+    """Unlike `_items`, it takes no time for a sequence that was appended to."""
+    return held if isinstance(held := box[()], Prefix) else Prefix(items := _items(box), len(items))
 
 
 def place_in_sequence(position: Array, length: int, highest: int) -> int:
@@ -43,19 +48,23 @@ def sequence(*tensors: Array) -> Array:
 
 @_registered
 def sequence_length(box: Array) -> Array:
-    return np.array(len(_items(box)), I64)
+    return np.array(_prefix(box).length, I64)
 
 
 @_registered
 def sequence_at(box: Array, position: Array) -> Array:
-    items = _items(box)
-    return items[place_in_sequence(position, len(items), len(items) - 1)]
+    held = _prefix(box)
+    return held.items[place_in_sequence(position, held.length, held.length - 1) % held.length]
 
 
 @_registered
 def sequence_insert(box: Array, x: Array, position: Array | None = None) -> Array:
+    held = _prefix(box)
+    place = held.length if position is None else place_in_sequence(position, held.length, held.length)
+    if place == held.length:
+        return boxed(held.appended(x.copy()))
     items = _items(box)
-    items.insert(len(items) if position is None else place_in_sequence(position, len(items), len(items)), x.copy())
+    items.insert(place, x.copy())
     return boxed(items)
 
 

@@ -82,6 +82,7 @@ class Rewriter(GraphBuilder):
         self._users: defaultdict[Value, dict[Value | None, int]] = defaultdict(dict)
         self._types: dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]] = {}
         self.changed = False
+        self.variables: set[Value] = set()  # as they are when a run starts
         self._node: Node
         self._operands_now: tuple[Value, ...] = ()
 
@@ -169,6 +170,7 @@ class Rewriter(GraphBuilder):
         """The new graph. Where a subgraph's source is given as a constant, it is no longer a parameter."""
         graph = self._old
         new = dict(zip(graph.sources, sources, strict=True))
+        self.variables = {new[variable.before] for variable in graph.variables}
 
         def translated(old: Value) -> Value:
             if old not in new:

@@ -63,6 +63,19 @@ def through_lookup(b: Rewriter, op: Gather, table: Value, indices: Value) -> Val
     return None
 
 
+@SINKING.on(Concat)
+def append_as_stored(b: Rewriter, op: Concat, first: Value, *others: Value) -> Value | None:
+    """A variable is stored with its growing axis first, so joining in that order leaves what it holds where it is."""
+    if not isinstance(first.op, Transpose) or first.op.order[op.axis] != 0:
+        return None
+    (stored,) = first.operands
+    source = stored.operands[0] if isinstance(stored.op, Reshape) else stored
+    if source not in b.variables:
+        return None
+    parts = [stored, *(b.transpose(x, inverse(first.op.order)) for x in others)]
+    return b.transpose(b.verbatim(Concat(0), *parts), first.op.order)
+
+
 @SINKING.on(Elementwise, Concat)
 def through_many_operands(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
     rank = max(x.rank for x in inputs)

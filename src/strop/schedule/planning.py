@@ -16,7 +16,7 @@ from strop.ops.indexing import ScatterND
 from strop.ops.movement import Concat
 from strop.passes.subnormals import keeping_subnormals
 from strop.schedule.buffers import Buffer, Place
-from strop.schedule.fusion import Fusion, Group, Pipeline
+from strop.schedule.fusion import Fusion, Group, Pipeline, unaliased
 from strop.schedule.kernels import COPIES, SMALL_COPY, Describer
 from strop.schedule.memory import arrange, slots_for
 from strop.schedule.overwriting import overwritable_slots
@@ -82,8 +82,8 @@ class _RegionPlanner:
                 self._updates.update(dict.fromkeys(chain, self._sources[j]))
             elif is_state and new.shape != old.shape:
                 self._grown[self._sources[j]] = self._sinks[i].size
-                if new.node and appended_parts(old, new) is not None and new.node not in self._updates:
-                    self._sinks[i] = self._updates[new.node] = self._sources[j]
+                if (joined := unaliased(new)).node and appended_parts(old, joined):
+                    self._sinks[i] = self._updates[joined.node] = self._sources[j]
         self._places = Places(graph, self._fusion, self._sources, self._sinks, self._updates)
         not_owned = {*self._sources, *(self._sinks[i] for i in given)}
         self._owned = dict.fromkeys([*self._places.owned, *(x for x in self._sinks if x not in not_owned)])
@@ -199,7 +199,7 @@ class _RegionPlanner:
         sinks, given, successors = [condition], [0], {}
         plans: list[tuple[Carry, range]] = []  # each with the numbers of its sinks
         for i, (old, new) in enumerate(zip(op.body.parameters[: op.carried], results, strict=False)):
-            parts = None if sized[i] or new in read else appended_parts(old, new)
+            parts = None if sized[i] or new in read else appended_parts(old, unaliased(new))
             if sized[i]:
                 given.append(len(sinks))
                 successors[len(sinks)] = i

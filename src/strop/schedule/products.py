@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from strop.ir.graph import Node, Value
-from strop.ir.types import F32, is_half
 from strop.ops.elementwise import Cast
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize
 from strop.ops.spatial import Conv
+from strop.passes.packed import half_constant
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,6 @@ def stays_compressed(weights: Value) -> bool:
     return q.axis == 0 and codes.shape[0] % q.block == 0 if q.block else q.axis in (None, 1)
 
 
-def _is_widened_constant(x: Value) -> bool:
-    return x.op == Cast(F32) and is_half(x.operands[0].dtype) and x.operands[0].data is not None
-
-
 def operands(node: Node) -> tuple[Value, ...]:
     """The values that the node's kernel reads."""
     if not isinstance(node.op, Conv | MatMul):
@@ -45,6 +41,6 @@ def operands(node: Node) -> tuple[Value, ...]:
     x, weights = node.inputs
     if isinstance(x.op, Widen):
         (x,) = x.operands
-    if isinstance(node.op, MatMul) and (stays_compressed(weights) or _is_widened_constant(weights)):
+    if isinstance(node.op, MatMul) and (stays_compressed(weights) or half_constant(weights)):
         (weights,) = weights.operands
     return x, weights

@@ -10,9 +10,9 @@ from strop.schedule.fusion import Fusion, Group, unaliased
 
 def appended_parts(old: Value, new: Value) -> tuple[Value, ...] | None:
     """The values whose bytes follow those of `old` in `new`, if that is how `new` is made."""
-    if isinstance(op := new.op, Concat) and new.operands[0] is old and all(n == 1 for n in new.shape[: op.axis]):
-        return new.operands[1:]
-    return None
+    if not isinstance(op := new.op, Concat) or unaliased(new.operands[0]) is not old:
+        return None
+    return new.operands[1:] if all(size == 1 for size in new.shape[: op.axis]) else None
 
 
 def scatters_between(old: Value, new: Value) -> list[Node] | None:

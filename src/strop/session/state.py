@@ -35,8 +35,11 @@ class SessionState:
     def restart(self, values: Mapping[str, Array], backend: Backend | None) -> None:
         """A run in progress goes on with the old variables."""
         fresh = _Values(values, self._seed)
-        if backend:
-            fresh.of(backend)  # now, so that a copy has the same random key even if there is no seed
+        # The random key is drawn now, so that a copy has the same one even if there is no seed. Any other variable
+        # starts as the signature that first runs says.
+        Variables(
+            [state for state in (backend.state if backend else ()) if state.initial is None], fresh.by_name, self._seed
+        )
         self._values = fresh
 
     def run(self, backend: Backend, inputs: Sequence[Any], cancel: Cancel | None, out: Out | None) -> list[Array]:

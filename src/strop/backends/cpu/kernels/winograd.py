@@ -19,7 +19,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.polynomial import polynomial
 
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.codegen.vectors import Vec, from_lanes
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
 from strop.backends.cpu.kernels.evaluate import evaluate, write
 from strop.backends.cpu.kernels.kernel import Kernel
@@ -217,7 +217,8 @@ def _totals(parts: Sequence[Vec]) -> Vec:
         lanes = a.lanes * (1 if b is None else 2)
         return a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b)
 
-    count = len(parts)
+    if (count := len(parts)) > parts[0].lanes:
+        return from_lanes([part.fold(operator.add) for part in parts])
     while len(parts) > 1:
         parts = [neighbours_added(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     (total,) = parts

@@ -123,10 +123,13 @@ def read_value(b: GraphBuilder, n: Node, initial: Value | None = None) -> Value:
     if not n.layer.outputs:
         raise ModelError("it has no output")
     shape = initial.shape if initial else n.layer.outputs[0].shape
+    if 0 in shape and initial:
+        variables[name] = _growing(b, name, initial)
+        return variables[name]
     if (sizes := dims.known(shape)) is None or -1 in sizes or 0 in sizes:
         raise UnsupportedError(
-            f"variable {name!r} starts with the shape {show_shape(shape)}, but state must have a fixed size:"
-            " give `shapes`, or if it grows, as a cache of keys does, export the model without state"
+            f"variable {name!r} starts with the shape {show_shape(shape)}, but state must start with a fixed size or"
+            " empty: give `shapes`"
         )
     initial = initial or zeros_like(b, n.layer.outputs[0])
     b.afford(math.prod(sizes) * initial.dtype.itemsize, f"variable {name!r}")
@@ -138,6 +141,16 @@ def read_value(b: GraphBuilder, n: Node, initial: Value | None = None) -> Value:
         b.assign(flag, b.constant(True))
         b.assign(name, variables[name])
     return variables[name]
+
+
+def _growing(b: GraphBuilder, name: str, initial: Value) -> Value:
+    """A variable that starts empty along one axis, as a cache of keys does. Its batch may be the inputs'."""
+    axis = initial.shape.index(0)
+    empty = np.zeros([size if isinstance(size, int) else 0 for size in initial.shape], initial.dtype)
+    b.variable(name, b.constant(empty), grows=axis)
+    held = b.move_axis(b.read(name), axis, 0)
+    shape = [held.shape[0], *initial.shape[:axis], *initial.shape[axis + 1 :]]
+    return b.move_axis(b.reshape(held, shape), 0, axis)
 
 
 @operator("Assign")
