@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.memory import stack_array
 from strop.backends.cpu.targets import TARGETS
 from strop.ir import dims
 from strop.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64
@@ -90,7 +91,7 @@ def test_uneven_offsets_and_strided_stores(target):
 @pytest.mark.parametrize("target", DISTINCT, ids=name_of)
 def test_stack_arrays_pointer_casts_and_atomics(target):
     def body(f, source, result):
-        scratch = f.stack(I32, 16)
+        scratch = stack_array(f, I32, 16)
         scratch[f.lane(16)] = source[f.lane(16)]
         source.prefetch()
         result[0] = (scratch + 3).cast(I16)[2].to(I32)

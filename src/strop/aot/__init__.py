@@ -8,24 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strop.aot import sources
-from strop.aot.arena import constant_arena
 from strop.aot.folder import c_compiler, link_shared, staged
-from strop.aot.functions import add_api
-from strop.aot.interface import state_bytes
 from strop.aot.platforms import Platform, platform_named
-from strop.backends.cpu.assembly import Assembly
-from strop.backends.cpu.codegen.library import LibraryModule
-from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.library import Library, compile_library
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, UnsupportedError
 from strop.ir.graph import Graph
-from strop.ir.types import category
-from strop.runtime.weights import WeightStore
 from strop.session import open_graph
 
 __all__ = ["Exported", "export"]
 
-_MOST_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit distances
 # NAME.h would hide these system headers from the sources beside it; CMake keeps the last few for its own targets.
 _TAKEN = """alloca assert ctype endian errno features float inttypes limits locale math pthread sched setjmp signal
     stdarg stdbool stddef stdint stdio stdlib string strings time unistd wchar all clean help install"""
@@ -69,65 +61,47 @@ def export(
     if name.lower() in _TAKEN.split() or (shared and name in {"numpy", *sys.stdlib_module_names}):
         raise InputError(f"the name {name!r} is that of a standard header, module or build target: choose another")
     platform = platform_named(target)
-    module = LibraryModule(platform.target(cpu), platform.target(), f"{name}_")
+    chosen = platform.target(cpu)
     compiler = c_compiler(platform) if shared else None
     try:
         graph = open_graph(model, shapes, signature)
     except NeedsInputs as error:
         raise UnsupportedError(f"{error}. An exported model's structure must be fixed") from None
-    assembly = generate(graph, module.target, module)
-    _require_native(assembly)
-    weights, arena = WeightStore().add(assembly.weights).joined(), constant_arena(assembly)
-    if weights.size > _MOST_BYTES:
-        raise UnsupportedError(f"the weights take {weights.size:,} bytes, and an object can hold {_MOST_BYTES:,}")
-    add_api(assembly, module, name, weights)
-    code, loaded = module.finished()
+    library = compile_library(graph, chosen, platform.target(), name)
 
     with staged(Path(folder)) as scratch:
-        (scratch / f"{name}.o").write_bytes(code)
-        for template, holes in _texts(assembly, module, platform, name, loaded, shared).items():
+        (scratch / f"{name}.o").write_bytes(library.object_code)
+        for template, holes in _texts(library, platform, chosen.name, name, shared).items():
             path = scratch / template.replace("net", name)
             path.write_text(sources.filled(template, name, holes), encoding="utf-8", newline="\n")
         if platform.name == "wasm32":  # the object is a module too, once the loader gives it a memory and a stack
-            (scratch / f"{name}.wasm").write_bytes(code)
+            (scratch / f"{name}.wasm").write_bytes(library.object_code)
         if compiler:
             link_shared(compiler, platform, name, scratch)
         written = tuple(Path(folder, path.name) for path in sorted(scratch.iterdir()))
     return Exported(
         files=written,
-        code_bytes=loaded - weights.size,
-        weight_bytes=weights.size,
-        arena_bytes=arena,
-        state_bytes=state_bytes(assembly),
+        code_bytes=library.loaded_bytes - library.weight_bytes,
+        weight_bytes=library.weight_bytes,
+        arena_bytes=library.arena_bytes,
+        state_bytes=library.state_bytes,
         target=platform.name,
         cpu=cpu or platform.baseline,
-        instructions=module.target.name,
+        instructions=chosen.name,
     )
 
 
-def _require_native(assembly: Assembly) -> None:
-    if nodes := dict.fromkeys(call.source or call.function for call in assembly.callbacks):
-        raise UnsupportedError(f"an exported model cannot call Python, which is needed by {'; '.join(nodes)}")
-    if growing := [state.name for state in assembly.state if state.grows]:
-        raise UnsupportedError(f"an exported model allocates nothing, so its variable {growing[0]!r} cannot grow")
-    graph = assembly.graph
-    names = [*(value.name for value in graph.parameters), *graph.result_names]
-    for name, value in zip(names, (*graph.parameters, *graph.results), strict=True):
-        if category(value.dtype) in ("object", "complex"):
-            raise UnsupportedError(f"an exported model takes and gives only real numbers, and {name!r} is {value.type}")
-
-
 def _texts(
-    assembly: Assembly, module: LibraryModule, platform: Platform, name: str, loaded: int, shared: bool
+    library: Library, platform: Platform, instructions: str, name: str, shared: bool
 ) -> dict[str, Mapping[str, object]]:
     """The templates to fill, each with its fillings."""
-    holes = {**sources.c_holes(assembly, name), "TARGET": f"{platform.name} ({module.target.name})"}
+    holes = {**sources.c_holes(library, name), "TARGET": f"{platform.name} ({instructions})"}
     texts: dict[str, Mapping[str, object]] = dict.fromkeys(["net.h", "example.c", "CMakeLists.txt"], holes)
-    if module.target.machine.threaded:
+    if library.threaded:
         texts["net_threads.c"] = holes
     if shared:
-        texts["net.py"] = {**holes, "MODEL": sources.description(assembly, library=platform.library.format(name))}
+        texts["net.py"] = {**holes, "MODEL": sources.description(library, library=platform.library.format(name))}
     if platform.name == "wasm32":
-        model = sources.description(assembly, loaded_bytes=loaded, functions=module.function_count)
+        model = sources.description(library, loaded_bytes=library.loaded_bytes, functions=library.function_count)
         texts["net.mjs"] = {**holes, "MODEL": model}
     return texts

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from strop.backends.cpu.codegen import arm32, riscv, wasm
-from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.targets import ARM_CPUS, TARGETS, X86_CPUS, host_target, levels
+from strop.backends.cpu.targets import ARM_CPUS, CROSS_TARGETS, TARGETS, X86_CPUS, Target, host_target, levels
 from strop.errors import InputError
 from strop.runtime.system import cache_sizes
 
@@ -41,8 +39,15 @@ PLATFORMS = {
     for platform in [
         Platform("x86_64-linux", "x86_64-unknown-linux-gnu", levels(X86_CPUS), "x86_64-linux-gnu-gcc"),
         Platform("aarch64-linux", "aarch64-unknown-linux-gnu", levels(ARM_CPUS), "aarch64-linux-gnu-gcc"),
-        Platform("armv7-linux", "armv7a-unknown-linux-gnueabihf", {"armv7-a": arm32.NEON}, "arm-linux-gnueabihf-gcc"),
-        Platform("riscv64-linux", "riscv64-unknown-linux-gnu", {"rv64gc": riscv.RV64GC}, "riscv64-linux-gnu-gcc"),
+        Platform(
+            "armv7-linux",
+            "armv7a-unknown-linux-gnueabihf",
+            {"armv7-a": CROSS_TARGETS["armv7-neon"]},
+            "arm-linux-gnueabihf-gcc",
+        ),
+        Platform(
+            "riscv64-linux", "riscv64-unknown-linux-gnu", {"rv64gc": CROSS_TARGETS["rv64gc"]}, "riscv64-linux-gnu-gcc"
+        ),
         Platform(
             "aarch64-android", "aarch64-unknown-linux-android21", levels(ARM_CPUS), "aarch64-linux-android21-clang"
         ),
@@ -50,8 +55,8 @@ PLATFORMS = {
             "aarch64-macos", "arm64-apple-macosx11.0.0", {"apple-m1": TARGETS["neon-dotprod"]}, "clang", "lib{}.dylib"
         ),
         Platform("x86_64-windows", "x86_64-pc-windows-gnu", levels(X86_CPUS), "x86_64-w64-mingw32-gcc", "{}.dll", ()),
-        Platform("wasm32", "wasm32-unknown-unknown", {"simd128": wasm.SIMD}),
-        Platform("cortex-m4", "thumbv7em-unknown-none-eabihf", {"cortex-m4": arm32.CORTEX_M4}),
+        Platform("wasm32", "wasm32-unknown-unknown", {"simd128": CROSS_TARGETS["wasm-simd"]}),
+        Platform("cortex-m4", "thumbv7em-unknown-none-eabihf", {"cortex-m4": CROSS_TARGETS["cortex-m4"]}),
     ]
 }
 

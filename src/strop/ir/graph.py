@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Protocol, Self
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
-from strop.ir.printer import show
 from strop.ir.spec import Spec
 from strop.ir.types import U64, Array, DType, Quantization, TensorType
 
@@ -273,7 +272,31 @@ class Graph:
         return ["inputs", "metadata", "outputs"]  # all that users are promised
 
     def __str__(self) -> str:
-        return show(self)
+        return "\n".join(_lines(self, "graph", {}))
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
+
+
+def _lines(graph: Graph, title: str, numbers: dict[Value, int]) -> Iterator[str]:
+    """The graph as text. `numbers` gives each value its name, and is shared with the subgraphs."""
+
+    def name(value: Value) -> str:
+        if value.data is None:
+            return f"%{numbers.setdefault(value, len(numbers))}"
+        return str(value.data.tolist()) if value.data.size <= 4 else f"<{value.type}>"
+
+    def declare(values: Iterable[Value]) -> str:
+        return ", ".join(f"{name(value)}: {value.type}" for value in values)
+
+    yield f"{title}({declare(graph.sources)}):"
+    for guard in graph.guards:
+        yield f"  require {guard.dim} {'==' if guard.exact else '>='} 0"
+    for node in graph.nodes:
+        graphs = node.op.graphs
+        attributes = [f"{key}={value}" for key, value in node.op.attributes.items() if key not in (*graphs, "function")]
+        call = f"{node.op.name}({', '.join([*map(name, node.inputs), *attributes])})"
+        yield f"  {declare(node.outputs)} = {call}" if node.outputs else f"  {call}"
+        for key, inner in graphs.items():
+            yield from ("    " + line for line in _lines(inner, key, numbers))
+    yield f"  return {', '.join(map(name, graph.sinks))}"

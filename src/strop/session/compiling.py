@@ -15,7 +15,7 @@ from strop.runtime.system import at_fork, cache_sizes
 from strop.runtime.weights import WeightStore
 
 if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.target import Target
+    from strop.backends.cpu.targets import Target
     from strop.ir.graph import Graph
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.targets import Target
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, UnsupportedError
 from strop.files.model_file import ModelFile

@@ -1,7 +1,7 @@
 """Calls from generated code into Python. `runtime/trampoline.py` is the other side."""
 
 from strop.backends.cpu.codegen.function import Function
-from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
 from strop.ir.types import I64, DType
@@ -21,7 +21,7 @@ def request_function(target: Target, mode: DType) -> Function:
     It gives zero if they were granted.
     """
     f = Function(target, [ADDRESS, mode, I64, I64], I64)
-    call, request = Pointer(f.parameters[0], I64), f.stack(I64, 2)
+    call, request = Pointer(f.parameters[0], I64), stack_array(f, I64, 2)
     if not target.machine.triple:  # an exported library has no Python to call
         with f.when(call[Call.CALLBACK].differs(0) & call[Call.STATUS].equals(0)):
             request[0], request[1] = f.parameters[2:]

@@ -14,11 +14,11 @@ from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAtten
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
 from strop.backends.cpu.kernels.product import Product
+from strop.backends.cpu.kernels.tiles import Tuning
 from strop.backends.cpu.kernels.windows import Sliding
 from strop.backends.cpu.kernels.winograd import FromTiles, IntoTiles, Tiling
 from strop.backends.cpu.packing import Format
 from strop.backends.cpu.stages import Stages
-from strop.backends.cpu.tuning import Tuning
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim
 from strop.ir.types import BOOL, U8, is_float

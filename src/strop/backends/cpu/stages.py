@@ -8,7 +8,8 @@ from strop.backends.cpu.kernels import chains
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention
 from strop.backends.cpu.kernels.matmul import convolution, matmul
 from strop.backends.cpu.kernels.problem import Problem
-from strop.backends.cpu.tuning import Tuning, choose
+from strop.backends.cpu.kernels.tiles import Tuning
+from strop.backends.cpu.tuning import choose
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ops.spatial import Conv

@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import fields
 
-from strop.backends.cpu.codegen import arm, x86
-from strop.backends.cpu.codegen.target import Machine, Target
+from strop.backends.cpu.codegen import arm, arm32, riscv, wasm, x86
+from strop.backends.cpu.codegen.target import Machine
+from strop.backends.cpu.codegen.target import Target as Target  # for those outside the back end
 from strop.errors import InputError, UnsupportedError
 from strop.runtime import system
 from strop.runtime.cpu import features
 
 TARGETS: dict[str, Target] = {target.name: target for target in (*x86.TARGETS, *arm.TARGETS)}
+# These are only exported for: no process of strop runs on them.
+CROSS_TARGETS: dict[str, Target] = {
+    target.name: target for target in (arm32.NEON, arm32.CORTEX_M4, riscv.RV64GC, wasm.SIMD)
+}
 PORTABLE = "portable-"
 
 # The CPUs and levels that each target serves, baseline first.

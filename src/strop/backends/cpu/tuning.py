@@ -1,29 +1,17 @@
 """*Choose*: the tuning of each product in a kernel, as a value. It comes from cost models, and emits nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops, Weights
-from strop.backends.cpu.kernels.tiles import Tile, choose_tile, panels_per_block, tallest_tile
+from strop.backends.cpu.kernels.tiles import Tile, Tuning, choose_tile, panels_per_block, tallest_tile
 from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.types import F16, U8, DType, integer_range, is_float
 from strop.schedule.elements import Load
 
 _SHARED_LAYOUT = 1 << 18  # bytes. Larger weights have one layout for any number of rows, so that all shapes share them
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Constant weights are packed in `formats`. Any other right side is read `in_place`, or copied into panels."""
-
-    tile: Tile
-    block: int | None  # panels that meet all rows before the next ones do; None for all
-    by_rows: bool  # whether threads divide the rows, and not the weights
-    fetches_ahead: bool
-    formats: tuple[Format, ...]
-    in_place: bool
 
 
 def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:

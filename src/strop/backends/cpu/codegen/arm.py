@@ -5,14 +5,10 @@ from __future__ import annotations
 import functools
 import struct
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_MATRIX, SIGNED_QUADS, Dot, Execute, Machine, Target
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.codegen.vectors import Emitter, Vec
 from strop.ir.types import I32, I64
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
 
 FLUSH_TO_ZERO = 1 << 24
 _READ_ISAR, _RETURN = 0xD5380600, 0xD65F03C0  # mrs x0, ID_AA64ISAR0_EL1; ret
@@ -22,9 +18,10 @@ _FIELDS = {"dotprod": (0, 44), "i8mm": (1, 52)}  # which ISAR register, and wher
 @dataclass(frozen=True)
 class ArmMachine(Machine):
     architecture = "aarch64"
+    has_clock = True
     switches = ("+reserve-x18", "-outline-atomics")  # all systems but Linux keep x18; those atomics would be imports
 
-    def is_present(self, f: Function, execute: Execute) -> Vec:
+    def is_present(self, f: Emitter, execute: Execute) -> Vec:
         """Linux answers for these registers since 4.11, with what all cores have."""
         fields = [
             execute(struct.pack("<II", _READ_ISAR | number << 5, _RETURN)) >> shift & 15
@@ -32,19 +29,16 @@ class ArmMachine(Machine):
         ]
         return functools.reduce(Vec.__and__, [field.differs(0) for field in fields])
 
-    def ticks(self, f: Function) -> Vec:
-        return f.call("llvm.readcyclecounter", result=I64)
-
-    def current_mode(self, f: Function) -> Vec:
+    def current_mode(self, f: Emitter) -> Vec:
         return f.call("llvm.aarch64.get.fpcr", result=I64)
 
-    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+    def set_mode(self, f: Emitter, *, flush: bool = False) -> None:
         self.restore_mode(f, f.constant(FLUSH_TO_ZERO if flush else 0, I64))
 
-    def restore_mode(self, f: Function, mode: Vec) -> None:
+    def restore_mode(self, f: Emitter, mode: Vec) -> None:
         f.perform("llvm.aarch64.set.fpcr", mode)
 
-    def pause(self, f: Function) -> None:
+    def pause(self, f: Emitter) -> None:
         f.perform("llvm.aarch64.isb", f.constant(15, I32))  # `yield` does nothing on most cores
 
 

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from strop.backends.cpu.codegen.arm import FLUSH_TO_ZERO
 from strop.backends.cpu.codegen.floats import BIAS, MANTISSA, bits, like
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, Dot, Machine, Target
-from strop.backends.cpu.codegen.vectors import Vec, from_lanes
+from strop.backends.cpu.codegen.vectors import Emitter, Vec, from_lanes
 from strop.ir.types import F64, I32, DType
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
 
 
 @dataclass(frozen=True)
@@ -22,16 +18,16 @@ class Arm32Machine(Machine):
     pointer_bytes = 4
     flushing_feature = "neon"
 
-    def current_mode(self, f: Function) -> Vec:
+    def current_mode(self, f: Emitter) -> Vec:
         return f.call("llvm.arm.get.fpscr", result=I32)
 
-    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+    def set_mode(self, f: Emitter, *, flush: bool = False) -> None:
         self.restore_mode(f, f.constant(FLUSH_TO_ZERO if flush else 0, I32))
 
-    def restore_mode(self, f: Function, mode: Vec) -> None:
+    def restore_mode(self, f: Emitter, mode: Vec) -> None:
         f.perform("llvm.arm.set.fpscr", mode)
 
-    def pause(self, f: Function) -> None:
+    def pause(self, f: Emitter) -> None:
         f.perform("llvm.arm.hint", f.constant(1, I32))  # yield
 
 

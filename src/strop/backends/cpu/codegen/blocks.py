@@ -37,15 +37,15 @@ class Scope:
 class Variable:
     """A value that loops and branches may change. It lives in registers."""
 
-    def __init__(self, initial: Vec) -> None:
-        self.f, self.current, self.level = initial.f, initial, initial.f.level
+    def __init__(self, blocks: Blocks, initial: Vec) -> None:
+        self.blocks, self.current, self.level = blocks, initial, blocks.level
 
     def _touch(self) -> None:
-        for level, scope in enumerate(self.f.scopes[self.level + 1 :], self.level + 1):
+        for level, scope in enumerate(self.blocks.scopes[self.level + 1 :], self.level + 1):
             if self not in scope.touched:
                 before = self.current
                 if scope.loops:
-                    self.current = Vec(self.f, self.f.fresh(), before.dtype, before.lanes, level)
+                    self.current = Vec(before.f, self.blocks.fresh(), before.dtype, before.lanes, level)
                 scope.touched[self] = (before, self.current)
 
     @property

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from strop.backends.cpu.codegen.function import function_of
 from strop.backends.cpu.codegen.vectors import Number, Vec
 from strop.ir.types import F32, F64, I32, I64, DType
 
@@ -70,7 +71,7 @@ def ceil(x: Vec) -> Vec:
 
 def remainder(a: Vec, b: Vec) -> Vec:
     """C's fmod, by long division. No step rounds."""
-    f, fraction, divisor = a.f, (1 << MANTISSA[a.dtype]) - 1, abs(b)
+    f, fraction, divisor = function_of(a), (1 << MANTISSA[a.dtype]) - 1, abs(b)
     rest = f.variable(((divisor > 0) & (abs(a) < math.inf)).select(abs(a), math.nan))
     with f.as_long_as(lambda: f.any(rest.value >= divisor)):
         left, normal = rest.value, normalized(rest.value)

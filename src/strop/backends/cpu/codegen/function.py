@@ -6,17 +6,14 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import cast
 
 from strop.backends.cpu.codegen.blocks import Blocks, Variable
-from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Number, Vec, literal, type_text
 from strop.ir import dims
 from strop.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol
 from strop.ir.types import BOOL, I32, I64, DType
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.target import Target
 
 
 class Function(Blocks):
@@ -54,7 +51,7 @@ class Function(Blocks):
         return Vec(self, f"<{elements}>", dtype, len(values), 0)
 
     def variable(self, initial: Vec | Dim) -> Variable:
-        return Variable(initial if isinstance(initial, Vec) else self.index(initial))
+        return Variable(self, initial if isinstance(initial, Vec) else self.index(initial))
 
     def alike(self, *numbers: Number, lanes: int = 1) -> list[Vec]:
         """As vectors of one type and width."""
@@ -85,12 +82,12 @@ class Function(Blocks):
     def address_of(self, function: str) -> Vec:
         return Vec(self, f"@{function}", ADDRESS, 1, 0)
 
-    def stack(self, dtype: DType, count: int) -> Pointer:
-        """A small array in the function's frame."""
-        room = self.emit(f"alloca i8, i64 {count * dtype.itemsize}, align 64", ADDRESS, level=0)
+    def allocate(self, size: int) -> Vec:
+        """The address of `size` bytes in the function's stack frame."""
+        room = self.emit(f"alloca i8, i64 {size}, align 64", ADDRESS, level=0)
         if "windows" in self.target.machine.triple:  # outside the first block, even a small one needs a stack probe
             self.blocks[0].lines.insert(0, self.scopes[0].block.lines.pop())
-        return Pointer(room, dtype)
+        return room
 
     def bind(self, value: Vec, low: float = -math.inf, high: float = math.inf, *, typical: int = 64) -> Dim:
         """An integer in a register as a symbol for index arithmetic. The bounds must hold."""
@@ -229,8 +226,20 @@ class Function(Blocks):
             yield from ((i, *rest) for rest in self.grid(shape[1:]))
 
     def ticks(self) -> Vec:
-        """A counter that rises steadily with time."""
-        return self.target.machine.ticks(self)
+        """A counter that rises with time. On a machine without a clock, it counts the function's own readings."""
+        if self.target.machine.has_clock:
+            return self.call("llvm.readcyclecounter", result=I64)
+        if (slot := self.recall("readings")) is None:
+            slot = self.remember("readings", self.emit("alloca i64", ADDRESS, level=0), 0)
+            self.scopes[0].block.lines.append(f"store i64 0, {slot.typed}")
+        count = self.emit(f"load i64, {slot.typed}", I64)
+        self.statement(f"store {(count + 1).typed}, {slot.typed}")
+        return count
 
     def any(self, mask: Vec) -> Vec:
         return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.{mask.suffix}", mask, result=BOOL)
+
+
+def function_of(x: Vec) -> Function:
+    """The function that `x` belongs to, for code that needs more of it than `Emitter` has, such as loops."""
+    return cast(Function, x.f)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from strop.backends.cpu.codegen.function import function_of
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir.types import F32, F64, I32
 
@@ -47,7 +48,7 @@ def modulo(a: Vec, b: Vec) -> Vec:
 
 def power(a: Vec, b: Vec) -> Vec:
     """A negative power is zero, except of ±1."""
-    f = a.f
+    f = function_of(a)
     result, square = f.variable(f.constant(1, a.dtype, a.lanes)), f.variable(a)
     count = f.variable((b < 0).select(b & 1, b))
     with f.repeat(lambda: f.any(count.value.differs(0))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from strop.backends.cpu.codegen.function import Function, function_of
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec, from_lanes, type_text
 from strop.ir import dims
 from strop.ir.dims import Dim, Expr
@@ -19,6 +20,10 @@ class Pointer:
     dtype: DType
     offset: Dim = 0  # in elements
 
+    @property
+    def f(self) -> Function:
+        return function_of(self.base)
+
     def __add__(self, offset: Dim) -> Pointer:
         return Pointer(self.base, self.dtype, self.offset + offset)
 
@@ -26,7 +31,7 @@ class Pointer:
         return (self + offset).load()
 
     def __setitem__(self, offset: Dim, value: Vec | Dim) -> None:
-        (self + offset).store(value if isinstance(value, Vec) else self.base.f.index(value).to(self.dtype))
+        (self + offset).store(value if isinstance(value, Vec) else self.f.index(value).to(self.dtype))
 
     def cast(self, dtype: DType) -> Pointer:
         if self.dtype.itemsize % dtype.itemsize:
@@ -39,12 +44,12 @@ class Pointer:
 
     @property
     def _alignment(self) -> int:
-        return self.base.f.target.machine.pointer_bytes if self.dtype == ADDRESS else self.dtype.itemsize
+        return self.f.target.machine.pointer_bytes if self.dtype == ADDRESS else self.dtype.itemsize
 
     @property
     def address(self) -> Vec:
         """The constant comes last, to become the displacement of an instruction."""
-        f, address, offset = self.base.f, self.base, self.offset
+        f, address, offset = self.f, self.base, self.offset
         if isinstance(offset, Expr):
             key = (address.ref, self.dtype.itemsize, frozenset(offset.terms.items()))
             if (known := f.recall(key)) is None:
@@ -60,7 +65,7 @@ class Pointer:
 
     def _spread(self) -> tuple[int, Dim | None]:
         """How many elements are addressed, and the distance between them if it is even."""
-        f = self.base.f
+        f = self.f
         varying = f.varying(self.offset)
         if not varying:
             return 1, 1
@@ -68,11 +73,11 @@ class Pointer:
         return f.values[varying[0]].lanes, dims.coefficient(self.offset, varying[0]) if even else None
 
     def _in_lane(self, lane: int) -> Pointer:
-        varying = self.base.f.varying(self.offset)
+        varying = self.f.varying(self.offset)
         return Pointer(self.base, self.dtype, dims.substitute(self.offset, dict.fromkeys(varying, lane)))
 
     def _follows_from_lanes(self) -> bool:
-        return all(map(self.base.f.is_lane, self.base.f.varying(self.offset)))
+        return all(map(self.f.is_lane, self.f.varying(self.offset)))
 
     def load(self, mask: Vec | None = None) -> Vec:
         """Where `mask` is false, memory is not touched and the result is zero."""
@@ -80,7 +85,7 @@ class Pointer:
         return value.differs(0) if self.dtype == BOOL else value
 
     def _load(self, mask: Vec | None) -> Vec:
-        f, dtype = self.base.f, self._stored
+        f, dtype = self.f, self._stored
         lanes, stride = self._spread()
         if mask is not None and (mask.lanes == 1 or lanes == 1):
             return f.either(f.any(mask), lambda: self._load(None), lambda: f.constant(0, dtype, lanes))
@@ -97,7 +102,7 @@ class Pointer:
         return self._scattered(lanes, mask)
 
     def _run(self, lanes: int, mask: Vec | None) -> Vec:
-        f, dtype = self.base.f, self._stored
+        f, dtype = self.f, self._stored
         if mask is None:
             unit = f.target.loaded_as(dtype, lanes)
             count = lanes * dtype.itemsize // unit.itemsize
@@ -109,7 +114,7 @@ class Pointer:
         return f.call(f"llvm.masked.load.{zero.suffix}.p0", self.address, mask, zero, result=dtype, lanes=lanes)
 
     def _scattered(self, lanes: int, mask: Vec | None) -> Vec:
-        f, dtype = self.base.f, self._stored
+        f, dtype = self.f, self._stored
         if mask is None and self._follows_from_lanes():
             return from_lanes([self._in_lane(lane)._run(1, None) for lane in range(lanes)])
         zero, addresses = f.constant(0, dtype, lanes), self.address
@@ -130,35 +135,40 @@ class Pointer:
             self._in_lane(lane)._store_run(value[lane])
 
     def _store_run(self, value: Vec) -> None:
-        self.base.f.statement(f"store {value.typed}, {self.address.typed}, align {self._alignment}")
+        self.f.statement(f"store {value.typed}, {self.address.typed}, align {self._alignment}")
 
     def prefetch(self) -> None:
         """Asks for the line to be brought to the second-level cache. Any address will do."""
-        f = self.base.f
+        f = self.f
         f.perform("llvm.prefetch.p0", self.address, *(f.constant(flag, I32) for flag in (0, 2, 1)))
 
     def load_atomic(self) -> Vec:
-        if not self.base.f.target.machine.threaded:
+        if not self.f.target.machine.threaded:
             return self.load()
         text = f"load atomic {type_text(self.dtype)}, {self.address.typed} seq_cst, align {self.dtype.itemsize}"
-        return self.base.f.emit(text, self.dtype)
+        return self.f.emit(text, self.dtype)
 
     def store_atomic(self, value: Vec | Dim) -> None:
         """Whoever reads this value also sees every earlier store."""
-        value = self.base.f.alike(self.base.f.constant(0, self.dtype), value)[1]
-        if not self.base.f.target.machine.threaded:
+        value = self.f.alike(self.f.constant(0, self.dtype), value)[1]
+        if not self.f.target.machine.threaded:
             self.store(value)
             return
-        self.base.f.statement(f"store atomic {value.typed}, {self.address.typed} release, align {self.dtype.itemsize}")
+        self.f.statement(f"store atomic {value.typed}, {self.address.typed} release, align {self.dtype.itemsize}")
 
     def replace_atomic(self, expected: int, value: Vec) -> Vec:
         """Stores `value` if the memory holds `expected`, and gives whether it did."""
-        f, type_ = self.base.f, type_text(self.dtype)
+        f, type_ = self.f, type_text(self.dtype)
         pair = f.fresh()
         f.statement(f"{pair} = cmpxchg {self.address.typed}, {type_} {expected}, {value.typed} seq_cst seq_cst")
         return f.emit(f"extractvalue {{{type_}, i1}} {pair}, 1", BOOL)
 
     def update_atomic(self, operation: str, value: Vec | Dim) -> Vec:
         """LLVM's `atomicrmw` ("add", "xchg" and so on); gives the old value."""
-        value = self.base.f.alike(self.base.f.constant(0, self.dtype), value)[1]
-        return self.base.f.emit(f"atomicrmw {operation} {self.address.typed}, {value.typed} seq_cst", self.dtype)
+        value = self.f.alike(self.f.constant(0, self.dtype), value)[1]
+        return self.f.emit(f"atomicrmw {operation} {self.address.typed}, {value.typed} seq_cst", self.dtype)
+
+
+def stack_array(f: Function, dtype: DType, count: int) -> Pointer:
+    """A small array in the function's stack frame."""
+    return Pointer(f.allocate(count * dtype.itemsize), dtype)

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from strop.backends.cpu.codegen.target import Machine, Target
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.codegen.vectors import Emitter, Vec
 from strop.ir.types import I32
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
 
 _TO_NEAREST = 1
 
@@ -20,14 +16,14 @@ class RiscvMachine(Machine):
     architecture = "riscv64"
     abi = "lp64d"
 
-    def current_mode(self, f: Function) -> Vec:
+    def current_mode(self, f: Emitter) -> Vec:
         return f.call("llvm.get.rounding", result=I32)
 
-    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+    def set_mode(self, f: Emitter, *, flush: bool = False) -> None:
         """Only rounding has a mode."""
         self.restore_mode(f, f.constant(_TO_NEAREST, I32))
 
-    def restore_mode(self, f: Function, mode: Vec) -> None:
+    def restore_mode(self, f: Emitter, mode: Vec) -> None:
         f.perform("llvm.set.rounding", mode)
 
 

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
-from strop.ir.types import I8, I16, I32, I64, U8, DType, integer_range
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
-
+from strop.backends.cpu.codegen.vectors import Emitter, Vec
+from strop.ir.types import I8, I16, I32, U8, DType, integer_range
 
 Execute = Callable[[bytes], Vec]  # calls these instructions as a function that returns an int64
 
@@ -42,6 +38,7 @@ class Machine:
     architecture: ClassVar[str]
     pointer_bytes: ClassVar[int] = 8
     threaded: ClassVar[bool] = True  # if not, nothing needs to be atomic, and code lies where it was linked
+    has_clock: ClassVar[bool] = False  # whether programs may read a cycle counter
     abi: ClassVar[str] = ""
     switches: ClassVar[tuple[str, ...]] = ()  # LLVM features that ask nothing of the CPU
     flushing_feature: ClassVar[str] = ""  # one whose instructions flush subnormal numbers in every mode
@@ -53,32 +50,23 @@ class Machine:
     def llvm_features(self) -> str:
         return ",".join([*(f"+{name}" for name in self.features), *self.switches])
 
-    def is_present(self, f: Function, execute: Execute) -> Vec:
+    def is_present(self, f: Emitter, execute: Execute) -> Vec:
         """Asks the CPU whether it has the features."""
         raise NotImplementedError
 
-    def current_mode(self, f: Function) -> Vec:
+    def current_mode(self, f: Emitter) -> Vec:
         """This thread's floating-point mode, for `restore_mode`."""
         return f.constant(0, I32)
 
-    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+    def set_mode(self, f: Emitter, *, flush: bool = False) -> None:
         """Makes this thread round to nearest, without traps. With `flush`, subnormal numbers count as zero, if the
         machine has such a mode."""
 
-    def restore_mode(self, f: Function, mode: Vec) -> None:
+    def restore_mode(self, f: Emitter, mode: Vec) -> None:
         pass
 
-    def pause(self, f: Function) -> None:
+    def pause(self, f: Emitter) -> None:
         """A hint that this thread is only waiting."""
-
-    def ticks(self, f: Function) -> Vec:
-        """A counter that rises with time. Where programs may not read a clock, it counts the function's readings."""
-        if (slot := f.recall("readings")) is None:
-            slot = f.remember("readings", f.emit("alloca i64", ADDRESS, level=0), 0)
-            f.scopes[0].block.lines.append(f"store i64 0, {slot.typed}")
-        count = f.emit(f"load i64, {slot.typed}", I64)
-        f.statement(f"store {(count + 1).typed}, {slot.typed}")
-        return count
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import math
 
 from strop.backends.cpu.codegen.floats import bits, like, nearest, polynomial, with_sign
+from strop.backends.cpu.codegen.function import function_of
+from strop.backends.cpu.codegen.memory import stack_array
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir.types import F32, F64, DType
 
@@ -33,8 +35,8 @@ def _reduced(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
 
 def _reduced_from_afar(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     """The same for any angle, by Payne and Hanek's method: times 2/π, a digit at a time, without the full turns."""
-    f, count = size.f, _DIGITS_NEEDED[dtype]
-    digits = f.stack(F64, count)
+    f, count = function_of(size), _DIGITS_NEEDED[dtype]
+    digits = stack_array(f, F64, count)
     digits[f.lane(count)] = f.constants(_DIGITS[:count], F64)
     high = (bits(size) & -1 << 27).bitcast(F64)  # so that the product of either half with a digit is exact
     halves = [f.variable(high), f.variable(size - high)]
@@ -53,7 +55,7 @@ def _reduced_from_afar(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
 
 def _turned(x: Vec) -> tuple[Vec, Vec, Vec]:
     """A whole number of quarter turns in the lowest bits, and the sine and cosine of the rest of |x|."""
-    f, size = x.f, abs(x).to(F64)
+    f, size = function_of(x), abs(x).to(F64)
     parts, far = list(map(f.variable, _reduced(size, x.dtype))), size > _REACH
     with f.when(f.any(far)):
         for part, value in zip(parts, _reduced_from_afar(size, x.dtype), strict=True):

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from strop.ir.dims import Expr
+from strop.ir.dims import Dim, Expr
 from strop.ir.types import BOOL, F32, F64, DType, category
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
 
 ADDRESS = np.dtype((np.void, 8))  # the element type of a raw pointer
 
@@ -30,6 +27,36 @@ _ARITHMETIC = {  # for floats, signed and unsigned integers
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
+
+
+class InstructionSet(Protocol):
+    """What arithmetic on vectors needs to know about the CPU. `Target` implements and documents it."""
+
+    @property
+    def fused(self) -> bool: ...
+    @property
+    def rounds(self) -> bool: ...
+    @property
+    def converts_half(self) -> bool: ...
+    def extreme(self, which: str, a: Vec, b: Vec, quick: bool) -> Vec: ...
+    def square_root(self, x: Vec) -> Vec: ...
+
+
+class Emitter(Protocol):
+    """What vectors and targets need of the function that they write into. `Function` implements and documents it."""
+
+    @property
+    def target(self) -> InstructionSet: ...
+    def constant(self, value: float, dtype: DType, lanes: int = 1) -> Vec: ...
+    def alike(self, *numbers: Number, lanes: int = 1) -> list[Vec]: ...
+    def statement(self, text: str) -> None: ...
+    def emit(self, text: str, dtype: DType, lanes: int = 1) -> Vec: ...
+    def pure(self, text: str, dtype: DType, lanes: int, *operands: Vec) -> Vec: ...
+    def call_text(self, callee: str | Vec, result: str, arguments: Sequence[Vec]) -> str: ...
+    def call(self, callee: str | Vec, *arguments: Vec | Dim, result: DType, lanes: int = 1) -> Vec: ...
+    def perform(self, callee: str | Vec, *arguments: Vec | Dim) -> None: ...
+    def either(self, condition: Vec, yes: Callable[[], Vec], no: Callable[[], Vec]) -> Vec: ...
+    def allocate(self, size: int) -> Vec: ...
 
 
 @functools.cache
@@ -73,7 +100,7 @@ class Vec:
     __slots__ = ("constant", "dtype", "f", "lanes", "level", "ref")
 
     def __init__(
-        self, f: Function, ref: str, dtype: DType, lanes: int, level: int, constant: float | None = None
+        self, f: Emitter, ref: str, dtype: DType, lanes: int, level: int, constant: float | None = None
     ) -> None:
         self.f, self.ref, self.dtype, self.lanes, self.level, self.constant = f, ref, dtype, lanes, level, constant
 

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Dot, Execute, Machine, Target
-from strop.backends.cpu.codegen.vectors import Vec
-from strop.ir.types import F32, I16, I32, I64
+from strop.backends.cpu.codegen.vectors import Emitter, Vec
+from strop.ir.types import F32, I16, I32
 from strop.runtime import cpuid
-
-if TYPE_CHECKING:
-    from strop.backends.cpu.codegen.function import Function
 
 _NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
 
@@ -19,8 +15,9 @@ _NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
 @dataclass(frozen=True)
 class X86Machine(Machine):
     architecture = "x86_64"
+    has_clock = True
 
-    def is_present(self, f: Function, execute: Execute) -> Vec:
+    def is_present(self, f: Emitter, execute: Execute) -> Vec:
         def has_features() -> Vec:
             saved = cpuid.AVX512_REGISTERS if "avx512f" in self.features else cpuid.AVX_REGISTERS
             present = (execute(cpuid.XGETBV) & saved).equals(saved)
@@ -33,23 +30,20 @@ class X86Machine(Machine):
         can_ask = has_leaves & (execute(cpuid.question(1, 0, cpuid.ECX)) & cpuid.SYSTEM_SAVES_REGISTERS).differs(0)
         return f.either(can_ask, has_features, lambda: can_ask)
 
-    def ticks(self, f: Function) -> Vec:
-        return f.call("llvm.readcyclecounter", result=I64)
+    def current_mode(self, f: Emitter) -> Vec:
+        slot = f.allocate(4)
+        f.perform("llvm.x86.sse.stmxcsr", slot)
+        return f.emit(f"load i32, {slot.typed}, align 4", I32)
 
-    def current_mode(self, f: Function) -> Vec:
-        slot = f.stack(I32, 1)
-        f.perform("llvm.x86.sse.stmxcsr", slot.address)
-        return slot.load()
-
-    def set_mode(self, f: Function, *, flush: bool = False) -> None:
+    def set_mode(self, f: Emitter, *, flush: bool = False) -> None:
         self.restore_mode(f, f.constant(_NO_TRAPS | _FLUSH if flush else _NO_TRAPS, I32))
 
-    def restore_mode(self, f: Function, mode: Vec) -> None:
-        slot = f.stack(I32, 1)
-        slot.store(mode)
-        f.perform("llvm.x86.sse.ldmxcsr", slot.address)
+    def restore_mode(self, f: Emitter, mode: Vec) -> None:
+        slot = f.allocate(4)
+        f.statement(f"store {mode.typed}, {slot.typed}, align 4")
+        f.perform("llvm.x86.sse.ldmxcsr", slot)
 
-    def pause(self, f: Function) -> None:
+    def pause(self, f: Emitter) -> None:
         f.perform("llvm.x86.sse2.pause")
 
 

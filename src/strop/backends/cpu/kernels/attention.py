@@ -20,7 +20,7 @@ from strop.backends.cpu.kernels.loops import loop_nest
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.kernels.product import Product
 from strop.backends.cpu.kernels.reductions import Total
-from strop.backends.cpu.tuning import Tuning
+from strop.backends.cpu.kernels.tiles import Tuning
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Shape, Symbol
 from strop.ir.graph import Node

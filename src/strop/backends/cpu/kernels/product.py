@@ -6,15 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from strop.backends.cpu.codegen.blocks import Variable
-from strop.backends.cpu.codegen.memory import Pointer
+from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.vectors import Vec, joined
 from strop.backends.cpu.kernels.axes import binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.panels import Compressed, Copied, InPlace, Layout, Panels, Prepacked
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops
-from strop.backends.cpu.kernels.tiles import Tile
-from strop.backends.cpu.tuning import Tuning
+from strop.backends.cpu.kernels.tiles import Tile, Tuning
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.types import U8
@@ -124,7 +123,7 @@ class Product:
             for here, results in zip(rows, sums, strict=True):
                 self._finish(here, origin, offsets, results)
             return
-        spill = k.stack(self.dtype, height * len(offsets) * lanes)
+        spill = stack_array(k, self.dtype, height * len(offsets) * lanes)
         for i, value in enumerate(itertools.chain(*sums)):
             spill[i * lanes + k.lane(lanes)] = value
 

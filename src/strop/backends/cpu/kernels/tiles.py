@@ -1,10 +1,11 @@
-"""The cost model that shapes a product's register tile and its blocks of weights."""
+"""How a product is tiled, and the cost model that shapes its register tile and its blocks of weights."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import PAIRS, Dot, Target
+from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.dims import Dim
 
@@ -22,6 +23,18 @@ class Tile:
     def copies(self) -> int:
         """A small tile keeps several partial sums for each result, or it would wait on itself."""
         return max(1, min(4, _IN_FLIGHT // (self.rows * self.vectors)))
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Constant weights are packed in `formats`. Any other right side is read `in_place`, or copied into panels."""
+
+    tile: Tile
+    block: int | None  # panels that meet all rows before the next ones do; None for all
+    by_rows: bool  # whether threads divide the rows, and not the weights
+    fetches_ahead: bool
+    formats: tuple[Format, ...]
+    in_place: bool
 
 
 def choose_tile(

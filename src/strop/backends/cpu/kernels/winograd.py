@@ -19,6 +19,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.polynomial import polynomial
 
+from strop.backends.cpu.codegen.memory import stack_array
 from strop.backends.cpu.codegen.vectors import Vec, from_lanes
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
 from strop.backends.cpu.kernels.evaluate import evaluate, write
@@ -171,7 +172,7 @@ def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, 
                     with k.provided(columns - 1 - i if i else 0):
                         write(k, store, binding(pixel, (image, top + row, left + i, c)), value)
         with k.when(spread.is_too_wide()):
-            line_of_sums = k.stack(F32, op.tile * lanes)
+            line_of_sums = stack_array(k, F32, op.tile * lanes)
             for row in k.range(rows):
                 for c in vectors(k, channels, lanes):
                     lane = k.lane(width(k, c))

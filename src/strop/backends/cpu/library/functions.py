@@ -7,8 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.aot.arena import SLACK, planned_arena
-from strop.aot.interface import (
+from strop.backends.cpu.assembly import Assembly
+from strop.backends.cpu.codegen.function import Function
+from strop.backends.cpu.codegen.library import LibraryModule
+from strop.backends.cpu.codegen.memory import Pointer, stack_array
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.library.arena import SLACK, planned_arena
+from strop.backends.cpu.library.interface import (
     MESSAGES,
     POOL_ALIGNMENT,
     SEED_MASK,
@@ -18,11 +23,6 @@ from strop.aot.interface import (
     state_bytes,
     state_offsets,
 )
-from strop.backends.cpu.assembly import Assembly
-from strop.backends.cpu.codegen.function import Function
-from strop.backends.cpu.codegen.library import LibraryModule
-from strop.backends.cpu.codegen.memory import Pointer
-from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
 from strop.backends.cpu.pool import add_pool
 from strop.ir import dims
 from strop.ir.dims import Dim
@@ -68,7 +68,7 @@ class _Wrapper(Function):
         pointers, offsets = words.cast(ADDRESS), state_offsets(self.assembly)[:-1]
         pointers[Call.WEIGHTS] = self.address_of(weights)
         if offsets:
-            block, table = Pointer(self.pointer("state").load(), U8), self.stack(ADDRESS, len(offsets))
+            block, table = Pointer(self.pointer("state").load(), U8), stack_array(self, ADDRESS, len(offsets))
             for i, offset in enumerate(offsets):
                 table[i] = (block + offset).address
             pointers[Call.STATE] = table.address
@@ -112,7 +112,7 @@ class _Wrapper(Function):
 
     def prepared(self, prepare: str) -> Pointer:
         """The entry's words, with the sizes and the number of threads."""
-        words = self.stack(I64, self.word_count)
+        words = stack_array(self, I64, self.word_count)
         code = self.call(prepare, self.parameters[0], words.address, result=I32)
         with self.when(code.differs(0)):
             self.leave(code)

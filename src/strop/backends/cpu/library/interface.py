@@ -1,4 +1,4 @@
-"""The C API's data: its status codes, and the layout of its one structure. `templates/net.h.in` describes both."""
+"""The C API's status codes, and the layout of its one structure. `aot/templates/net.h.in` describes both."""
 
 import itertools
 from enum import IntEnum
