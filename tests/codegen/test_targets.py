@@ -1,4 +1,4 @@
-"""Each target's own instructions against their portable twins, and against NumPy."""
+"""Each target's own instructions against their portable implementations, and against NumPy."""
 
 import re
 from dataclasses import fields

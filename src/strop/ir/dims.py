@@ -74,10 +74,17 @@ class Call(Atom):
     def __repr__(self) -> str:
         if self.kind != "floordiv":
             return f"{self.kind}({self.a}, {self.b})"
-        return "({}//{})".format(*(x if isinstance(x, int) else x.atom or f"({x})" for x in (self.a, self.b)))
+        return f"({_as_operand(self.a)}//{_as_operand(self.b)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _intern, (self.kind, self.a, self.b)
+
+
+def _as_operand(dim: Dim) -> str:
+    """The text of `dim`, in parentheses unless it is a number or an atom."""
+    if isinstance(dim, int):
+        return str(dim)
+    return str(dim.atom) if dim.atom else f"({dim})"
 
 
 _calls: weakref.WeakValueDictionary[tuple[Kind, Dim, Dim], Call] = weakref.WeakValueDictionary()
@@ -177,7 +184,7 @@ class Expr:
         text = ""
         for monomial, factor in (*self.terms.items(), ((), self.constant)):
             if factor:
-                factors = [*([abs(factor)] if abs(factor) != 1 or not monomial else []), *monomial]
+                factors = monomial if abs(factor) == 1 and monomial else (abs(factor), *monomial)
                 text += (" - " if factor < 0 else " + ") + "*".join(map(str, factors))
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
@@ -245,11 +252,15 @@ def at_least(a: Dim, b: Dim, effort: int = 3) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return b if at_least(a, b) else a if at_least(b, a) else _intern("min", a, b).dim
+    if at_least(a, b):
+        return b
+    return a if at_least(b, a) else _intern("min", a, b).dim
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return a if at_least(a, b) else b if at_least(b, a) else _intern("max", a, b).dim
+    if at_least(a, b):
+        return a
+    return b if at_least(b, a) else _intern("max", a, b).dim
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -305,7 +316,7 @@ def _leading(dim: Expr) -> tuple[Monomial, int]:
 
 
 def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
-    """Long division, or None if it leaves a remainder."""
+    """a / b by long division of polynomials, or None if that leaves a remainder."""
     divisor, scale = _leading(b)
     quotient: Dim = 0
     while isinstance(a, Expr):
@@ -321,7 +332,7 @@ def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
 
 
 def divides(part: Dim, whole: Dim) -> bool:
-    """Whether that can be proved."""
+    """Whether `whole` can be proved to be a multiple of `part`."""
     return part != 0 and whole % part == 0
 
 
@@ -391,7 +402,7 @@ def typical(dim: Dim) -> int:
 
 
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
-    """How much `dim` grows with each step of `symbol`, or None if that is not steady."""
+    """How much `dim` grows with each step of `symbol`, or None if `dim` is not linear in it."""
     if isinstance(dim, int) or symbol not in symbols(dim):
         return 0
     terms: dict[Monomial, int] = {}

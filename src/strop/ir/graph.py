@@ -220,7 +220,7 @@ class Variable:
 
     @property
     def is_random_key(self) -> bool:
-        """A node with a seed of its own has a key of its own."""
+        """Whether random numbers are drawn from it. There may be several: a node with a seed has its own."""
         return self.name.startswith(RANDOM_KEY) and self.before.type == TensorType(U64, ())
 
 

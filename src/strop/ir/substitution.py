@@ -21,14 +21,16 @@ def substituted(graph: Graph, sizes: Mapping[Symbol, Dim]) -> Graph:
     nodes = []
     for old in graph.nodes:
         inner: dict[str, Any] = {name: substituted(subgraph, sizes) for name, subgraph in old.op.graphs.items()}
-        nodes.append(node := Node(replace(old.op.substituted(sizes), **inner), tuple(map(new, old.inputs)), old.source))
+        node = Node(replace(old.op.substituted(sizes), **inner), tuple(map(new, old.inputs)), old.source)
+        nodes.append(node)
         node.outputs = tuple(new(value, node) for value in old.outputs)
     guards = [
         replace(g, dim=substitute(g.dim, sizes), details=tuple(substitute(d, sizes) for d in g.details))
         for g in graph.guards
     ]
-    for guard in guards if graph.result_names else ():  # a subgraph's guards count only if it runs
-        if isinstance(guard.dim, int) and not guard.holds(guard.dim):
+    is_subgraph = not graph.result_names  # its guards count only if it runs
+    for guard in guards:
+        if not is_subgraph and isinstance(guard.dim, int) and not guard.holds(guard.dim):
             raise InputError(f"{guard.source}: {guard.message.format(*guard.details)}")
     return replace(
         graph,

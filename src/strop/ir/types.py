@@ -36,7 +36,9 @@ def category(dtype: DType) -> Category:
     """The kind of number, also for ml_dtypes' types, whose `kind` says nothing."""
     if dtype.kind != "V":
         return _CATEGORIES[dtype.kind]
-    return "int" if dtype.name.startswith("int") else "uint" if dtype.name.startswith("uint") else "float"
+    if dtype.name.startswith("int"):
+        return "int"
+    return "uint" if dtype.name.startswith("uint") else "float"
 
 
 def is_integer(dtype: DType) -> bool:
@@ -68,7 +70,9 @@ def working_type(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: narrow types are for storage only."""
     if is_float(dtype):
         return F32 if dtype.itemsize < 4 else dtype
-    return dtype if dtype.kind != "V" else I8 if category(dtype) == "int" else U8
+    if dtype.kind != "V":
+        return dtype
+    return I8 if category(dtype) == "int" else U8
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +137,9 @@ class Quantization:
     def __repr__(self) -> str:
         if self.axis is None:
             return f"scale {float(self.scale):.6g}, zero point {int(self.zero_point)}"
-        return (
-            f"blocks of {self.block} along axis {self.axis}" if self.block else f"a scale per index of axis {self.axis}"
-        )
+        if self.block:
+            return f"blocks of {self.block} along axis {self.axis}"
+        return f"a scale per index of axis {self.axis}"
 
 
 def show_shape(shape: Iterable[Dim | str]) -> str:

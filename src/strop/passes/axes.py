@@ -30,7 +30,11 @@ def keeps_order(shape: Shape, order: Sequence[int]) -> bool:
 
 @dataclass(frozen=True)
 class Refinement:
-    """The coarsest `sizes` that both shapes of a reshape merge. Each axis is a run of them, empty if its size is 1."""
+    """A reshape as a split into `sizes` and then a merge.
+
+    For each axis of the two shapes, `before` and `after` list the positions in `sizes` that make it up; an axis of size
+    1 has none. [6, 4] to [2, 12] has the sizes (2, 3, 4), with [[0, 1], [2]] before and [[0], [1, 2]] after.
+    """
 
     sizes: Shape
     before: Runs
@@ -38,7 +42,7 @@ class Refinement:
 
 
 def refine(before: Shape, after: Shape) -> Refinement | None:
-    """None for a reshape that does more than split and merge axes, such as [6, 4] to [4, 6]."""
+    """The coarsest refinement, or None if the reshape does more than split and merge axes, as [6, 4] to [4, 6] does."""
     if 0 in before or 0 in after:
         return None
     sizes: list[Dim] = []
@@ -46,8 +50,11 @@ def refine(before: Shape, after: Shape) -> Refinement | None:
     left = [[(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in (before, after)]
     while all(left):
         a, b = (side[0][1] for side in left)
-        size = a if a == b or floordiv(b, a) * a == b else b if floordiv(a, b) * b == a else None
-        if size is None:
+        if a == b or floordiv(b, a) * a == b:
+            size = a
+        elif floordiv(a, b) * b == a:
+            size = b
+        else:
             return None
         for side, side_runs in zip(left, runs, strict=True):
             axis, whole = side.pop(0)

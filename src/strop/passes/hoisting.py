@@ -22,7 +22,9 @@ _MOST_REPEATED = 1 << 14  # elements of a constant that has to be repeated to su
 
 @HOISTING.on(Elementwise, Quantize, Reinterpret)
 def before_view(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
-    view, *others = varying = [x for x in inputs if x.data is None and not packed(x)] or inputs
+    """Rewrites op(view(x)) as view(op(x))."""
+    varying = [x for x in inputs if x.data is None and not packed(x)] or inputs
+    view, *others = varying
     if not isinstance(view.op, Reshape | Transpose | Slice) or not _worth_passing(b, op, view):
         return None
     if any(x.op != view.op or x.operands[0].shape != view.operands[0].shape for x in others):
@@ -59,7 +61,8 @@ def _constant_before(b: Rewriter, constant: Value, view: Value) -> Value | None:
         return None
     varying = {i for size, run in zip(shape, fine.after, strict=True) if size != 1 for i in run}
     spanned = {i for run in fine.before if varying.intersection(run) for i in run}
-    split, repeated = (known(s if i in some else 1 for i, s in enumerate(fine.sizes)) for some in (varying, spanned))
+    split = known(size if i in varying else 1 for i, size in enumerate(fine.sizes))
+    repeated = known(size if i in spanned else 1 for i, size in enumerate(fine.sizes))
     if split is None or repeated is None:
         return None
     if spanned != varying:
@@ -79,7 +82,7 @@ def lookup_before_reshape(b: Rewriter, op: Gather, table: Value, indices: Value)
 
 @HOISTING.on(MatMul)
 def product_before_reshape(b: Rewriter, op: MatMul, x: Value, weights: Value) -> Value | None:
-    """Exporters flatten the leading axes for a product and restore them after it. Then the two reshapes cancel."""
+    """Moves the flattening of leading axes to after a product, where it cancels the reshape that restores them."""
     match x:
         case Value(op=Reshape(), operands=[source]) if x.rank == weights.rank == 2 and source.rank > 2:
             if source.shape[-1] == x.shape[-1] and not isinstance(source.op, Transpose):

@@ -52,7 +52,7 @@ def through_one_operand(b: Rewriter, op: Op, x: Value, *others: Value) -> Value 
 
 
 def _can_be_moved(x: Value) -> bool:
-    """A view of a tensor with a scale per index would dequantize it."""
+    """Whether x can be transposed as it is. With a scale per index, that would dequantize it."""
     return x.quantization is None or x.quantization.axis is None
 
 
@@ -115,7 +115,10 @@ def _moves_freely(x: Value, order: Order) -> bool:
 
 
 def _worth_moving(awkward: Sequence[Value], lead: Value, order: Order) -> bool:
-    """Small operands are; so is any other, for the sake of an image that the next convolution wants channels-last."""
+    """Whether it pays to transpose the `awkward` operands, so that the transpose of `lead` can sink further.
+
+    It does if they are small, or if `lead` is an image, which the next convolution will want channels-last.
+    """
     if keeps_order(lead.operands[0].shape, order):
         return False
     channels_first = order == (0, len(order) - 1, *range(1, len(order) - 1))
@@ -124,7 +127,11 @@ def _worth_moving(awkward: Sequence[Value], lead: Value, order: Order) -> bool:
 
 @SINKING.on(Reshape)
 def through_reshape(b: Rewriter, op: Reshape, x: Value) -> Value | None:
-    """Where a reshape merges axes that lie apart, as a channel shuffle does, only that much of the transpose stays."""
+    """Moves a transpose from before a reshape to after it.
+
+    If the reshape merges axes that lie apart in memory, as a channel shuffle does, the part of the transpose that
+    brings them together stays before it.
+    """
     if not isinstance(x.op, Transpose) or not (fine := refine(x.shape, op.shape)):
         return None
     stored = joined(permuted(fine.before, inverse(x.op.order)))
@@ -145,7 +152,10 @@ def through_reshape(b: Rewriter, op: Reshape, x: Value) -> Value | None:
 
 
 def _in_order_of(places: Sequence[int | None]) -> Order:
-    """Axes sorted by place. One of size 1 has none: a batch stays first, and any other goes with its neighbour."""
+    """The axes, sorted by their places in memory.
+
+    An axis of size 1 has no place. It stays first if it is the batch, and otherwise goes with its neighbour.
+    """
 
     def place(axis: int) -> int:
         if axis == 0 and places[0] is None:
@@ -157,7 +167,7 @@ def _in_order_of(places: Sequence[int | None]) -> Order:
 
 @SINKING.on(Normalize)
 def through_group_norm(b: Rewriter, op: Normalize, x: Value) -> Value | None:
-    """A group norm merges channels and space into one axis. Left apart, they can lie in any order."""
+    """Normalizes over channels and space as separate axes, so that a transpose can sink through a group norm."""
     match x:
         case Value(op=Reshape(), operands=[Value(op=Transpose()) as image]) if fine := refine(image.shape, x.shape):
             apart = b.reshape(image, fine.sizes)
@@ -169,7 +179,7 @@ def through_group_norm(b: Rewriter, op: Normalize, x: Value) -> Value | None:
 
 @SINKING.on(MatMul)
 def weights_on_the_left(b: Rewriter, op: MatMul, weights: Value, x: Value) -> Value | None:
-    """W × xᵀ is (x × Wᵀ)ᵀ."""
+    """Rewrites W × xᵀ as (x × Wᵀ)ᵀ, which puts the weights on the right."""
     swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
     if weights.data is None or weights.rank != 2 or x.op != Transpose(swap):
         return None

@@ -54,7 +54,7 @@ def uniform(array: Array | None) -> float | None:
 
 
 def per_channel(array: Array) -> Array | None:
-    """A constant that varies along the last axis at most, as a vector."""
+    """The array as a vector, or None if it varies along any axis but the last."""
     return array.reshape(-1) if array.size == (array.shape or (1,))[-1] else None
 
 

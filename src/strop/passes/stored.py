@@ -32,7 +32,7 @@ _LONGEST_CHAIN = 32
 
 
 def dequantized(x: Value) -> tuple[Value, Quantization] | None:
-    """The tensor behind x, if it has one positive scale and float32 keeps all its values apart."""
+    """The integers that x dequantizes, and how. They must have one positive scale, and be exact in float32."""
     match x:
         case Value(op=Dequantize(q), operands=[stored]) if q.axis is None and stored.dtype.itemsize <= 2:
             return (stored, q) if q.scale > 0 and stored.dtype.kind != "V" else None
@@ -54,11 +54,13 @@ def concatenation(b: Rewriter, op: Concat, *parts: Value) -> Value | None:
 
 @STORED.on(Pad)
 def padding(b: Rewriter, op: Pad, x: Value, fill: Value) -> Value | None:
-    real = fill.data if not (constant := packed(fill)) else constant[1].dequantize(constant[0])
+    constant = packed(fill)
+    real = constant[1].dequantize(constant[0]) if constant else fill.data
     if not (found := dequantized(x)) or real is None:
         return None
     stored, q = found
-    if q.dequantize(number := q.quantize(real, stored.dtype)) != real and op.mode == "constant":
+    number = q.quantize(real, stored.dtype)
+    if q.dequantize(number) != real and op.mode == "constant":
         return None
     return b.dequantize(b.reinterpret(b.add(op, b.reinterpret(stored, None), b.constant(number)), q))
 
@@ -93,6 +95,7 @@ def requantized_parts(b: Rewriter, op: Quantize, x: Value) -> Value | None:
 
 @STORED.on(Quantize)
 def clip_that_saturation_does(b: Rewriter, op: Quantize, x: Value) -> Value | None:
+    """Drops a min or a max before quantizing, if its bound lies where the integers saturate anyway."""
     q = op.quantization
     if q.axis is not None or not q.scale > 0:
         return None
@@ -139,6 +142,7 @@ def _constant(x: Value) -> Array | None:
 
 @STORED.on(Quantize)
 def lookup_table(b: Rewriter, op: Quantize, x: Value) -> Value | None:
+    """Replaces a costly elementwise function of one 8-bit tensor by a table of its 256 results."""
     if op.quantization.axis is not None or not (chain := _unary_chain(x)):
         return None
     source, nodes = chain

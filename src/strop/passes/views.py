@@ -18,7 +18,11 @@ SETTLING = RuleSet()  # for when transposes have stopped sinking
 
 
 def _can_skip(b: Rewriter, view: Value, op: Op) -> bool:
-    """Not if it is the last use of a size that is bound at run time, whose computation may hold a Require."""
+    """Whether `op` may read the view's operand directly.
+
+    It may not if the view is the last use of a size that is bound at run time: computing that size may involve a
+    Require, which would be dropped with it.
+    """
     assert view.op
     return not b.has_requirements or symbols(*view.op.dims()) <= symbols(*view.operands[0].shape, *op.dims())
 
@@ -107,7 +111,7 @@ def reinterpret_of_reinterpret(b: Rewriter, op: Reinterpret, x: Value) -> Value 
 
 @MERGING.on(Quantize)
 def quantize_of_dequantize(b: Rewriter, op: Quantize, x: Value) -> Value | None:
-    """Wider integers do not survive the trip through float32."""
+    """Cancels the pair, for integers of up to 16 bits: wider ones do not survive the trip through float32."""
     if x.op == Dequantize(op.quantization) and x.operands[0].dtype == op.dtype and op.dtype.itemsize <= 2:
         return x.operands[0] if op.quantization.scale.all() else None
     return None

@@ -27,6 +27,7 @@ def never_empty(windows: Sequence[Window]) -> bool:
 
 
 def _is_rectified(x: Value) -> bool:
+    """Whether x comes from a ReLU or a clip, and so is never negative."""
     while found := with_constant(x, "min"):
         if not (found[1] >= 0).all():
             return False
@@ -36,6 +37,7 @@ def _is_rectified(x: Value) -> bool:
 
 @WINDOWS.on(Conv, Pool)
 def padding_into_windows(b: Rewriter, op: Conv | Pool, x: Value, *weights: Value) -> Value | None:
+    """Merges a Pad into the windows' own padding, if its fill has the same effect."""
     narrow = narrow_operand(x)
     padded, zero = narrow or (x, None)
     if zero and zero.data is None:
@@ -48,7 +50,8 @@ def padding_into_windows(b: Rewriter, op: Conv | Pool, x: Value, *weights: Value
     before, after = permuted(pad.before, order), permuted(pad.after, order)
     if (number := uniform(fill.data)) is None or any((before[0], before[-1], after[0], after[-1])):
         return None
-    number -= (zero and uniform(zero.data)) or 0
+    if zero:
+        number -= uniform(zero.data) or 0
     sides = zip(op.windows, before[1:], after[1:], strict=False)
     windows = tuple(replace(w, before=w.before + p, after=w.after + q) for w, p, q in sides)
     if isinstance(op, Pool) and op.combine == "max":
@@ -62,6 +65,7 @@ def padding_into_windows(b: Rewriter, op: Conv | Pool, x: Value, *weights: Value
 
 
 def _covers(window: Window, length: Dim) -> bool:
+    """Whether the window has one position, at which it is the whole axis."""
     return window.size == length == window.span and not window.before and window.count(length) == 1
 
 
@@ -75,7 +79,7 @@ def pool_over_whole_axes(b: Rewriter, op: Pool, x: Value) -> Value | None:
 
 @WINDOWS.on(Conv)
 def taps_over_padding(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value | None:
-    """On a small image, the outer taps of a window may meet nothing but padding."""
+    """Drops the outer taps of a window that meet nothing but padding, as they may on a small image."""
     for axis, (w, length) in enumerate(zip(op.windows, x.shape[1:], strict=False)):
         if not (isinstance(length, int) and isinstance(w.before, int) and isinstance(w.after, int)):
             continue
@@ -92,7 +96,7 @@ def taps_over_padding(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value 
 
 @WINDOWS.on(Conv)
 def convolution_over_whole_image(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value | None:
-    """It is a dense layer. A pointwise one is as cheap as it is."""
+    """Makes a matrix product of a convolution whose window is the whole image. A 1×1 window gains nothing by it."""
     if op.groups > 1 or all(w.size == 1 for w in op.windows) or not all(map(_covers, op.windows, x.shape[1:])):
         return None
     depth, channels = product(x.shape[1:]), weights.shape[-1]
@@ -102,10 +106,14 @@ def convolution_over_whole_image(b: Rewriter, op: Conv, x: Value, weights: Value
 
 @WINDOWS.on(Conv)
 def space_to_batch_into_dilation(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value | None:
-    """TensorFlow dilates by dealing an image out into a batch. Dealt out afterwards instead, its inverse cancels it."""
+    """Rewrites a convolution of SpaceToBatch(x) as SpaceToBatch of a dilated convolution of x.
+
+    TensorFlow writes a dilated convolution as SpaceToBatch, a plain convolution and BatchToSpace. After this rule the
+    first and the last are neighbours, and cancel.
+    """
     narrow = narrow_operand(x)
-    dealt, zero = narrow or (x, None)
-    moved = dealt.operands[0] if isinstance(dealt.op, Reshape) else dealt
+    batched, zero = narrow or (x, None)
+    moved = batched.operands[0] if isinstance(batched.op, Reshape) else batched
     if not isinstance(transpose := moved.op, Transpose):
         return None
     if any(w.stride > 1 for w in op.windows) or not (fine := refine(moved.shape, x.shape)):

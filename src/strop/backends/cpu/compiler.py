@@ -12,7 +12,7 @@ from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.entry import add_entry
 from strop.backends.cpu.pool import pool_module
 from strop.backends.cpu.prepare import prepare
-from strop.backends.cpu.selftest import check_against_twins
+from strop.backends.cpu.selftest import check_instructions
 from strop.ir.graph import Graph
 from strop.ops.attention import Attention
 from strop.ops.reduction import Normalize
@@ -47,7 +47,7 @@ def _pool(target: Target) -> tuple[bytes, dict[str, int]]:
 def compile_graph(graph: Graph, target: Target, store: WeightStore) -> Program:
     """For a process on this system and architecture."""
     with ThreadPoolExecutor(min(allowed_cores(), _MOST_COMPILING_THREADS)) as executor:
-        checked, pool = executor.submit(check_against_twins, target), executor.submit(_pool, target)
+        checked, pool = executor.submit(check_instructions, target), executor.submit(_pool, target)
         module = ParallelModule(target, executor)
         assembly = generate(graph, target, module)
         weights = executor.submit(store.add, assembly.weights)

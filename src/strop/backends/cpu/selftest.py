@@ -1,4 +1,4 @@
-"""Checks a target's own instructions against their portable twins, on the CPU that is about to use them."""
+"""Checks a target's own instructions against their portable implementations, on the CPU that is about to use them."""
 
 import ctypes
 import functools
@@ -39,7 +39,7 @@ def _results(f: Function, target: Target, kind: type[Target]) -> dict[str, Vec]:
 
 
 @functools.cache
-def check_against_twins(target: Target) -> None:
+def check_instructions(target: Target) -> None:
     """A target that this CPU cannot run is being compiled for another, and goes unchecked."""
     if type(target) is Target or not runs_here(target.machine):
         return

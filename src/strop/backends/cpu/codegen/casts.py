@@ -18,12 +18,12 @@ from strop.ir.types import (
 
 
 def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
-    """A Vec of a narrow type holds its bits, as they lie in memory."""
+    """x converted to `dtype`. A Vec of a narrow type holds its bits, as they lie in memory."""
     if x.dtype == dtype and not saturate:
         return x
     if dtype == BOOL and is_float(x.dtype) and not x.is_float:  # its least numbers may be subnormal in float32
-        return (bits(_widened(x, F32)) << 1).differs(0)
-    x = _widened(x, F64 if dtype == F64 else F32)
+        return (bits(_promoted(x, F32)) << 1).differs(0)
+    x = _promoted(x, F64 if dtype == F64 else F32)
     if is_integer(dtype):
         wide = working_type(dtype)
         x = _truncated(x, wide) if x.is_float else x.to(wide)
@@ -31,7 +31,7 @@ def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
     if dtype == BOOL:
         return x.to(BOOL)
     if dtype not in (F32, F64):
-        return narrow.narrowed(x if x.is_float else x.to(F32), dtype, saturate)
+        return narrow.encode(x if x.is_float else x.to(F32), dtype, saturate)
     if saturate:  # by selection, as a minimum would flush what came from a narrow type
         x, largest = x.to(dtype), float(float_info(dtype).max)
         return (abs(x) > largest).select(clamp(x, -largest, largest), x)
@@ -43,18 +43,19 @@ def _width(dtype: DType) -> int:
     return (high - low).bit_length()
 
 
-def _widened(x: Vec, real: DType) -> Vec:
+def _promoted(x: Vec, real: DType) -> Vec:
     """x in a type that has arithmetic: `real`, if it is a narrow float."""
     wide = working_type(x.dtype)
     if wide == x.dtype:
         return x
     if is_float(wide):
-        return narrow.widened(x, real)
+        return narrow.decode(x, real)
     spare = 8 - _width(x.dtype)
     return x.bitcast(wide) << spare >> spare
 
 
 def _truncated(x: Vec, dtype: DType) -> Vec:
+    """A float as an integer, rounded toward zero and saturated. NaN gives 0."""
     low, high = integer_range(dtype)
     x = is_nan(x).select(0, x)
     if int(x.dtype.type(high)) == high:

@@ -32,7 +32,7 @@ def _without_strength_reduction() -> Iterator[None]:
 
 
 def emit(machine: Any, module: Any, *, assembly: bool = False) -> bytes:
-    """No other thread may use the machine, or the module's context: that is what lets this skip llvmlite's one lock."""
+    """The module's object file. It skips llvmlite's lock, so no other thread may use `machine` or the module."""
     with _without_strength_reduction(), ffi.OutputString() as problem:
         buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, int(not assembly), problem)
         assert buffer, str(problem)

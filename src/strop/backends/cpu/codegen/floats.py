@@ -25,7 +25,7 @@ def is_nan(x: Vec) -> Vec:
 
 
 def is_subnormal(size: Vec) -> Vec:
-    """Of a number that is not negative. Zero counts too."""
+    """Whether a number that is not negative is subnormal or zero."""
     return size < 2.0 ** (1 - BIAS[size.dtype])
 
 
@@ -39,12 +39,12 @@ def with_sign(x: Vec, sign: Number) -> Vec:
 
 
 def clamp(x: Vec, low: float, high: float) -> Vec:
-    """NaN stays."""
+    """x limited to the range. NaN stays NaN."""
     return x.maximum(low).minimum(high)
 
 
 def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    """The constant comes first."""
+    """The polynomial's value at x, by Horner's rule. The constant coefficient comes first."""
     total = like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.multiply_add(x, coefficient)

@@ -1,4 +1,8 @@
-"""A generated function. Indices are the graph's own symbolic integers, so loop nests read as plain arithmetic."""
+"""A generated function. Indices are the graph's own symbolic integers, so loop nests read as plain arithmetic.
+
+Python code that uses a `Function` runs while the model compiles, and only writes instructions. `for i in f.range(n)`
+emits a loop and runs its Python body once, with a symbol for `i`. `with f.when(x)` emits a branch likewise.
+"""
 
 from __future__ import annotations
 
@@ -54,15 +58,15 @@ class Function(Blocks):
         return Variable(self, initial if isinstance(initial, Vec) else self.index(initial))
 
     def alike(self, *numbers: Number, lanes: int = 1) -> list[Vec]:
-        """As vectors of one type and width."""
+        """The numbers as vectors of one type and width. The first Vec among them decides the type."""
         dtype = next((x.dtype for x in numbers if isinstance(x, Vec)), I64)
-        values = [
-            x if isinstance(x, Vec) else self.index(x).to(dtype) if isinstance(x, Expr) else self.constant(x, dtype)
-            for x in numbers
-        ]
+        values = [x if isinstance(x, Vec) else self._scalar(x, dtype) for x in numbers]
         assert all(x.dtype == dtype for x in values), f"mixed types: {[x.dtype.name for x in values]}"
         lanes = max(lanes, *(x.lanes for x in values))
         return [x.broadcast(lanes) for x in values]
+
+    def _scalar(self, number: Expr | float, dtype: DType) -> Vec:
+        return self.index(number).to(dtype) if isinstance(number, Expr) else self.constant(number, dtype)
 
     def call_text(self, callee: str | Vec, result: str, arguments: Sequence[Vec]) -> str:
         if isinstance(callee, str) and callee.startswith("llvm."):
@@ -90,13 +94,13 @@ class Function(Blocks):
         return room
 
     def bind(self, value: Vec, low: float = -math.inf, high: float = math.inf, *, typical: int = 64) -> Dim:
-        """An integer in a register as a symbol for index arithmetic. The bounds must hold."""
+        """A new symbol for an integer in a register, which must lie between `low` and `high`."""
         symbol = Symbol(value.ref, low, high, typical)
         self.values[symbol] = value.to(I64)
         return symbol.dim
 
     def lane(self, lanes: int) -> Dim:
-        """0, 1, … across a vector: an index that holds it addresses `lanes` elements at once."""
+        """A symbol that is 0, 1, 2 and so on across a vector. An index that holds it addresses `lanes` elements."""
         if lanes == 1:
             return 0
         if lanes not in self._lanes:
@@ -147,6 +151,7 @@ class Function(Blocks):
         return known
 
     def _quotient(self, call: Call, a: Vec, b: Vec) -> Vec:
+        """a // b, rounded down, and 0 where b is 0, as in `dims.floordiv`."""
         if isinstance(call.b, int) and call.b.bit_count() == 1:
             return a >> (call.b.bit_length() - 1)
         if dims.bounds(call.b)[0] < 0:
@@ -213,7 +218,7 @@ class Function(Blocks):
                 counter.value = self.emit(f"add nuw nsw {counter.value.typed}, 1", limit.dtype)
 
     def _index_type(self, *values: Dim) -> DType:
-        """A 32-bit machine counts and divides in one register where that is enough."""
+        """int32 on a 32-bit machine, if that holds all these values. Else int64."""
         narrow = self.target.machine.pointer_bytes == 4
         return I32 if narrow and all(dims.bounds(value)[1] <= dims.MAX_SIZE for value in values) else I64
 

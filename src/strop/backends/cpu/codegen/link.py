@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _ALLOCATED, _WRITABLE = 2, 1
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
+_FUNCTION = 2  # a symbol's type
 
 
 class _Section(NamedTuple):
@@ -41,13 +42,12 @@ def _within_page(scale: int) -> Callable[[int, int, int], int]:
     return lambda word, target, place: word | (target & 0xFFF) >> scale << 10
 
 
+_PAGE_OFFSET_SCALES = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # R_AARCH64_ADD and LDST8 to LDST128
 _FIXES: dict[int, Callable[[int, int, int], int]] = {
     **dict.fromkeys([2, 4, 261], _relative),  # R_X86_64_PC32 and PLT32, R_AARCH64_PREL32
     **dict.fromkeys([282, 283], _branch),  # R_AARCH64_JUMP26 and CALL26
     275: _page,  # R_AARCH64_ADR_PREL_PG_HI21
-    **{
-        kind: _within_page(scale) for kind, scale in {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}.items()
-    },  # ADD, LDST
+    **{kind: _within_page(scale) for kind, scale in _PAGE_OFFSET_SCALES.items()},
 }
 
 
@@ -81,7 +81,7 @@ def _append(elf: bytes, image: bytearray, functions: dict[str, int]) -> None:
         name = names[name_at : names.index(0, name_at)].decode()
         assert home or not name or name in functions, f"generated code must not import {name}"
         places.append(starts.get(home, 0) + value if home else functions.get(name, 0))
-        if info & 0xF == 2:
+        if info & 0xF == _FUNCTION:
             functions[name] = places[-1]
 
     for section in sections:

@@ -48,7 +48,7 @@ class Pointer:
 
     @property
     def address(self) -> Vec:
-        """The constant comes last, to become the displacement of an instruction."""
+        """The address in a register. The offset's constant is added last, to become an instruction's displacement."""
         f, address, offset = self.f, self.base, self.offset
         if isinstance(offset, Expr):
             key = (address.ref, self.dtype.itemsize, frozenset(offset.terms.items()))
@@ -63,8 +63,8 @@ class Pointer:
         text = f"getelementptr {type_text(element)}, {address.typed}, {step.typed}"
         return address.f.pure(text, ADDRESS, max(address.lanes, step.lanes), address, step)
 
-    def _spread(self) -> tuple[int, Dim | None]:
-        """How many elements are addressed, and the distance between them if it is even."""
+    def _lanes_and_stride(self) -> tuple[int, Dim | None]:
+        """How many elements are addressed, and the distance from one to the next, or None if that varies."""
         f = self.f
         varying = f.varying(self.offset)
         if not varying:
@@ -77,6 +77,7 @@ class Pointer:
         return Pointer(self.base, self.dtype, dims.substitute(self.offset, dict.fromkeys(varying, lane)))
 
     def _follows_from_lanes(self) -> bool:
+        """Whether each lane's offset is a formula of its number alone, with no vector of indices in it."""
         return all(map(self.f.is_lane, self.f.varying(self.offset)))
 
     def load(self, mask: Vec | None = None) -> Vec:
@@ -86,22 +87,24 @@ class Pointer:
 
     def _load(self, mask: Vec | None) -> Vec:
         f, dtype = self.f, self._stored
-        lanes, stride = self._spread()
+        lanes, stride = self._lanes_and_stride()
         if mask is not None and (mask.lanes == 1 or lanes == 1):
             return f.either(f.any(mask), lambda: self._load(None), lambda: f.constant(0, dtype, lanes))
         if stride == 1:
-            return self._in_lane(0)._run(lanes, mask)
+            return self._in_lane(0)._load_contiguous(lanes, mask)
         if isinstance(stride, Expr):  # such as a size that may broadcast
             first = self._in_lane(0)
             return f.either(
-                f.index(stride).equals(1), lambda: first._run(lanes, mask), lambda: self._scattered(lanes, mask)
+                f.index(stride).equals(1),
+                lambda: first._load_contiguous(lanes, mask),
+                lambda: self._gather(lanes, mask),
             )
         if stride is not None and abs(stride) <= _WIDEST_SHUFFLED_STRIDE and mask is None:
             picks = [lane * stride - min(stride, 0) * (lanes - 1) for lane in range(lanes)]
-            return self._in_lane(picks.index(0))._run(max(picks) + 1, None).shuffle(picks)
-        return self._scattered(lanes, mask)
+            return self._in_lane(picks.index(0))._load_contiguous(max(picks) + 1, None).shuffle(picks)
+        return self._gather(lanes, mask)
 
-    def _run(self, lanes: int, mask: Vec | None) -> Vec:
+    def _load_contiguous(self, lanes: int, mask: Vec | None) -> Vec:
         f, dtype = self.f, self._stored
         if mask is None:
             unit = f.target.loaded_as(dtype, lanes)
@@ -113,10 +116,10 @@ class Pointer:
         zero = f.constant(0, dtype, lanes)
         return f.call(f"llvm.masked.load.{zero.suffix}.p0", self.address, mask, zero, result=dtype, lanes=lanes)
 
-    def _scattered(self, lanes: int, mask: Vec | None) -> Vec:
+    def _gather(self, lanes: int, mask: Vec | None) -> Vec:
         f, dtype = self.f, self._stored
         if mask is None and self._follows_from_lanes():
-            return from_lanes([self._in_lane(lane)._run(1, None) for lane in range(lanes)])
+            return from_lanes([self._in_lane(lane)._load_contiguous(1, None) for lane in range(lanes)])
         zero, addresses = f.constant(0, dtype, lanes), self.address
         mask = f.constant(True, BOOL, lanes) if mask is None else mask
         return f.call(
@@ -125,16 +128,16 @@ class Pointer:
 
     def store(self, value: Vec) -> None:
         assert value.dtype == self.dtype, f"cannot store {value.dtype} as {self.dtype}"
-        lanes, stride = self._spread()
+        lanes, stride = self._lanes_and_stride()
         value = value.to(self._stored).broadcast(lanes)
         if stride == 1:
-            self._in_lane(0)._store_run(value)
+            self._in_lane(0)._store_contiguous(value)
             return
         assert self._follows_from_lanes()
         for lane in range(lanes):
-            self._in_lane(lane)._store_run(value[lane])
+            self._in_lane(lane)._store_contiguous(value[lane])
 
-    def _store_run(self, value: Vec) -> None:
+    def _store_contiguous(self, value: Vec) -> None:
         self.f.statement(f"store {value.typed}, {self.address.typed}, align {self._alignment}")
 
     def prefetch(self) -> None:

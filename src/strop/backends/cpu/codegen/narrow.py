@@ -36,9 +36,17 @@ def _format(dtype: DType) -> _Format:
     with np.errstate(all="ignore"):
         probes = np.array([info.max, math.inf, math.nan, -0.0], F32).astype(dtype)
     largest, overflow, nan, negative_zero = probes.view(f"u{dtype.itemsize}").tolist()
-    sign, values = 1 << (info.bits - 1) if info.min < 0 else 0, probes.astype(F32).tolist()
+    _, real_overflow, _, real_zero = probes.astype(F32).tolist()
     return _Format(
-        info.nmant, info.minexp, sign, largest, overflow, nan, values[1] == math.inf, negative_zero != 0, values[3] == 0
+        mantissa=info.nmant,
+        least_exponent=info.minexp,
+        sign=1 << (info.bits - 1) if info.min < 0 else 0,
+        largest=largest,
+        overflow=overflow,
+        nan=nan,
+        has_infinity=real_overflow == math.inf,
+        has_negative_zero=negative_zero != 0,
+        has_zero=real_zero == 0,
     )
 
 
@@ -50,7 +58,7 @@ def _half_type(x: Vec) -> str:
     return type_text(F32, x.lanes).replace("float", "half")
 
 
-def widened(x: Vec, dtype: DType) -> Vec:
+def decode(x: Vec, dtype: DType) -> Vec:
     """A narrow float, or a float32 that may be denormal, exactly as a wider one."""
     if x.dtype == F16 and x.f.target.converts_half:
         half = x.f.pure(f"bitcast {x.typed} to {_half_type(x)}", F16, x.lanes, x)
@@ -89,11 +97,11 @@ def _rounded_code(size: Vec, wide: DType, form: _Format) -> Vec:
     return (size < rebias + (1 << MANTISSA[wide])).select(subnormal, code)
 
 
-def narrowed(x: Vec, dtype: DType, saturate: bool) -> Vec:
+def encode(x: Vec, dtype: DType, saturate: bool) -> Vec:
     """float32 as a narrow float, or float64 as a float32 that may be denormal. Rounds to nearest even."""
     form = _format(dtype)
     if x.dtype == F64 and dtype != F32:
-        return narrowed(narrowed(x, F32, False) if form.bias == BIAS[F32] else x.to(F32), dtype, saturate)
+        return encode(encode(x, F32, False) if form.bias == BIAS[F32] else x.to(F32), dtype, saturate)
     if dtype == F16 and x.f.target.converts_half and not saturate:
         half = x.f.pure(f"fptrunc {x.typed} to {_half_type(x)}", F16, x.lanes, x)
         return x.f.pure(f"bitcast {_half_type(x)} {half.ref} to {half.type}", F16, x.lanes, half)

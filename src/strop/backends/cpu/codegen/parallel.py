@@ -41,6 +41,6 @@ class ParallelModule(Module):
         self._sent = end
 
     def objects(self) -> list[bytes]:
-        """For `link`."""
+        """The object file of each piece, in the order that `link` needs."""
         self._send(len(self._definitions))
         return [future.result() for future in self._objects]

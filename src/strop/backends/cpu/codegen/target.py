@@ -71,7 +71,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Target:
-    """The methods here are the portable twins: plain IR that any machine runs. Each instruction set overrides some."""
+    """Each method is a portable implementation, in IR that any machine runs. An instruction set overrides some."""
 
     name: str
     machine: Machine
@@ -87,7 +87,7 @@ class Target:
 
     def fuses(self, dot: Dot | None) -> bool:
         """Whether one instruction multiplies and adds: for floats, or for this kind of integer product."""
-        return self.fused if dot is None else dot == self.dot != PAIRS
+        return self.fused if dot is None else (dot == self.dot and dot != PAIRS)
 
     @property
     def frugal(self) -> bool:
@@ -96,7 +96,7 @@ class Target:
 
     @property
     def dot_tile(self) -> tuple[int, int] | None:
-        """The rows and vectors of an integer product's tile, if the few registers that do those leave no choice."""
+        """The rows and vectors of an integer product's tile, on a CPU whose few registers leave no choice."""
         return None
 
     def loaded_as(self, dtype: DType, lanes: int) -> DType:
@@ -120,7 +120,7 @@ class Target:
         return False
 
     def extreme(self, which: str, a: Vec, b: Vec, quick: bool) -> Vec:
-        """ "max" or "min" of floats. A NaN in `a` wins, and unless `quick`, so does one in `b`."""
+        """The "max" or "min" of floats. It is NaN if `a` is, and unless `quick`, also if `b` is."""
         chosen = (b > a if which == "max" else b < a).select(b, a)
         return chosen if quick else b.differs(b).select(b, chosen)
 

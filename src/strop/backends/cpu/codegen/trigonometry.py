@@ -33,8 +33,8 @@ def _reduced(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     return turns, size
 
 
-def _reduced_from_afar(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
-    """The same for any angle, by Payne and Hanek's method: times 2/π, a digit at a time, without the full turns."""
+def _reduced_large(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
+    """As `_reduced`, for any angle. Payne and Hanek's method multiplies by 2/π digit by digit, dropping full turns."""
     f, count = function_of(size), _DIGITS_NEEDED[dtype]
     digits = stack_array(f, F64, count)
     digits[f.lane(count)] = f.constants(_DIGITS[:count], F64)
@@ -53,12 +53,12 @@ def _reduced_from_afar(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     return turns.value + 4 * 4 * count, (rest.value + lost.value) * (math.pi / 2)  # full turns keep the count positive
 
 
-def _turned(x: Vec) -> tuple[Vec, Vec, Vec]:
+def _quadrant_sine_cosine(x: Vec) -> tuple[Vec, Vec, Vec]:
     """A whole number of quarter turns in the lowest bits, and the sine and cosine of the rest of |x|."""
     f, size = function_of(x), abs(x).to(F64)
     parts, far = list(map(f.variable, _reduced(size, x.dtype))), size > _REACH
     with f.when(f.any(far)):
-        for part, value in zip(parts, _reduced_from_afar(size, x.dtype), strict=True):
+        for part, value in zip(parts, _reduced_large(size, x.dtype), strict=True):
             part.value = far.select(value, part.value)
     turns, rest = (part.value for part in parts)
     r = rest.to(x.dtype) + (x - x)  # infinity gives NaN
@@ -75,11 +75,11 @@ def _sine(turns: Vec, sine: Vec, cosine: Vec) -> Vec:
 
 
 def sin(x: Vec) -> Vec:
-    return _sine(*_turned(x)) * with_sign(like(x, 1), x)
+    return _sine(*_quadrant_sine_cosine(x)) * with_sign(like(x, 1), x)
 
 
 def cos(x: Vec) -> Vec:
-    turns, sine, cosine = _turned(x)
+    turns, sine, cosine = _quadrant_sine_cosine(x)
     return _sine(turns + 1, sine, cosine)
 
 
@@ -102,6 +102,7 @@ def atan(x: Vec) -> Vec:
 
 
 def _other_side(x: Vec) -> Vec:
+    """√(1 − x²), in a form that stays accurate near ±1."""
     return ((1 - x) * (1 + x)).intrinsic("sqrt")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -61,7 +62,7 @@ class Emitter(Protocol):
 
 @functools.cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
-    """Narrow floats, and the handles of Python objects, are only bits to the generated code."""
+    """The type as LLVM writes it. Narrow floats, and the handles of Python objects, are integers there."""
     element = _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
@@ -78,11 +79,21 @@ def literal(value: float, dtype: DType) -> str:
     return str((int(value) + half) % (2 * half) - half)
 
 
+def _instruction(name: str, x: Vec) -> str:
+    """LLVM's instruction for an operation on values of x's type."""
+    if name not in _ARITHMETIC:
+        return name
+    for_floats, for_signed, for_unsigned = _ARITHMETIC[name]
+    if x.is_float:
+        return for_floats
+    return for_signed if x.is_signed else for_unsigned
+
+
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Vec, Number], Vec]:
     def method(self: Vec, other: Number) -> Vec:
         a, b = self.f.alike(self, other)
         a, b = (b, a) if swapped else (a, b)
-        instruction = _ARITHMETIC[name][0 if a.is_float else 1 if a.is_signed else 2] if name in _ARITHMETIC else name
+        instruction = _instruction(name, a)
         text = f"{instruction} {a.typed}, {b.ref}"
         if name == "div":  # it may trap, so it stays where it was asked for
             return self.f.emit(text, a.dtype, a.lanes)
@@ -146,7 +157,9 @@ class Vec:
         return self ^ -1
 
     def __abs__(self) -> Vec:
-        return self.intrinsic("fabs") if self.is_float else self.maximum(-self) if self.is_signed else self
+        if self.is_float:
+            return self.intrinsic("fabs")
+        return self.maximum(-self) if self.is_signed else self
 
     def intrinsic(self, name: str, *others: Number) -> Vec:
         """An LLVM intrinsic whose operands and result all have one type."""
@@ -158,12 +171,12 @@ class Vec:
         return self.f.pure(text, first.dtype, first.lanes, *operands)
 
     def select(self, yes: Number, no: Number) -> Vec:
-        """Lane by lane, for a boolean. At least one choice must be a Vec."""
+        """`yes` in the lanes where this boolean is true, and `no` in the others. One of the two must be a Vec."""
         a, b = self.f.alike(yes, no, lanes=self.lanes)
         return self.f.pure(f"select {self.typed}, {a.typed}, {b.typed}", a.dtype, a.lanes, self, a, b)
 
     def maximum(self, other: Number, *, quick: bool = False) -> Vec:
-        """NaN wins; with `quick`, only a NaN in `self` is sure to."""
+        """The larger of the two, or NaN if either is NaN. With `quick`, a NaN in `other` may be ignored."""
         return self._extreme("max", other, quick)
 
     def minimum(self, other: Number, *, quick: bool = False) -> Vec:
@@ -174,7 +187,7 @@ class Vec:
         if not a.is_float:
             return a.intrinsic(("s" if a.is_signed else "u") + which, b)
         a, b = (b, a) if a.constant is not None else (a, b)
-        quick = quick or (b.constant is not None and b.constant == b.constant)
+        quick = quick or (b.constant is not None and not math.isnan(b.constant))
         return self.f.target.extreme(which, a, b, quick)
 
     def multiply_add(self, factor: Number, addend: Number) -> Vec:
@@ -188,20 +201,18 @@ class Vec:
         if dtype == BOOL:
             return self.differs(0)
         wider = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
-        if self.is_float:
-            instruction = (
-                ("fpext" if wider else "fptrunc")
-                if dtype in (F32, F64)
-                else "fptosi"
-                if dtype.kind == "i"
-                else "fptoui"
-            )
+        if self.is_float and dtype in (F32, F64):
+            instruction = "fpext" if wider else "fptrunc"
+        elif self.is_float:
+            instruction = "fptosi" if dtype.kind == "i" else "fptoui"
         elif dtype in (F32, F64):
             instruction = "sitofp" if self.is_signed else "uitofp"
-        elif not wider and dtype.itemsize == self.dtype.itemsize:
-            return self.bitcast(dtype)
+        elif wider:
+            instruction = "sext" if self.is_signed else "zext"
+        elif dtype.itemsize < self.dtype.itemsize:
+            instruction = "trunc"
         else:
-            instruction = "trunc" if not wider else "sext" if self.is_signed else "zext"
+            return self.bitcast(dtype)
         return self.f.pure(f"{instruction} {self.typed} to {type_text(dtype, self.lanes)}", dtype, self.lanes, self)
 
     def bitcast(self, dtype: DType) -> Vec:
@@ -225,7 +236,7 @@ class Vec:
         return self if self.lanes == 1 else self.f.pure(f"extractelement {self.typed}, i32 {lane}", self.dtype, 1, self)
 
     def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
-        """The given lanes; those of `other` are numbered after this vector's own."""
+        """A vector of the lanes with these numbers. Those of `other` are numbered after this vector's own."""
         if len(lanes) == 1:
             return self[lanes[0]] if other is None or lanes[0] < self.lanes else other[lanes[0] - self.lanes]
         if self.lanes == 1 and other is not None:
@@ -240,7 +251,7 @@ class Vec:
         return self.f.pure(text, self.dtype, len(lanes), self, second)
 
     def resized(self, lanes: int) -> Vec:
-        """The first lanes, or more by repeating the first."""
+        """This vector cut to `lanes` lanes, or filled up to that many with copies of its first lane."""
         return self.shuffle([i if i < self.lanes else 0 for i in range(lanes)])
 
     def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
@@ -254,14 +265,15 @@ class Vec:
 
 def from_lanes(scalars: Sequence[Vec]) -> Vec:
     first, lanes = scalars[0], len(scalars)
-    vector = first if lanes == 1 else Vec(first.f, "poison", first.dtype, lanes, 0)
-    for lane, scalar in enumerate(scalars if lanes > 1 else ()):
-        vector = first.f.pure(
-            f"insertelement {vector.typed}, {scalar.typed}, i32 {lane}", first.dtype, lanes, vector, scalar
-        )
+    if lanes == 1:
+        return first
+    vector = Vec(first.f, "poison", first.dtype, lanes, 0)
+    for lane, scalar in enumerate(scalars):
+        text = f"insertelement {vector.typed}, {scalar.typed}, i32 {lane}"
+        vector = first.f.pure(text, first.dtype, lanes, vector, scalar)
     return vector
 
 
 def joined(a: Vec, b: Vec) -> Vec:
-    """The lanes of `a`, then those of `b`, which has no more."""
+    """The concatenation of two vectors. `b` must not have more lanes than `a`."""
     return a.shuffle(range(a.lanes + b.lanes), b.resized(a.lanes)) if a.lanes > 1 else from_lanes([a, b])

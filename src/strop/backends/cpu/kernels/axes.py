@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,7 +31,7 @@ class Axes:
         elements: Callable[[Shape], Iterable[Element]],
         kind: Callable[[int], object] = lambda axis: None,
     ) -> Axes:
-        """Neighbouring axes of one kind share a loop wherever every address runs on evenly from one to the next."""
+        """The fewest loops: neighbouring axes of one kind share a loop if every address steps evenly through both."""
         apart = Axes.apart(shape)
         formulas = {formula for element in walk(*elements(apart.index)) for formula in element.formulas}
 
@@ -42,7 +43,10 @@ class Axes:
 
         groups = list(apart.groups[:1])
         for number, group in enumerate(apart.groups[1:]):
-            groups[-1:] = [groups[-1] + group] if continues(number) else [groups[-1], group]
+            if continues(number):
+                groups[-1] += group
+            else:
+                groups.append(group)
         return Axes(apart.shape, tuple(groups))
 
     @cached_property
@@ -86,7 +90,7 @@ def binding(loops: Iterable[Loop], index: Iterable[Dim]) -> dict[Symbol, Dim]:
 
 
 def lanes_for(k: Kernel, *elements: Element) -> int:
-    """Vectors are as long as a register of the widest type that is worked on; int64 index arithmetic aside."""
+    """How many values of the elements' widest type fill a register. int64 counts only if there is no other type."""
     nodes = [e for e in walk(*elements) if isinstance(e, Load | Apply) and e.dtype != BOOL]
     widths = [e.dtype.itemsize for e in nodes if e.dtype != I64] or [8 if nodes else 1]
     return k.target.vector_bytes // max(widths)
@@ -116,13 +120,16 @@ def vectors(k: Kernel, size: Dim, lanes: int, start: Dim = 0, stop: Dim | None =
     """Vector indices that cover an axis, or the part from vector `start` to vector `stop`, each element once."""
     whole = size // lanes
     stop = dims.ceildiv(size, lanes) if stop is None else stop
-    if isinstance(whole, int) and (start, whole <= 2) == (0, True) and dims.at_least(stop, whole):
+    if isinstance(whole, int) and whole <= 2 and start == 0 and dims.at_least(stop, whole):
         yield from (i * lanes + k.lane(lanes) for i in range(whole))
     else:
         yield from (i * lanes + k.lane(lanes) for i in k.range(start, dims.minimum(stop, whole)))
     if (rest := size % lanes) != 0:
-        with k.provided(*([] if stop == dims.ceildiv(size, lanes) else [stop - whole - 1])):
-            yield from [whole * lanes + k.lane(rest)] if isinstance(rest, int) else k.range(whole * lanes, size)
+        with nullcontext() if stop == dims.ceildiv(size, lanes) else k.provided(stop - whole - 1):
+            if isinstance(rest, int):
+                yield whole * lanes + k.lane(rest)
+            else:
+                yield from k.range(whole * lanes, size)
 
 
 def blocks(k: Kernel, size: Dim, lanes: int, count: int) -> Iterator[list[Dim]]:

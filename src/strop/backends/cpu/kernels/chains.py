@@ -72,7 +72,7 @@ def _watch_rows(k: Kernel, source: Operand, window: Window) -> Callable[[Dim, Di
 
 
 def bands(k: Kernel, tiles: Dim, height: int, start: dims.Symbol, cycles: Dim) -> Iterator[tuple[Dim, Dim]]:
-    """Makes every `height` tiles a task, and gives each one's first tile, which is `start`, and its end."""
+    """Makes each band of `height` tiles a task. Gives its first tile, which is bound to `start`, and its end."""
     for (number,) in k.each([dims.ceildiv(tiles, height)], cycles):
         k.whole, k.values[start] = True, k.index(number * height)
         yield start.dim, start.dim + height if tiles % height == 0 else dims.minimum(start.dim + height, tiles)

@@ -64,7 +64,7 @@ def _needs_result(element: Element) -> bool:
 
 
 def evaluate(k: Kernel, element: Element, at: At, result: Vec | None = None, mask: Vec | None = None) -> Vec:
-    """A scalar if the element is the same in every lane. Loads are skipped where `mask` is false."""
+    """Its value at `at`: a scalar if it is the same in every lane. Nothing is loaded where `mask` is false."""
     if isinstance(element, Constant):
         return k.constant(element.value, element.dtype)
     if isinstance(element, Result):
@@ -105,10 +105,10 @@ def _emit(k: Kernel, element: Element, at: At, result: Vec | None, mask: Vec | N
             inside = k.holds(*conditions)
             body = evaluate(k, element.body, at, result, inside if mask is None else inside & mask)
             fill = evaluate(k, element.fill, at, result, mask)
-            zero_already = (
-                isinstance(element.body, Load) and repr(fill.constant) in ("0", "0.0") and body.lanes >= inside.lanes
-            )
-            return body if zero_already else inside.select(body, fill)
+            fills_with_zero = repr(fill.constant) in ("0", "0.0")  # and not with −0.0
+            if fills_with_zero and isinstance(element.body, Load) and body.lanes >= inside.lanes:
+                return body  # a masked load gives zeros already
+            return inside.select(body, fill)
     raise AssertionError(element)
 
 
@@ -133,10 +133,10 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
         case Quantize():
             return _quantize(k, x, op.quantization, op.dtype)
         case Steps():
-            x = _within(x if op.scale == 1 else x / op.scale, op.low, op.high)
-            return (
-                x + _ROUNDER - _ROUNDER if op.dtype == F32 else k.target.narrowed(k.target.nearest_integer(x), op.dtype)
-            )
+            x = _clamped(x if op.scale == 1 else x / op.scale, op.low, op.high)
+            if op.dtype == F32:
+                return x + _ROUNDER - _ROUNDER
+            return k.target.narrowed(k.target.nearest_integer(x), op.dtype)
         case Dequantize():
             steps = functions.cast(x, I64 if x.dtype.itemsize > 4 else I32)
             zero_point, scale = int(op.quantization.zero_point), float(op.quantization.scale)
@@ -144,8 +144,8 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
     raise AssertionError(op)
 
 
-def _within(x: Vec, low: int, high: int) -> Vec:
-    """NaN gives `low`."""
+def _clamped(x: Vec, low: int, high: int) -> Vec:
+    """x limited to the range. NaN gives `low`."""
     return (x > low).select(x, low).minimum(high)
 
 
@@ -155,7 +155,7 @@ def _quantize(k: Kernel, x: Vec, quantization: Quantization, dtype: DType) -> Ve
     x = x if scale == 1 else x / scale
     if dtype.itemsize > 2 or abs(zero_point) > 1 << 16:
         x = functions.FUNCTIONS["round"](x).to(F64) + zero_point
-        return functions.cast(_within(x, low, high), dtype)
-    steps = k.target.nearest_integer(_within(x, low - zero_point, high - zero_point))
+        return functions.cast(_clamped(x, low, high), dtype)
+    steps = k.target.nearest_integer(_clamped(x, low - zero_point, high - zero_point))
     steps = steps + zero_point if zero_point else steps
     return k.target.narrowed(steps, dtype) if dtype.kind != "V" else functions.cast(steps, dtype)

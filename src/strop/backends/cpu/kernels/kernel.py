@@ -11,7 +11,7 @@ from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec, type_text
 from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
@@ -58,6 +58,7 @@ class Upcoming:
 
 
 def _in_a_chosen_lane(value: Vec, chosen: Vec) -> Vec:
+    """The value in one of the lanes where `chosen` is true, as a scalar."""
     return chosen.select(value, 0).fold(lambda a, b: a.differs(0).select(a, b))
 
 
@@ -82,18 +83,16 @@ class Kernel(Function):
     def argument(self, key: Argument, dtype: DType = I64) -> Vec:
         if key not in self.arguments:
             slot = Pointer(self.parameters[0], dtype, len(self.arguments)).address
-            self.arguments[key] = self.emit(
-                f"load {'ptr' if dtype == ADDRESS else 'i64'}, {slot.typed}", dtype, level=0
-            )
+            self.arguments[key] = self.emit(f"load {type_text(dtype)}, {slot.typed}", dtype, level=0)
         return self.arguments[key]
 
     def atom(self, atom: Atom) -> Vec:
         return self.argument(atom) if atom.symbols.isdisjoint(self.values) else super().atom(atom)
 
     def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
-        return (
-            self.local[buffer].cast(dtype) if buffer in self.local else Pointer(self.argument(buffer, ADDRESS), dtype)
-        )
+        if buffer in self.local:
+            return self.local[buffer].cast(dtype)
+        return Pointer(self.argument(buffer, ADDRESS), dtype)
 
     def packed(self, buffer: Buffer, format_: Format) -> Pointer:
         return Pointer(self.argument(Packed(buffer, format_), ADDRESS), format_.dtype)
@@ -146,7 +145,9 @@ class Kernel(Function):
             yield from ((*outer, i)[: len(shape)] for i in self.range(start, stop))
 
     def named(self, dim: Dim, most: Dim) -> Dim:
-        """A value known to lie in 0..most, as a single symbol: what follows simplifies better, and sooner."""
-        if most == 0 or isinstance(dim, int):
-            return 0 if most == 0 else dim
+        """One symbol for a value that is known to lie in 0..most. Formulas over it simplify better and faster."""
+        if most == 0:
+            return 0
+        if isinstance(dim, int):
+            return dim
         return self.bind(self.index(dim), 0, dims.bounds(most)[1])

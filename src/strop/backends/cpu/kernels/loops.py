@@ -43,7 +43,7 @@ def loop_nest(k: Kernel, sink: Sink) -> None:
 
 
 def padded_nest(k: Kernel, op: Pad, inner: Shape, body: Sink, fill: Sink) -> None:
-    """Padding as boxes, so that no element needs a test: `body` where the input of shape `inner` lies, else `fill`."""
+    """Pads an input of shape `inner` box by box, so that no element is tested. `body` copies, and `fill` fills."""
     padded = [axis for axis in range(len(inner)) if op.before[axis] != 0 or op.after[axis] != 0]
     rows = min(padded[0] + 1, len(inner) - 1)
     rows = max([rows, *(axis + 1 for axis, start in enumerate(fill.origin) if start != 0)])
@@ -51,18 +51,18 @@ def padded_nest(k: Kernel, op: Pad, inner: Shape, body: Sink, fill: Sink) -> Non
     for index in k.each(fill.shape[:rows], dims.product(fill.shape) * 2 // k.target.lanes(F32)):
         k.whole = True
         origin = tuple(start + i for start, i in zip(fill.origin, index, strict=False))
-        margins = [
-            m for a in padded if a < rows for m in (origin[a] - op.before[a], op.before[a] + inner[a] - 1 - origin[a])
-        ]
+        margins: list[Dim] = []  # none is negative where this row holds a part of the input
+        for axis in padded:
+            if axis < rows:
+                margins += [origin[axis] - op.before[axis], op.before[axis] + inner[axis] - 1 - origin[axis]]
         inside = k.holds(0, *margins)
         with k.when(inside):
             loop_nest(k, body.part((*origin, *op.before[rows:]), (*one, *inner[rows:])))
             for axis in (axis for axis in padded if axis >= rows):
                 for start, size in ((0, op.before[axis]), (op.before[axis] + inner[axis], op.after[axis])):
                     if size != 0:
-                        loop_nest(
-                            k, fill.part((*origin, *op.before[rows:axis], start), (*one, *inner[rows:axis], size))
-                        )
+                        corner, shape = (*origin, *op.before[rows:axis], start), (*one, *inner[rows:axis], size)
+                        loop_nest(k, fill.part(corner, shape))
         if margins:
             with k.when(~inside):
                 loop_nest(k, fill.part(origin, one))

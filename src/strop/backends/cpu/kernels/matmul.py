@@ -12,7 +12,7 @@ from strop.schedule.indexing import broadcast_index
 
 
 def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Problem:
-    """`full` is the shape of the whole result."""
+    """The product a × b. `full` is the shape of the whole result, of which `sink` may be a part."""
     shared = b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]  # a guard may be all that makes them equal
     depth: Shape = (shared,)
     if b.content and b.content.blocks:
@@ -48,7 +48,7 @@ def _weights(w: Operand, matrices: Dim, groups: int, choice: Callable[[Shape], D
 
 
 def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> Problem:
-    """The left side is the image seen through the window, which is never copied out. It must need no padding."""
+    """A convolution without padding, as a product whose left side reads the image in place (implicit im2col)."""
     inner, columns = w.shape[-2], w.shape[-1] // op.groups
 
     def left(outer: Shape, depth: Shape) -> Element:

@@ -20,8 +20,8 @@ from strop.schedule.elements import Element, Load
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`depth` are the loops over the shared axis. The last of them advances `step` elements at a time."""
+class PanelLayout:
+    """Where each weight lies. `depth` are the loops over the shared axis, whose last takes `step` elements at once."""
 
     depth: Sequence[Loop]
     column: Loop
@@ -46,19 +46,19 @@ class Layout:
 
 
 class Panels:
-    """`at` binds the product's batch loops."""
+    """Where a product gets its right side from. In every method, `at` gives the indices of its batch loops."""
 
-    def __init__(self, k: Kernel, layout: Layout) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout) -> None:
         self.k, self.layout = k, layout
 
     def prepare(self, at: At, first: Dim, stop: Dim) -> None:
-        """Before a run of rows that uses these panels."""
+        """Called before a run of rows that uses these panels."""
 
     def begin_run(self, panel: Dim, outer: Sequence[Dim], vectors: int) -> None:
-        """Before the innermost loop over the shared axis, for a tile that is `vectors` wide."""
+        """Called before the innermost loop over the shared axis, for a tile that is `vectors` wide."""
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
-        """One step's weights for `lanes` columns. Only the first columns that exist need be right."""
+        """One step's weights for `lanes` columns. Lanes beyond the matrix's last column may hold anything."""
         raise NotImplementedError
 
     def start(self, at: At, panel: Dim) -> Pointer | None:
@@ -69,7 +69,7 @@ class Panels:
 class Prepacked(Panels):
     """Constant weights. They may be stored in a narrower type than `dtype`, and are widened as they are loaded."""
 
-    def __init__(self, k: Kernel, layout: Layout, table: Pointer, choice: Dim, dtype: DType) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, table: Pointer, choice: Dim, dtype: DType) -> None:
         super().__init__(k, layout)
         self.table, self.choice, self.dtype = table, choice, dtype
 
@@ -84,13 +84,13 @@ class Prepacked(Panels):
 class Compressed(Panels):
     """Quantized weights of a float product, which stay 8 or 4 bits in memory. `layout.depth` is (block, within)."""
 
-    def __init__(self, k: Kernel, layout: Layout, weights: Weights, formats: Sequence[Format]) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, weights: Weights, formats: Sequence[Format]) -> None:
         super().__init__(k, layout)
         assert weights.content.blocks
         self.codes, self.scales, *self.zero_points = (k.packed(weights.buffer, format_) for format_ in formats)
         self.nibbles, self.zero_point = formats[0].nibbles, weights.content.blocks.zero_point or 0
         self.lowest = integer_range(weights.content.narrowest)[0]
-        self.by_block = Layout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
+        self.by_block = PanelLayout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
         self.decoding: dict[int, tuple[Vec, Vec]] = {}  # the scale and the offset for each vector of the panel
 
     def begin_run(self, panel: Dim, outer: Sequence[Dim], vectors: int) -> None:
@@ -114,17 +114,15 @@ class Compressed(Panels):
 class InPlace(Panels):
     """A tensor whose rows are contiguous, read where it lies."""
 
-    def __init__(self, k: Kernel, layout: Layout, element: Load) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, element: Load) -> None:
         super().__init__(k, layout)
         self.element = element
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         layout, first = self.layout, panel * self.layout.width + column
-        count = (
-            min(lanes, size - first)
-            if isinstance(size := layout.column.size, int) and isinstance(first, int)
-            else lanes
-        )
+        size, count = layout.column.size, lanes
+        if isinstance(size, int) and isinstance(first, int):
+            count = min(lanes, size - first)
         here = {**at, **binding(layout.depth, depth), layout.column.symbol: first + self.k.lane(count)}
         return pointer(self.k, self.element, here).load().resized(lanes)
 
@@ -132,7 +130,7 @@ class InPlace(Panels):
 class Copied(Panels):
     """Any other tensor: each thread copies the panels that it is about to use into its scratch memory."""
 
-    def __init__(self, k: Kernel, layout: Layout, element: Element, dtype: DType, most: Dim) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, element: Element, dtype: DType, most: Dim) -> None:
         super().__init__(k, layout)
         self.element, self.copy = element, k.scratch(dtype, most * layout.panel_size)
         self.first: Dim = 0
@@ -144,18 +142,19 @@ class Copied(Panels):
         def fill(panel: Dim, columns: Callable[[], Iterable[Dim]], clear: bool) -> None:
             for depth in k.grid(layout.steps):
                 row = self.copy + layout.offset(panel - first, depth, 0)
-                for column in range(0, layout.width if clear else 0, layout.lanes):
-                    row[column + k.lane(layout.lanes)] = k.constant(0, row.dtype)
+                if clear:
+                    for column in range(0, layout.width, layout.lanes):
+                        row[column + k.lane(layout.lanes)] = k.constant(0, row.dtype)
                 for i in columns():
                     here = {**at, **binding(layout.depth, depth), layout.column.symbol: panel * layout.width + i}
                     row[i] = evaluate(k, self.element, here)
 
         whole, rest = layout.column.size // layout.width, layout.column.size % layout.width
         for panel in k.range(first, dims.minimum(stop, whole)):
-            fill(panel, lambda: [i + k.lane(layout.lanes) for i in range(0, layout.width, layout.lanes)], False)
+            fill(panel, lambda: [i + k.lane(layout.lanes) for i in range(0, layout.width, layout.lanes)], clear=False)
         if rest != 0:
             with k.provided(stop - whole - 1):
-                fill(whole, lambda: k.range(rest), True)
+                fill(whole, lambda: k.range(rest), clear=True)
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         return self.copy[self.layout.offset(panel - self.first, depth, column) + self.k.lane(lanes)]

@@ -45,7 +45,7 @@ class Problem:
     weights: Weights | None = None
 
     def outer_axes(self) -> tuple[Axes, bool]:
-        """The outer loops, and whether the last is one of rows: one along which the right side does not change."""
+        """The outer loops, and whether the last of them runs over rows, which all meet the same right side."""
         depth, column, apart = Axes.apart(self.depth).index, Index(self.columns).dim, Axes.apart(self.outer)
         if self.weights:
             used = dims.symbols(self.weights.choice(apart.index))
@@ -64,7 +64,10 @@ class Problem:
         return Axes(axes.shape, tuple(groups)), bool(groups) and is_row[groups[-1][0]]
 
     def _joins(self, outer: tuple[int, ...], inner: tuple[int, ...]) -> bool:
-        """Short rows waste part of a tile. Joining them costs divisions for each tile, which much work makes up for."""
+        """Whether two loops over rows should become one, although their addresses do not step evenly.
+
+        A short loop wastes part of a tile. A joined one costs divisions for each tile, which much work makes up for.
+        """
         count, length = (dims.product(self.outer[axis] for axis in group) for group in (outer, inner))
         much_work = dims.typical(dims.product(self.depth) * self.columns) >= _MUCH_WORK
         if not isinstance(length, int):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
@@ -11,7 +12,7 @@ from strop.backends.cpu.codegen.vectors import Vec, joined
 from strop.backends.cpu.kernels.axes import binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.panels import Compressed, Copied, InPlace, Layout, Panels, Prepacked
+from strop.backends.cpu.kernels.panels import Compressed, Copied, InPlace, PanelLayout, Panels, Prepacked
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops
 from strop.backends.cpu.kernels.tiles import Tile, Tuning
 from strop.ir import dims
@@ -32,7 +33,7 @@ class Product:
         self.left, self.dot, self.bias, self.store = loops.left, loops.dot, None, loops.store
         if isinstance(problem.columns, int):  # or else the last panel's bias could not be loaded whole
             self.bias, self.store = split_bias(self.store, [self.row.symbol])
-        self.layout = Layout(self.depth, self.column, self.lanes, self.tile.vectors * self.lanes, loops.step)
+        self.layout = PanelLayout(self.depth, self.column, self.lanes, self.tile.vectors * self.lanes, loops.step)
         self.row_tiles = dims.ceildiv(self.row.size, self.tile.rows)
         self.block = tuning.block or self.layout.panels
         self.blocks = dims.ceildiv(self.layout.panels, tuning.block) if tuning.block else 1
@@ -62,9 +63,10 @@ class Product:
                 for block in k.range(self.blocks):
                     self._block(binding(self.batch, index), start, stop, block)
             return
-        at = 0 if self.one_matrix else len(batch)
-        for index, start, stop in k.runs([*batch[:at], self.blocks, *batch[at:], self.row_tiles], self.cycles):
-            self._block(binding(self.batch, (*index[:at], *index[at + 1 :])), start, stop, index[at])
+        # The loop over blocks is outermost if all of the batch shares the weights, which then stay in the cache.
+        place = 0 if self.one_matrix else len(batch)
+        for index, start, stop in k.runs([*batch[:place], self.blocks, *batch[place:], self.row_tiles], self.cycles):
+            self._block(binding(self.batch, (*index[:place], *index[place + 1 :])), start, stop, index[place])
 
     def _block(self, at: At, start: Dim, stop: Dim, block: Dim) -> None:
         first = block * self.block
@@ -73,7 +75,7 @@ class Product:
         self.run(at, start, stop, first, last)
 
     def run(self, at: At, start: Dim, stop: Dim, first: Dim, last: Dim) -> None:
-        """Row tiles `start` to `stop`, against panels `first` to `last`."""
+        """Multiplies row tiles `start` to `stop` by panels `first` to `last`."""
         k, tile, rows = self.k, self.tile, self.row.size
         following = self.panels.start(at, last) if self.tuning.fetches_ahead else None
         self.ahead = None if following is None else k.variable(following.address)
@@ -82,19 +84,22 @@ class Product:
             self._band(at, i * tile.rows, tile.rows, first, last)
         if rest == 0:
             return
-        with k.provided(*([] if stop == self.row_tiles else [stop - whole - 1])):
+        with nullcontext() if stop == self.row_tiles else k.provided(stop - whole - 1):
             if isinstance(rest, int):
                 self._band(at, whole * tile.rows, rest, first, last)
                 return
             done = whole * tile.rows
             long = dims.typical(dims.product(self.layout.steps)) >= 64 and dims.typical(rows) > 1
-            for height in (2, 1) if long and tile.rows > 3 else (1,):
-                count = k.named((rows - done) // height, (tile.rows - 1) // height if done == whole * tile.rows else 1)
+            heights = (2, 1) if long and tile.rows > 3 else (1,)
+            for height in heights:
+                most = (tile.rows - 1) // height if height == heights[0] else 1
+                count = k.named((rows - done) // height, most)
                 for i in k.range(count):
                     self._band(at, done + i * height, height, first, last)
                 done += count * height
 
     def _band(self, at: At, row: Dim, height: int, first: Dim, last: Dim) -> None:
+        """Multiplies `height` rows by panels `first` to `last`."""
         k, full, columns = self.k, self.layout.width, self.column.size
         if not isinstance(columns, int):
             for panel in k.range(first, last):
@@ -190,9 +195,11 @@ class Product:
         return evaluate(k, self.left, here).resized(step)
 
     def _accumulate(self, rows: list[At], panel: Dim, starts: list[Vec]) -> list[list[Vec]]:
+        """The tile's sums over the shared axis: for each row, a vector for each of `starts`."""
         k, lanes, dot = self.k, self.lanes, self.dot
-        copies = 1 if dot and (k.target.dot_tile or not k.target.fuses(dot)) else Tile(len(rows), len(starts)).copies
-        copies = min(copies, max(dims.typical(self.layout.steps[-1]) // 4, 1))
+        copies = min(Tile(len(rows), len(starts)).copies, max(dims.typical(self.layout.steps[-1]) // 4, 1))
+        if dot and (k.target.dot_tile or not k.target.fuses(dot)):
+            copies = 1
         zero = k.constant(0, self.dtype, lanes)
         sums = [[[k.variable(zero if copy else start) for start in starts] for _ in rows] for copy in range(copies)]
         for (depth, count), tile in zip(self._steps(panel, len(starts), copies), itertools.cycle(sums)):
@@ -208,7 +215,7 @@ class Product:
         ]
 
     def _accumulate_pairs(self, rows: list[At], panel: Dim, starts: list[Vec]) -> list[list[Vec]]:
-        """For a matrix instruction, whose registers each hold two rows of two columns."""
+        """As `_accumulate`, for a matrix instruction, whose registers each hold two rows of two columns."""
         k, dot = self.k, self.dot
         assert dot is not None
         halves = [start.shuffle(half) for start in starts for half in ([0, 1, 0, 1], [2, 3, 2, 3])]

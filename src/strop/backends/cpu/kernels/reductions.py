@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 
 from strop.backends.cpu.codegen import functions
@@ -60,10 +61,12 @@ class Total:
 
 
 def _chains(size: Dim, lanes: int, *elements: Element) -> int:
+    """How many running totals to keep. Costly elements hide the latency themselves."""
     return 1 if instructions(*elements) > 8 else max(1, min(_CHAINS, dims.typical(size) // lanes))
 
 
-def _spread(k: Kernel, element: Element, at: At, loop: Loop, i: Dim) -> Vec:
+def _vector_at(k: Kernel, element: Element, at: At, loop: Loop, i: Dim) -> Vec:
+    """The element at the vector index `i` of a loop, in all of that index's lanes."""
     return evaluate(k, element, {**at, loop.symbol: i}).broadcast(width(k, i))
 
 
@@ -73,12 +76,11 @@ def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
 
     axes = Axes.merged(x.shape, elements, kind=lambda axis: axis in op.axes)
     element, store = elements(axes.index)
-    reduced = [loop for loop, group in zip(axes.loops, axes.groups, strict=True) if group[0] in op.axes] or [
-        Loop.over(1)
-    ]
+    reduced = [loop for loop, group in zip(axes.loops, axes.groups, strict=True) if group[0] in op.axes]
+    reduced = reduced or [Loop.over(1)]
     kept = [loop for loop in axes.loops if loop not in reduced]
     lanes = lanes_for(k, element) if x.dtype.kind != "b" else k.target.vector_bytes
-    inner = cheapest_to_vectorise([*kept, *reduced] if not axes.loops else axes.loops, lanes, element)
+    inner = cheapest_to_vectorise(axes.loops or reduced, lanes, element)
     cycles = dims.product(x.shape) * (1 + instructions(element)) // (2 * lanes)
     outer, others = ([loop for loop in loops if loop != inner] for loops in (kept, reduced))
 
@@ -90,14 +92,14 @@ def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
             for rest in k.grid(sizes_of(others)):
                 here = {**at, **binding(others, rest)}
                 for block in blocks(k, inner.size, lanes, chains):
-                    total.add([_spread(k, element, here, inner, i) for i in block])
+                    total.add([_vector_at(k, element, here, inner, i) for i in block])
             write(k, store, at, total.result())
             continue
         for block in blocks(k, inner.size, lanes, 2 * _chains(inner.size, lanes, element, store)):
             totals = [k.variable(k.constant(identity(op.combine, x.dtype), x.dtype, width(k, i))) for i in block]
             for rest in k.grid(sizes_of(others)):
                 for running, i in zip(totals, block, strict=True):
-                    value = _spread(k, element, {**at, **binding(others, rest)}, inner, i)
+                    value = _vector_at(k, element, {**at, **binding(others, rest)}, inner, i)
                     running.value = functions.FUNCTIONS[op.combine](running.value, value)
             for running, i in zip(totals, block, strict=True):
                 write(k, store, {**at, inner.symbol: i}, running.value)
@@ -136,10 +138,10 @@ class _Row:
         return total.result()
 
     def fetch(self, combine: Combine, term: Callable[[Vec], Vec] = lambda x: x) -> Vec:
-        """The first pass, which leaves the row in `copy`."""
+        """Copies the row into `copy`, and gives the total of `term` over its elements."""
 
         def fetched(i: Dim) -> Vec:
-            self.copy[i] = value = _spread(self.k, self.element, self.at, self.loop, i)
+            self.copy[i] = value = _vector_at(self.k, self.element, self.at, self.loop, i)
             return term(value)
 
         hoist(self.k, self.element, self.at)
@@ -164,7 +166,8 @@ def softmax(k: Kernel, x: Operand, sink: Sink) -> None:
             row.copy[i] = value = functions.exp_of_nonpositive(row.copy[i] - largest)
             return value
 
-        row.finish((1 / row.total("add", power, light=False, size=padded)).__mul__)
+        reciprocal = 1 / row.total("add", power, light=False, size=padded)
+        row.finish(functools.partial(operator.mul, reciprocal))
 
 
 def arg_reduce_rows(k: Kernel, op: ArgReduce, x: Operand, sink: Sink) -> None:

@@ -57,6 +57,7 @@ def cumulate(k: Kernel, op: Cumulate, x: Operand, sink: Sink) -> None:
 
 
 def _beats(a: Vec, b: Vec, largest: bool, *, nan_wins: bool) -> Vec:
+    """Whether `a` ranks strictly before `b`. NaN ranks first if `nan_wins`, else last."""
     better = a > b if largest else a < b
     if not a.is_float:
         return better
@@ -78,7 +79,7 @@ def arg_reduce(k: Kernel, op: ArgReduce, x: Operand, sink: Sink) -> None:
 
 
 class _Heap:
-    """The best elements so far, by index, with the worst of them on top."""
+    """A heap of the indices of the best elements so far, with the worst of them on top."""
 
     def __init__(self, k: Kernel, keys: Pointer, size: Dim, largest: bool) -> None:
         self.k, self.keys, self.largest, self.slots = k, keys, largest, k.scratch(I64, size)
@@ -88,7 +89,7 @@ class _Heap:
         ahead, behind = (_beats(*pair, self.largest, nan_wins=self.largest) for pair in ((x, y), (y, x)))
         return ahead | (~behind & (a < b))
 
-    def sink(self, item: Vec, start: Dim, size: Dim) -> None:
+    def sift_down(self, item: Vec, start: Dim, size: Dim) -> None:
         """Puts `item` into the hole at `start`, or below it."""
         k = self.k
         hole, moving = k.variable(start), k.variable(k.constant(True, BOOL))
@@ -115,24 +116,21 @@ def top_k(k: Kernel, op: TopK, x: Operand, sink: Sink) -> None:
             keys[i] = evaluate(k, element, {**at, step.symbol: i})
         for done in k.range(op.count):
             i = op.count - 1 - done
-            heap.sink(k.index(i), i, op.count)
+            heap.sift_down(k.index(i), i, op.count)
         for i in k.range(op.count, step.size):
             with k.when(heap.precedes(k.index(i), heap.slots[0])):
-                heap.sink(k.index(i), 0, op.count)
+                heap.sift_down(k.index(i), 0, op.count)
         for done in k.range(op.count):
             last = op.count - 1 - done
             write(k, store, {**at, place.symbol: last}, heap.slots[0])
-            heap.sink(heap.slots[last], 0, last)
+            heap.sift_down(heap.slots[last], 0, last)
 
 
 def suppress(k: Kernel, boxes: Operand, candidates: Operand, threshold: Operand, limit: Operand, sink: Sink) -> None:
     outer, step, lanes = Axes.apart(sink.shape[:-1]), Loop.over(sink.shape[-1]), k.target.lanes(F32)
     index = (*outer.index, step.symbol.dim)
-    corners, candidate, store = (
-        [boxes.element((*index, i)) for i in range(4)],
-        candidates.element(index),
-        sink.store(index),
-    )
+    corners = [boxes.element((*index, i)) for i in range(4)]
+    candidate, store = candidates.element(index), sink.store(index)
     kept = [k.scratch(F32, step.size) for _ in range(4)]
     bound, most = evaluate(k, threshold.element(()), {}), evaluate(k, limit.element(()), {})
 
@@ -160,7 +158,7 @@ def suppress(k: Kernel, boxes: Operand, candidates: Operand, threshold: Operand,
 
 
 def scatter(k: Kernel, op: ScatterND, indices: Operand, updates: Operand, sink: Sink, node: Node) -> None:
-    """The sink already holds the data. One thread does it all, since places may repeat."""
+    """Writes the updates over the data, which the sink already holds. It uses one thread, since indices may repeat."""
     count = dims.typical(indices.shape[-1]) if indices.shape[-1] != 0 else 0
     outer, coordinates = Axes.apart(indices.shape[:-1]), [Index(size) for size in sink.shape[:count]]
 

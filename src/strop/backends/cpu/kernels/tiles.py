@@ -21,7 +21,7 @@ class Tile:
 
     @property
     def copies(self) -> int:
-        """A small tile keeps several partial sums for each result, or it would wait on itself."""
+        """How many partial sums each result has. A small tile needs several, to hide the latency of an addition."""
         return max(1, min(4, _IN_FLIGHT // (self.rows * self.vectors)))
 
 
@@ -48,10 +48,15 @@ def choose_tile(
     breadths: Sequence[int],
     streamed: bool,
 ) -> Tile:
-    """`breadths` are the numbers of vectors to choose from. `streamed` weights do not stay in the first cache."""
+    """The cheapest tile that is one of `breadths` vectors wide. `streamed` weights do not stay in the L1 cache."""
     if dot and target.dot_tile:
         return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
-    spare = 1 if target.fuses(dot) else 2 if dot in (None, PAIRS) else 3  # registers beside sums and weights
+    if target.fuses(dot):
+        spare = 1  # registers beside sums and weights
+    elif dot in (None, PAIRS):
+        spare = 2
+    else:
+        spare = 3
     pairs = dot.rows if dot else 1
     known_rows: int | None = rows if isinstance(rows, int) else _SOME_ROWS
     if not isinstance(rows, int) and dims.typical(rows) <= 1:
@@ -62,7 +67,7 @@ def choose_tile(
 
 
 def tallest_tile(distances: Sequence[Dim | None]) -> int:
-    """`distances`: the bytes from one row to the next, in each tensor that the left side reads."""
+    """The most rows that a tile may have, given the bytes between rows in each tensor that the left side reads."""
     if not all(isinstance(distance, int) for distance in distances):
         return 8  # each row needs a register for its address
     # Rows that meet in one set of the first-level cache must leave half of its ways to the weights.

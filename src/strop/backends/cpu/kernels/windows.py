@@ -29,8 +29,9 @@ def _taps(window: Window, position: Dim, length: Dim) -> tuple[Dim, Dim]:
     """The taps that lie inside the image, as a start and a stop."""
     origin = window.source(position, 0)
     start = dims.maximum(dims.ceildiv(-origin, window.dilation), 0) if window.before != 0 else 0
-    clipped = window.after != 0
-    return start, dims.minimum(dims.ceildiv(length - origin, window.dilation), window.size) if clipped else window.size
+    if window.after == 0:
+        return start, window.size
+    return start, dims.minimum(dims.ceildiv(length - origin, window.dilation), window.size)
 
 
 class Sliding:
@@ -75,7 +76,10 @@ class Sliding:
                 self._any_row(at, bounds)
 
     def _known_row(self, at: At, bounds: list[tuple[Dim, Dim]]) -> bool:
-        """A row of known length, in whole tiles: those that touch the padding are written out, the rest loop."""
+        """Emits a row of known length, or returns False if it cannot.
+
+        The tiles that touch the padding are unrolled, and those between them share a loop.
+        """
         window, count, length = self.window, self.count, self.length
         if not isinstance(count, int) or not isinstance(length, int) or not isinstance(window.before, int):
             return False
@@ -96,7 +100,7 @@ class Sliding:
         return True
 
     def _any_row(self, at: At, bounds: list[tuple[Dim, Dim]]) -> None:
-        """Tiles where the window lies inside the row, the last one overlapping; single pixels at the ends."""
+        """Emits a row of any length: in tiles where the window lies inside it, and pixel by pixel at its ends."""
         k, window, count = self.k, self.window, self.count
         size = max(1, min(self.sums, dims.typical(count) - window.span // window.stride))
         first = dims.ceildiv(window.before, window.stride)
@@ -125,7 +129,7 @@ class Sliding:
     def _tile(
         self, at: At, bounds: list[tuple[Dim, Dim]], start: Dim, size: int, along: tuple[Dim, Dim] | None
     ) -> None:
-        """`size` pixels from `start`. With `along`, a loop over those taps of the row; else all that exist."""
+        """Emits `size` pixels from `start` on. `along` limits the taps of the row to a start and a stop."""
         k, window, dtype = self.k, self.window, self.x.dtype
         looped = along or ((0, window.size) if window.size > _WIDEST_UNROLLED else None)
         for channels in self._channels(max(1, min(4, self.sums // size))):
@@ -139,12 +143,19 @@ class Sliding:
                 )
                 sums.append([k.variable(first.broadcast(width(k, channel))) for _ in range(size)])
             for outer in self._grid(bounds):
-                for taps in ([tap] for tap in k.range(*looped)) if looped else [list(range(window.size))]:
+                for taps in self._row_taps(looped):
                     for place, line in zip(places, sums, strict=True):
                         self._add_taps({**place, **binding(self.taps[:-1], outer)}, start, taps, line)
             for place, line in zip(places, sums, strict=True):
                 for i, total in enumerate(line):
                     write(k, self.store, {**place, self.column.symbol: start + i}, total.value)
+
+    def _row_taps(self, looped: tuple[Dim, Dim] | None) -> Iterator[Sequence[Dim]]:
+        """The taps along a row: one for each trip of a loop over `looped`, or else all at once."""
+        if looped:
+            yield from ([tap] for tap in self.k.range(*looped))
+        else:
+            yield range(self.window.size)
 
     def _grid(self, bounds: list[tuple[Dim, Dim]]) -> Iterator[tuple[Dim, ...]]:
         if not bounds:
@@ -155,7 +166,8 @@ class Sliding:
 
     def _add_taps(self, at: dict[Symbol, Dim], start: Dim, taps: Sequence[Dim], sums: list[Variable]) -> None:
         """Loads each input pixel once, and adds it to every sum whose window holds it."""
-        k, uses = self.k, dict[Dim, list[tuple[Dim, Variable]]]()
+        k = self.k
+        uses: dict[Dim, list[tuple[Dim, Variable]]] = {}  # for each pixel, the taps that read it and their sums
         for i, total in enumerate(sums):
             for tap in taps:
                 uses.setdefault(self.window.source(start + i, tap), []).append((tap, total))

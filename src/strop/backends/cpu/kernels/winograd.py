@@ -9,7 +9,6 @@ an outlier does not. So a tile whose pixels differ too much in size is computed 
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -85,17 +84,17 @@ class FromTiles(Tiling):
 
 
 def _weighted(factors: Iterable[float], values: Iterable[Vec]) -> Vec:
-    (factor, first), *terms = sorted(
-        ((f, x) for f, x in zip(factors, values, strict=False) if f), key=lambda t: t[0] != 1
-    )
-    start = first if factor == 1 else first * float(factor)
-    return functools.reduce(
-        lambda total, t: total + t[1] if t[0] == 1 else t[1].multiply_add(float(t[0]), total), terms, start
-    )
+    """Σ factor × value. A factor of 0 costs nothing, and one of 1 no multiplication."""
+    terms = [(float(factor), x) for factor, x in zip(factors, values, strict=False) if factor]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = first if factor == 1 else first * factor
+    for factor, x in others:
+        total = total + x if factor == 1 else x.multiply_add(factor, total)
+    return total
 
 
-def _spread(tile: int, d: Sequence[Vec]) -> list[Vec]:
-    """Each result weighs the inputs by the polynomial that has all the other points as its roots."""
+def _input_transform(tile: int, d: Sequence[Vec]) -> list[Vec]:
+    """Bᵀd for one line of a tile. Each result weighs d by the polynomial whose roots are all the other points."""
     roots = _roots(tile)
     results = [_weighted(polynomial.polyfromroots(roots[1:]), d)]
     for p in _POINTS[tile]:
@@ -105,7 +104,8 @@ def _spread(tile: int, d: Sequence[Vec]) -> list[Vec]:
     return [*results, _weighted(polynomial.polyfromroots(roots), d)]
 
 
-def _gather(tile: int, m: Sequence[Vec]) -> list[Vec]:
+def _output_transform(tile: int, m: Sequence[Vec]) -> list[Vec]:
+    """Aᵀm: the `tile` results for one line of products."""
     pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
     by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
     return [
@@ -135,13 +135,12 @@ def into_tiles(k: Kernel, op: IntoTiles, x: Operand, sink: Sink, span: Span | No
         for row in k.range(side):
             for c in vectors(k, channels, lanes):
                 line = [evaluate(k, element, binding(pixel, (image, top + row, left + i, c))) for i in range(side)]
-                for i, value in enumerate(_spread(op.tile, line)):
+                for i, value in enumerate(_input_transform(op.tile, line)):
                     half[(i * side + row) * channels + c] = value
         for column in k.range(side):
             for c in vectors(k, channels, lanes):
-                for i, value in enumerate(
-                    _spread(op.tile, [half[(column * side + i) * channels + c] for i in range(side)])
-                ):
+                line = [half[(column * side + i) * channels + c] for i in range(side)]
+                for i, value in enumerate(_input_transform(op.tile, line)):
                     write(k, store, binding(place, (i * side + column, number, c)), value)
 
 
@@ -161,12 +160,12 @@ def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, 
         for column in k.range(side):
             for c in vectors(k, channels, lanes):
                 line = [evaluate(k, element, binding(place, (i * side + column, number, c))) for i in range(side)]
-                for i, value in enumerate(_gather(op.tile, line)):
+                for i, value in enumerate(_output_transform(op.tile, line)):
                     half[(i * side + column) * channels + c] = value
         spread = _Spread(k, op.tile)
         for row in k.range(rows):
             for c in spread.row(vectors(k, channels, lanes), columns):
-                results = _gather(op.tile, [half[(row * side + i) * channels + c] for i in range(side)])
+                results = _output_transform(op.tile, [half[(row * side + i) * channels + c] for i in range(side)])
                 for i, value in enumerate(results):
                     spread.add(i, value)
                     with k.provided(columns - 1 - i if i else 0):
@@ -206,7 +205,7 @@ class _Spread:
         self._squares[column].value = value.multiply_add(value, self._squares[column].value)
 
     def is_too_wide(self) -> Vec:
-        """Also for NaN and infinity."""
+        """Whether the sizes differ too much for Winograd's sums, or any of them is NaN or infinite."""
         total = self._total.value.fold(operator.add)
         return self._k.any(~(total - self._least.value * _WIDEST_SPREAD**2 <= 0))
 

@@ -4,14 +4,14 @@ import pytest
 
 import strop
 from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.selftest import check_against_twins
+from strop.backends.cpu.selftest import check_instructions
 from strop.backends.cpu.targets import TARGETS, host_target, runs_here
 from strop.runtime.system import cache_sizes
 
 
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if runs_here(target.machine)])
-def test_this_cpu_agrees_with_the_twins(name):
-    assert check_against_twins(TARGETS[name]) is None
+def test_this_cpu_agrees_with_the_portable_code(name):
+    assert check_instructions(TARGETS[name]) is None
 
 
 def test_an_instruction_that_disagrees_is_refused():
@@ -20,7 +20,7 @@ def test_an_instruction_that_disagrees_is_refused():
             return x.to(super().nearest_integer(x).dtype)
 
     with pytest.raises(strop.UnsupportedError, match="rounding"):
-        check_against_twins(Truncating(**{field.name: getattr(host_target(), field.name) for field in fields(Target)}))
+        check_instructions(Truncating(**{field.name: getattr(host_target(), field.name) for field in fields(Target)}))
 
 
 def test_cache_sizes_are_those_of_data(tmp_path):
