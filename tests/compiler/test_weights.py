@@ -14,7 +14,7 @@ from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
 from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
-from tests.kernels.cases import program_of
+from tests.kernels.cases import compiled, program_of
 
 SIDE = 768
 WEIGHTS = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32) / 30
@@ -75,6 +75,27 @@ def test_four_bit_blocks_take_their_own_size(zero_points, bits):
     q = Quantization.of(scale, numbers.integers(6, 10, scale.shape) if zero_points else 8, 0, 32)
     codes = q.quantize(WEIGHTS, np.dtype(ml_dtypes.uint4))
     assert bits_for_each_weight(graph_of(lambda b, x: x @ b.constant(codes, quantization=q))) == bits
+
+
+@pytest.mark.parametrize("zero_point", [np.int8(0), np.uint8(128), np.uint8(3)])
+def test_large_integer_weights_are_never_widened_whole(zero_point):
+    limits, b = np.iinfo(zero_point.dtype), GraphBuilder()
+    stored = np.random.default_rng(0).integers(limits.min, limits.max + 1, WEIGHTS.shape, zero_point.dtype)
+    weights = b.transpose(b.cast(stored, "int32") - int(zero_point), [1, 0])
+    b.output("y", (b.cast(b.input("x", ["n", SIDE], "uint8"), "int32") - 7) @ weights)
+    graph, x = b.graph(), stored[:5].view(np.uint8)
+    assert all(x.data is None or x.data.nbytes <= 2 * stored.size for node in graph.nodes for x in node.inputs)
+    wanted = (x.astype(np.int64) - 7) @ (stored.astype(np.int64) - zero_point).T
+    for target in ("portable-avx2", "portable-neon-dotprod", None):
+        np.testing.assert_array_equal(compiled(graph, target)(x), wanted)
+
+
+def test_arithmetic_on_a_large_half_constant_still_folds(tmp_path):
+    graph = graph_of(lambda b, x: x @ (b.cast(WEIGHTS.astype(np.float16), "float32") * 0.3))
+    assert [node.op.name for node in graph.nodes if node.outputs[0] in graph.results] == ["MatMul"]
+    assert graph.nodes[-1].inputs[1].data is not None
+    strop.save(graph_of(lambda b, x: x @ b.cast(WEIGHTS.astype(np.float16), "float32")), path := tmp_path / "m.tflite")
+    np.testing.assert_allclose(strop.Session(path)(WEIGHTS[:1]), WEIGHTS[:1] @ WEIGHTS, atol=1e-3)
 
 
 def test_shapes_and_outputs_share_their_weights_in_the_cache(tmp_path):

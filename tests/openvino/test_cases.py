@@ -121,9 +121,9 @@ def test_state_grows_from_empty(backend, tmp_path):
     model = openvino.Model([ov.result(ov.relu(keys))], [ov.assign(keys, variable)], [x])
     openvino.save_model(model, path := tmp_path / "m.xml", compress_to_fp16=False)
     session = strop.Session(path, backend=backend)
-    request = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
-    for length in (5, 1, 1, 30):
-        np.testing.assert_array_equal(session(new := floats(3, 2, length, 4)), request.infer([new])[0])
+    parts = [floats(3, 2, length, 4) for length in (5, 1, 1, 30)]
+    for count, part in enumerate(parts, 1):  # OpenVINO's CPU plugin refuses so bare a model
+        np.testing.assert_array_equal(session(part), np.concatenate(parts[:count], 2).clip(0))
     with pytest.raises(strop.InputError):
         session(floats(2, 2, 1, 4))
     session.reset()

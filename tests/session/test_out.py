@@ -45,4 +45,4 @@ def test_the_callers_arrays_are_filled_and_returned(session, timeout):
 def test_an_unsuitable_array_is_refused_and_the_state_stays(session, out, message):
     with pytest.raises(strop.InputError, match=message):
         session.run({"x": X}, out=out)
-    assert variables_of(session)["runs"] == 0
+    assert not variables_of(session).get("runs")

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder import arithmetic, control, layers, movement, random, selection, symbolic
+from strop.builder import arithmetic, control, layers, movement, narrow, random, selection, symbolic
 from strop.builder.budget import Budget
 from strop.builder.scope import Scope
 from strop.errors import InputError, ModelError, UnsupportedError
@@ -23,7 +23,7 @@ from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
 from strop.ir.graph import Graph, Node, Value, Variable
 from strop.ir.spec import Spec
-from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float, is_half
+from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float
 from strop.ops.base import Composite, Op, Rules
 from strop.ops.elementwise import Cast, Require
 from strop.ops.foreign import Callback
@@ -36,12 +36,7 @@ from strop.ops.sizes import Dims
 Operand: TypeAlias = "Value | Expr | npt.ArrayLike"
 
 _FREE_TO_FOLD = 1 << 16  # elements; a larger constant is made only from inputs about as large
-_FEWEST_KEPT_NARROW = 1 << 18  # elements
 _LONGEST_SOURCE = 1000  # characters; a nested node's source repeats the names of all those around it
-
-
-def _is_large_half_matrix(x: Value) -> bool:
-    return is_half(x.dtype) and x.rank == 2 and dims.at_least(x.size, _FEWEST_KEPT_NARROW)
 
 
 class NeedsInputs(UnsupportedError):
@@ -231,7 +226,7 @@ class GraphBuilder:
                 self.budget.step(op, types)
                 for size in {size for type_ in types for size in type_.shape} - {s for x in inputs for s in x.shape}:
                     rules.at_least(size, 0, "a size")
-            known = self._fold(op, inputs, types) or self._create(op, inputs, types)
+            known = narrow.folded(self, op, inputs) or self._fold(op, inputs, types) or self._create(op, inputs, types)
             if not isinstance(op, Callback) and any(value.data is None for value in known):
                 self._scope.shared[op, inputs] = known
         else:
@@ -260,7 +255,7 @@ class GraphBuilder:
         if len(arrays) == len(inputs) and next(op.dims(), None) is None:
             if math.prod(shape) > max(_FREE_TO_FOLD, 4 * sum(array.size for array in arrays)):
                 return None
-            if op == Cast(F32) and _is_large_half_matrix(inputs[0]):  # a product reads it as it is
+            if inputs and narrow.stays_narrow(op, inputs[0]):
                 return None
             array = self.evaluated(op, arrays, result, shape)
             return (self.constant(array, result.dtype, quantization=result.quantization),)
@@ -342,7 +337,7 @@ class GraphBuilder:
 
     def array(self, value: Value, what: str = "this input") -> Array:
         """The value's elements, for something that decides the graph's structure, such as axes."""
-        if value.data is None:
+        if (value := narrow.widened_constant(self, value)).data is None:
             raise self.needs(value, what)
         return value.data
 

@@ -31,7 +31,6 @@ from strop.passes.matching import (
 IDENTITIES = RuleSet()  # these round as the original does, or as closely as a kernel for pow would
 REASSOCIATING = RuleSet()  # these change roundings, as far as `exactness` allows
 
-MOST_COPIED = 1 << 22  # elements of weights; to copy larger ones costs more than the operator that it saves
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "max": -math.inf, "min": math.inf}
 
 
@@ -160,7 +159,7 @@ def _scaled(b: Rewriter, x: Value, scale: Array, depth: int = 6) -> Value | None
         return None
     if isinstance(x.op, PRODUCTS):
         image, weights = x.operands
-        if weights.data is None or weights.data.size > MOST_COPIED or (vector := per_channel(scale)) is None:
+        if weights.data is None or (vector := per_channel(scale)) is None or not b.may_copy(weights.data):
             return None
         return b.again(x, image, b.constant(weights.data * vector))
     if inner := with_constant(x, "mul", "add"):

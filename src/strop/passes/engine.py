@@ -15,10 +15,11 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.narrow import narrow_constant
 from strop.builder.scope import Scope
 from strop.ir.graph import Graph, Node, Operation, Value
 from strop.ir.structure import without_dead_code
-from strop.ir.types import TensorType
+from strop.ir.types import Array, TensorType
 from strop.ops.base import Op
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Map, Require
@@ -30,6 +31,7 @@ from strop.passes.exactness import exact_nodes
 Rule: TypeAlias = Callable[..., Value | None]
 Key: TypeAlias = type[Operation] | str
 R = TypeVar("R", bound=Rule)
+_MOST_COPIED_AT_ONCE, _MOST_COPIED = 1 << 22, 1 << 25  # elements
 CHANNELS_LAST = "/channels_last"  # ends the name of a tensor that the model has channels-first
 
 
@@ -82,6 +84,7 @@ class Rewriter(GraphBuilder):
         self._users: defaultdict[Value, dict[Value | None, int]] = defaultdict(dict)
         self._types: dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]] = {}
         self.changed = False
+        self._copied = 0  # elements of weights
         self.variables: set[Value] = set()  # as they are when a run starts
         self._node: Node
         self._operands_now: tuple[Value, ...] = ()
@@ -116,6 +119,13 @@ class Rewriter(GraphBuilder):
             value = user
         return value.node is not None
 
+    def may_copy(self, weights: Array) -> bool:
+        """Whether a rule may make a changed copy of these. Memory for that is rationed, and what it saves is little."""
+        if weights.size > _MOST_COPIED_AT_ONCE or self._copied + weights.size > _MOST_COPIED:
+            return False
+        self._copied += weights.size
+        return True
+
     def again(self, value: Value, *inputs: Value) -> Value:
         """The operator that made `value` on other inputs, still named after the same source."""
         assert value.node
@@ -139,7 +149,7 @@ class Rewriter(GraphBuilder):
 
     def _inferred(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         """Layers repeat, and so do their types: shape rules on symbolic sizes are most of the cost of a new node."""
-        if all(value.data is not None or isinstance(value.op, Dims) for value in inputs):  # it may fold
+        if all(x.data is not None or isinstance(x.op, Dims) or narrow_constant(x) for x in inputs):  # it may fold
             return super().emit(op, inputs)
         key = (op, tuple([value.type for value in inputs]))
         if types := self._types.get(key):

@@ -1,14 +1,14 @@
-"""Quantized and 16-bit constants. Views fold into them, so that weights can stay packed until a kernel reads them."""
+"""Quantized constants. Views fold into them, so that weights can stay packed until a kernel reads them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from strop.builder.narrow import narrow_constant
 from strop.ir.dims import Shape, known
 from strop.ir.graph import Value
-from strop.ir.types import F32, Array, Quantization, is_half
+from strop.ir.types import Array, Quantization
 from strop.ops.base import Op
-from strop.ops.elementwise import Cast
 from strop.ops.indexing import Gather
 from strop.ops.movement import Reshape, Slice, Transpose
 from strop.ops.quantized import Dequantize
@@ -24,13 +24,6 @@ def packed(x: Value) -> tuple[Array, Quantization] | None:
         case Value(op=Dequantize(quantization), operands=[Value(data=np.ndarray() as stored)]):
             return stored, quantization
     return None
-
-
-def half_constant(x: Value) -> Value | None:
-    """The 16-bit constant of which x is the float32 form. The builder leaves large matrices so."""
-    return (
-        x.operands[0] if x.op == Cast(F32) and is_half(x.operands[0].dtype) and x.operands[0].data is not None else None
-    )
 
 
 def transposed_quantization(q: Quantization, order: Sequence[int]) -> Quantization:
@@ -67,9 +60,9 @@ def _sliced_quantization(q: Quantization, op: Slice) -> Quantization | None:
     return Quantization.of(along.evaluate(q.scale), along.evaluate(q.zero_point), q.axis)
 
 
-@PACKING.on(Reshape, Transpose, Slice, Gather)
-def view_of_half_constant(b: Rewriter, op: Op, x: Value, *indices: Value) -> Value | None:
-    return b.cast(b.add(op, stored, *indices), F32) if (stored := half_constant(x)) else None
+@PACKING.on(Gather)
+def gather_before_widening(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | None:
+    return b.cast(b.add(op, stored, indices), table.dtype) if (stored := narrow_constant(table)) else None
 
 
 @PACKING.on(Reshape, Transpose, Slice)

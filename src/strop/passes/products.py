@@ -9,7 +9,6 @@ from strop.ops.elementwise import Cast, Map
 from strop.ops.linear import MatMul
 from strop.ops.movement import Reshape, Transpose
 from strop.ops.spatial import Conv, ConvTranspose
-from strop.passes.arithmetic import MOST_COPIED
 from strop.passes.axes import inverse, joined, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.exactness import is_inexact, is_moderate_scale, is_moderate_shift
@@ -33,12 +32,12 @@ def transpose_before_flatten(b: Rewriter, op: MatMul, x: Value, weights: Value) 
     match x:
         case Value(op=Reshape(), operands=[Value(op=Transpose(order), operands=[source]) as moved]):
             stored_weights = found[0] if (found := packed(weights)) and not found[1].block else weights.data
-            if stored_weights is None or weights.rank != 2 or stored_weights.size > MOST_COPIED:
+            if stored_weights is None or weights.rank != 2:
                 return None
             if (found and found[1].axis == 0) or not (fine := refine(moved.shape, x.shape)):
                 return None
             stored, features = joined(permuted(fine.before, inverse(order))), fine.after[-1]
-            if not features or stored[: features[0]] != [*range(features[0])]:
+            if not features or stored[: features[0]] != [*range(features[0])] or not b.may_copy(stored_weights):
                 return None
             rows = b.reshape(weights, [*permuted(fine.sizes, features), weights.shape[1]])
             rows = b.transpose(rows, [*(i - features[0] for i in stored[features[0] :]), len(features)])
@@ -65,9 +64,9 @@ def _channel_step(b: Rewriter, x: Value) -> tuple[str, Value, Array] | None:
 @FOLDING.on(*PRODUCTS)
 def scale_or_shift_before(b: Rewriter, op: Op, x: Value, weights: Value) -> Value | None:
     w = weights.data
-    if w is None or not 0 < w.size <= MOST_COPIED or not is_wide_float(x) or (isinstance(op, MatMul) and w.ndim > 2):
+    if w is None or not w.size or not is_wide_float(x) or (isinstance(op, MatMul) and w.ndim > 2):
         return None
-    if not (found := _channel_step(b, x)) or b.exact:
+    if not (found := _channel_step(b, x)) or b.exact or not b.may_copy(w):
         return None
     function, y, vector = found
     groups = op.groups if isinstance(op, Conv | ConvTranspose) else 1

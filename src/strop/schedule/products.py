@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from strop.builder.narrow import narrow_constant
 from strop.ir.graph import Node, Value
 from strop.ops.elementwise import Cast
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize
 from strop.ops.spatial import Conv
-from strop.passes.packed import half_constant
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,6 @@ def operands(node: Node) -> tuple[Value, ...]:
     x, weights = node.inputs
     if isinstance(x.op, Widen):
         (x,) = x.operands
-    if isinstance(node.op, MatMul) and (stays_compressed(weights) or half_constant(weights)):
+    if isinstance(node.op, MatMul) and (stays_compressed(weights) or narrow_constant(weights)):
         (weights,) = weights.operands
     return x, weights

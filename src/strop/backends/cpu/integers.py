@@ -8,6 +8,7 @@ import numpy as np
 
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Target
 from strop.backends.cpu.convolutions import padded_apart
+from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ir.types import F32, I16, I32, U8, Array, DType, integer_range, is_integer
@@ -64,13 +65,14 @@ def _stored_and_zero(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
 
 def narrow_product(b: Rewriter, op: Conv | MatMul, x: Value, w: Value, target: Target) -> Value | None:
     """An int32 product of small integers, in the narrowest form that the target multiplies exactly."""
-    if x.dtype != I32 or w.data is None or not w.size or isinstance(x.op, Widen):
+    weights = (narrow_constant(w) or w).data
+    if x.dtype != I32 or weights is None or not w.size or isinstance(x.op, Widen):
         return None
     if isinstance(op, Conv) and is_depthwise(op, w):
         return None if target.frugal else _depthwise_in_float(b, op, x, w)
     if not (_fits(x, I16) and _fits(w, I16)):
         return None
-    return _in_8_bits(b, op, x, w.data, target) or _in_16_bits(b, op, x, w)
+    return _in_8_bits(b, op, x, weights, target) or _in_16_bits(b, op, x, w)
 
 
 def _in_16_bits(b: Rewriter, op: Conv | MatMul, x: Value, w: Value) -> Value:
@@ -86,7 +88,7 @@ def _unsuitable_rows(weights: Array, *, saturating: bool) -> Array:
     rows = np.moveaxis(weights, -2, 0).reshape(weights.shape[-2], -1)
     unsuitable = (rows.min(1) < -128) | (rows.max(1) > 127)
     if saturating:
-        unsuitable[1::2] |= np.abs(rows[::2] + rows[1::2]).max(1) > 128
+        unsuitable[1::2] |= np.abs(np.add(rows[::2], rows[1::2], dtype=I32)).max(1) > 128
     return np.flatnonzero(unsuitable)
 
 
@@ -110,7 +112,7 @@ def _in_8_bits(b: Rewriter, op: Conv | MatMul, x: Value, weights: Array, target:
             b,
             op,
             b.cast(b.verbatim(Gather(x.rank - 1), stored, b.constant(rows)), I32) - zero,
-            b.constant(weights[rows]),
+            b.constant(weights[rows], I32),
         )
         weights = weights.copy()
         weights[rows] = 0
@@ -123,7 +125,7 @@ def _in_8_bits(b: Rewriter, op: Conv | MatMul, x: Value, weights: Array, target:
         column_sums = weights.sum(tuple(range(weights.ndim - 1)), I32)
     else:
         column_sums = weights.sum(-2, I32, keepdims=weights.ndim > 2)
-    sums = b.verbatim(op, b.add(Widen(I32), stored), b.constant(weights)) + zero * b.constant(-column_sums)
+    sums = b.verbatim(op, b.add(Widen(I32), stored), b.cast(b.constant(weights), I32)) + zero * b.constant(-column_sums)
     return sums if rest is None else sums + rest
 
 

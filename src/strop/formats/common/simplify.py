@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
+from strop.builder.narrow import narrow_constant, stays_narrow
 from strop.formats.common.write.operators import Clip, Layer
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import F16, F32, F64, is_float
 from strop.ops.base import Composite
 from strop.ops.composites import Activation, AveragePool, Mean, Random
-from strop.ops.elementwise import Map
+from strop.ops.elementwise import Cast, Map
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Quantize
 from strop.ops.reduction import Normalize
@@ -26,7 +27,18 @@ _LAYOUT = RuleSet(TIDYING, arithmetic.IDENTITIES, layout.SINKING, idioms.IDIOMS)
 _IDIOMS.on(Quantize)(stored.clip_that_saturation_does)
 
 
+_WIDENING = RuleSet()
+
+
+@_WIDENING.on(Cast)
+def fold_widening(b: Rewriter, op: Cast, x: Value) -> Value | None:
+    """Writers and the quantizer want weights as constants of the type that they are used in."""
+    return b.constant(x.data.astype(op.dtype)) if x.data is not None and stays_narrow(op, x) else None
+
+
 def simplified(graph: Graph) -> Graph:
+    if any(narrow_constant(x) for node in graph.walk() for x in node.outputs):
+        graph = rewrite(without_dead_code(graph), _WIDENING)
     graph = _without_moments(expand_composites(without_dead_code(graph), _files_have))
     return optimize(rewrite(rewrite(graph, _LAYOUT), _IDIOMS))
 

@@ -6,6 +6,8 @@ type for as long as one operator lasts; those known only at run time, and narrow
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from strop.builder import GraphBuilder
 from strop.builder.images import channels_first, channels_last
 from strop.builder.movement import axis_of
@@ -180,9 +182,13 @@ def _fields(b: GraphBuilder, packed: Value, bits: int, count: Dim) -> Value:
     """The first `count` unsigned fields of the bytes along the last axis, lowest bits first."""
     if packed.dtype != U8:
         raise ModelError(f"packed weights must be uint8, got {packed.dtype.name}")
-    fields = (packed[..., None] >> list(range(0, 8, bits))) & (2**bits - 1)
-    flat = b.reshape(fields, [*packed.shape[:-1], packed.shape[-1] * (8 // bits)])
-    return b.cast(b.narrow(flat, -1, 0, count), dtype_named(f"uint{bits}"))
+    shifts, dtype = range(0, 8, bits), dtype_named(f"uint{bits}")
+    shape = [*packed.shape[:-1], packed.shape[-1] * len(shifts)]
+    if packed.data is None:
+        flat = b.cast(b.reshape((packed[..., None] >> list(shifts)) & (2**bits - 1), shape), dtype)
+    else:  # at once, since the builder leaves large results for run time
+        flat = b.reshape(b.constant(np.stack([packed.data >> n & 2**bits - 1 for n in shifts], -1).view(dtype)), shape)
+    return b.narrow(flat, -1, 0, count)
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -200,7 +206,9 @@ def matmul_n_bits(
     columns, bits, block = node["N"], _bits(node), node["block_size"]
     stored = _fields(b, b.reshape(packed, [columns, -1]), bits, node["K"])
     scales = b.reshape(scales, [columns, -1])
-    zeros = b.reshape(zeros, [columns, -1]) if zeros else b.expand(b.tensor(2 ** (bits - 1), I32), scales.shape)
+    if zeros is None:
+        zeros = b.constant(np.broadcast_to(np.int32(2 ** (bits - 1)), b.array(b.tensor(scales.shape))))
+    zeros = b.reshape(zeros, [columns, -1])
     if zeros.dtype == U8:
         zeros = _fields(b, zeros, bits, scales.shape[1])
     if groups:  # each row of the weights names its block
