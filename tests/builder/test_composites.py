@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import strop
-from strop.ir.feeds import bind_shapes, random_key
+from strop.ir.graph import random_key
 from strop.ops.attention import Attention, RotaryEmbedding
 from strop.ops.base import Composite
 from strop.ops.composites import AveragePool
 from strop.ops.interpreter import Interpreter, verify
 from strop.ops.spatial import Window
 from strop.passes.composites import expand_composites
+from strop.runtime.feeds import bind_shapes
 from tests.onnx.helpers import Fixed, Varying, one_node, real
 from tests.openvino.nets import single
 from tests.saving.graphs import built

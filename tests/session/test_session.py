@@ -10,9 +10,9 @@ import pytest
 import strop
 from strop import InputError, StropError
 from strop.builder import GraphBuilder
-from strop.ir.dlpack import type_code
-from strop.ir.feeds import as_input
 from strop.ir.types import TensorType
+from strop.runtime.dlpack import type_code
+from strop.runtime.feeds import as_input
 from strop.session import compiling
 from tests.formats.models import model_bytes
 from tests.session.models import WEIGHTS, assert_dense, counter, dense_model, rows

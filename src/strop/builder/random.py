@@ -13,8 +13,7 @@ from strop.builder.movement import as_shape
 from strop.errors import ModelError
 from strop.files import limits
 from strop.ir.dims import Dim
-from strop.ir.feeds import random_key
-from strop.ir.graph import RANDOM_KEY, Value
+from strop.ir.graph import RANDOM_KEY, Value, random_key
 from strop.ir.types import F32, U64, TensorType, is_float
 from strop.ops.composites import KEY_STEP, Random
 

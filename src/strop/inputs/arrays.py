@@ -10,7 +10,7 @@ import numpy as np
 from strop.errors import InputError
 from strop.files.writing import replacing
 from strop.inputs.sources import Source, starts_with
-from strop.ir.feeds import boxed
+from strop.ir.boxes import boxed
 from strop.ir.types import OBJECT, Array, working_type
 
 

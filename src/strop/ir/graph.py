@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Protocol, Self
 
+import numpy as np
+
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
 from strop.ir.spec import Spec
 from strop.ir.types import U64, Array, DType, Quantization, TensorType
@@ -222,6 +224,11 @@ class Variable:
     def is_random_key(self) -> bool:
         """Whether random numbers are drawn from it. There may be several: a node with a seed has its own."""
         return self.name.startswith(RANDOM_KEY) and self.before.type == TensorType(U64, ())
+
+
+def random_key(seed: int | None) -> Array:
+    """The initial value of the variable that random operators draw from."""
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64).reshape(())
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, ModelError
-from strop.ir.feeds import Prefix, boxed, unboxed
+from strop.ir.boxes import Prefix, boxed, unboxed
 from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float, is_integer
 from strop.ops.foreign import PYTHON_FUNCTIONS
 

@@ -18,9 +18,9 @@ from strop.errors import InputError
 from strop.inputs.feeds import conformed
 from strop.inputs.folders import files_in
 from strop.inputs.preprocessing import Preprocessing
-from strop.ir.feeds import as_array, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, is_float, show_shape
+from strop.runtime.feeds import as_array, in_order
 from strop.session import Session
 
 _ARRAYS = (".npy", ".npz")

@@ -12,11 +12,12 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.ir import dims
-from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, unboxed
+from strop.ir.boxes import unboxed
 from strop.ir.spec import Spec
 from strop.ir.types import I64, OBJECT, Array, DType
 from strop.runtime.callbacks import CallPython, PythonContext
 from strop.runtime.cancel import Cancel
+from strop.runtime.feeds import NO_MEMORY, as_input, bind_shapes
 from strop.runtime.memory import address_of, copied_from
 from strop.runtime.outputs import Out, check_shape, is_direct
 from strop.runtime.pool import Pool

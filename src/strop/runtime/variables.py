@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.ir.feeds import random_key
+from strop.ir.graph import random_key
 from strop.ir.types import I64, Array
 from strop.runtime.memory import address_of, aligned
 from strop.runtime.program import State, VariableWord

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
 import numpy as np
 
 from strop.errors import InputError, StropError, UnsupportedError
-from strop.ir.feeds import in_order
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
+from strop.runtime.feeds import in_order
 from strop.runtime.outputs import Out, by_position, fill
 from strop.session import wrong_calls
 from strop.session.opening import Backend, Config, failures_explained

@@ -10,8 +10,8 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.files.model_file import ModelFile
-from strop.ir.feeds import bind_shapes
 from strop.ir.types import Array
+from strop.runtime.feeds import bind_shapes
 from strop.session.sources import GraphSource
 
 if TYPE_CHECKING:

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from strop.errors import InputError
-from strop.ir.feeds import NO_MEMORY, as_input, bind_shapes, unboxed
+from strop.ir.boxes import unboxed
 from strop.ir.graph import Graph
 from strop.ir.types import Array
 from strop.ops.interpreter import Interpreter
 from strop.passes import defined_arithmetic
 from strop.runtime.cancel import Cancel
+from strop.runtime.feeds import NO_MEMORY, as_input, bind_shapes
 from strop.runtime.outputs import Out, check_shape
 from strop.runtime.program import State
 from strop.runtime.variables import Variables

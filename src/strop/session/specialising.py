@@ -9,9 +9,9 @@ from typing import Any
 from strop.builder.core import NeedsInputs
 from strop.errors import InputError, ModelError
 from strop.files.model_file import ModelFile
-from strop.ir.feeds import as_input
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
+from strop.runtime.feeds import as_input
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.session.opening import Backend, Config
 

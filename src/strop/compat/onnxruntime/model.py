@@ -20,10 +20,10 @@ from strop.compat.onnxruntime.opening import open_model
 from strop.compat.onnxruntime.options import SessionOptions
 from strop.compat.onnxruntime.values import tensor_type, unwrapped
 from strop.errors import InputError, ModelError, StropError, UnsupportedError
-from strop.ir.feeds import as_input, in_order
 from strop.ir.spec import Spec
 from strop.ir.types import TensorType
 from strop.runtime.cancel import Cancel
+from strop.runtime.feeds import as_input, in_order
 from strop.session import Session
 from strop.session.internal import run_in_order
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.ir.boxes import boxed
 from strop.ir.dims import MAX_SIZE, Symbol, as_symbol
 from strop.ir.types import OBJECT, Array, TensorType, is_float, show_shape
 
@@ -27,32 +28,6 @@ def in_order(feeds: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     if missing:
         raise InputError("; ".join(problems))
     raise InputError(f"{'; '.join(problems)}. The model takes: {', '.join(map(repr, names)) or 'nothing'}")
-
-
-class Prefix:
-    """A sequence, as the first `length` items of a list that longer ones share. So appending copies nothing."""
-
-    def __init__(self, items: list[Array], length: int) -> None:
-        self.items, self.length = items, length
-
-    def appended(self, item: Array) -> "Prefix":
-        items = self.items if len(self.items) == self.length else self.items[: self.length]
-        items.append(item)
-        return Prefix(items, self.length + 1)
-
-
-def boxed(item: object) -> Array:
-    """A sequence or an optional travels through a graph as a scalar object."""
-    box = np.empty((), OBJECT)
-    box[()] = item
-    return box
-
-
-def unboxed(array: Array) -> Any:
-    """The list or None that a sequence or an empty optional is. A tensor, of strings too, stays an array."""
-    if array.dtype != OBJECT or array.shape or isinstance(item := array[()], str | bytes):
-        return array
-    return item.items[: item.length] if isinstance(item, Prefix) else item
 
 
 def as_input(name: str, type_: TensorType, given: Any) -> Array:
@@ -85,7 +60,7 @@ def as_array(name: str, given: Any) -> Array:
     """A view, where `given` allows one."""
     try:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
-            from strop.ir.dlpack import view_of
+            from strop.runtime.dlpack import view_of
 
             return view_of(name, given)
         return np.asarray(given)
@@ -135,8 +110,3 @@ def _layout_hints(type_: TensorType, shape: tuple[int, ...]) -> list[str]:
         return []
     swapped = {"first (NCHW)": (shape[0], shape[-1], *shape[1:-1]), "last (NHWC)": (shape[0], *shape[2:], shape[1])}
     return [f"the model wants channels {where}" for where, other in swapped.items() if _fits(type_, other)][:1]
-
-
-def random_key(seed: int | None) -> Array:
-    """The initial value of the variable that random operators draw from."""
-    return np.random.SeedSequence(seed).generate_state(1, np.uint64).reshape(())
