@@ -47,6 +47,7 @@ CASES = {
     "fixed at one": (1, "p = MatMul(x, w) y = Reshape(p, one_row)", 0, 1),
     "fixed at three": (3, "y = MatMul(x, w)", 0, 2),
     "attention": ("n", "t = Transpose<perm=[0,2,1]>(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x)", 0, 1),
+    "fused attention": ("n", "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x)", 0, 1),
     "folded into rows": ("n", "s = Shape(x) f = Reshape(x, flat) p = MatMul(f, w) y = Reshape(p, s)", 0, 1),
     "recurrent": ("n", "t = Transpose<perm=[1,0,2]>(x) y = GRU<hidden_size=4>(t, gates, gates)", 2, 1),
     "left folded": ("n", "y = Reshape(x, flat)", None, 5),

@@ -15,6 +15,7 @@ from strop.ir.spec import Spec
 from strop.ir.structure import without_dead_code
 from strop.ir.substitution import substituted
 from strop.ir.types import Array
+from strop.passes.composites import expand_composites
 from strop.session.options import Shapes
 
 _RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a large item fills the kernels' tiles, and the CPU's caches, by itself
@@ -121,7 +122,7 @@ def _proved(graph: Graph, plan: Plan) -> Plan:
         return replace(plan, why_alone=str(error))
     tracer = Tracer(batch)
     given = {name: Rows(axis) for name, axis in plan.inputs.items()}
-    found = tracer.trace(graph, [given.get(x.name) for x in graph.parameters])
+    found = tracer.trace(expand_composites(graph), [given.get(x.name) for x in graph.parameters])
     why = tracer.mixer and f"{tracer.mixer} may mix the items of a batch"
     if graph.variables:
         why = "the model keeps state, or draws random numbers"
