@@ -84,6 +84,8 @@ def _reduction(value: Value, combine: str, shape: Shape) -> Over | None:
 
 
 def _mean(value: Value) -> Over | None:
+    if over := _reduction(value, "mean", value.shape):
+        return over
     quotient = _unshaped(value)
     if not (operands := operands_of(quotient, "mul", "div")) or operands[0].shape != quotient.shape:
         return None

@@ -18,7 +18,7 @@ from strop.ops.reduction import Normalize
 from strop.passes import arithmetic, idioms, layout, optimize, packed, products, stored, views
 from strop.passes.composites import expand_composites
 from strop.passes.engine import Rewriter, RuleSet, rewrite
-from strop.passes.matching import broadcasts, function_of, operands_of, under_views, uniform, with_constant
+from strop.passes.matching import broadcasts, under_views, uniform, with_constant
 
 TIDYING = RuleSet(views.MERGING, packed.PACKING)
 FUSING = RuleSet(TIDYING)  # for when the layers are in the file's layout
@@ -39,7 +39,7 @@ def fold_widening(b: Rewriter, op: Cast, x: Value) -> Value | None:
 def simplified(graph: Graph) -> Graph:
     if any(narrow_constant(x) for node in graph.walk() for x in node.outputs):
         graph = rewrite(without_dead_code(graph), _WIDENING)
-    graph = _without_moments(expand_composites(without_dead_code(graph), _files_have))
+    graph = expand_composites(without_dead_code(graph), _files_have)
     return optimize(rewrite(rewrite(graph, _LAYOUT), _IDIOMS))
 
 
@@ -50,23 +50,6 @@ def _files_have(op: Composite, x: Value, *others: Value) -> bool:
         case AveragePool() | Mean():
             return x.dtype in (F16, F32, F64)
     return isinstance(op, Normalize | Random)
-
-
-def _without_moments(graph: Graph) -> Graph:
-    """Expands the means inside a norm that an exporter has spelled out, since the idioms look for sums."""
-    moments = set()
-    for node in graph.walk():
-        if node.op == Map("sub") and isinstance((mean := under_views(node.inputs[1])[0]).op, Mean) and mean.node:
-            moments.add(mean.node.source)
-        elif isinstance(node.op, Mean) and _is_power(under_views(node.inputs[0])[0]):
-            moments.add(node.source)
-    rules = RuleSet()
-    rules.on(Mean)(lambda b, op, x: op.expand(b, x) if b.source in moments else None)
-    return rewrite(graph, rules) if moments else graph
-
-
-def _is_power(x: Value) -> bool:
-    return function_of(x) == "pow" or len(set(operands_of(x, "mul"))) == 1
 
 
 def first_operand_made_by(x: Value, name: str, depth: int = 8) -> Value | None:
