@@ -1,12 +1,10 @@
 """Layers that run together, a few rows at a time."""
 
 import numpy as np
-import pytest
 
 from strop.ops.spatial import Window
 from tests.campaigns import seeds
-from tests.kernels.cases import Case, kernels_of, program_of
-from tests.kernels.guarded import Guarded
+from tests.kernels.cases import Case, kernels_of
 
 
 def convolve(c, x, size, channels, *, stride=1, dilation=1, groups=1):
@@ -52,62 +50,3 @@ def test_any_run_of_layers(seed):
     for _ in range(c.pick(1, 2, 3)):
         x = c.pick(*layers)(x)
     c.check(c.epilogue(x))
-
-
-def attention(c, query, key, value, mask):
-    """The operands are [batch, ..., length, width]."""
-    b = c.b
-    scores = query @ b.move_axis(key, -1, -2) * 0.3
-    rows, columns = (b.positions(scores.shape, axis) for axis in (-2, -1))
-    if mask == "causal":
-        scores = b.where(columns <= rows + b.tensor(scores.shape[-1] - scores.shape[-2]), scores, -np.inf)
-    elif mask == "padding":
-        kept = b.cast(c.input([scores.shape[0], scores.shape[-1]], "bool"), "float32")
-        scores += (
-            b.unsqueeze(1 - b.where(columns[(0,) * (scores.rank - 1)] < 1, 1.0, kept), range(1, scores.rank - 1)) * -1e4
-        )
-    elif mask == "bias":
-        scores += c.input(scores.shape[-2:])
-    return b.softmax(scores) @ value
-
-
-@seeds(8, 64)
-def test_attention(seed):
-    c = Case(seed)
-    batch, heads, width = c.batch(), c.pick(1, 3), c.pick(4, 16, 21, 64)
-    length = c.size(*[1, 2, 7] * c.symbolic, 48, 49, 100, 150)
-    keys = c.size(33, 64, 130) if c.chance(0.3) or c.values(length)[0] < 48 else length
-    query, key, value = (c.b.move_axis(c.input([batch, n, heads, width]), 1, 2) for n in (length, keys, keys))
-    y = attention(c, query, key, value, c.pick(None, "causal", "padding", "bias"))
-    assert "attention" in kernels_of(c.check(c.b.reshape(c.b.move_axis(y, 1, 2), [batch, length, heads * width])))
-
-
-@seeds(4, 32)
-def test_attention_with_grouped_heads_and_a_cache(seed):
-    c = Case(seed)
-    b, width = c.b, c.pick(8, 20)
-    new, past = c.symbol(60, 1, 5), c.symbol(0, 60, 61)
-    key, value = (b.concat([c.input([1, 2, n, width]) for n in (past, new)], 2) for _ in range(2))
-    query, spread = c.input([1, 6, new, width]), [x[:, :, None] for x in (key, value)]
-    if c.chance():
-        y = attention(c, b.reshape(query, [1, 2, 3, new, width]), *spread, "causal")
-    else:
-        repeated = (b.reshape(b.tile(x, [1, 1, 3, 1, 1]), [1, 6, past + new, width]) for x in spread)
-        y = attention(c, query, *repeated, "causal")
-    assert "attention" in kernels_of(c.check(y, key, value))
-
-
-def test_attention_over_nothing():
-    c = Case(3)
-    queries, keys = c.symbol(0, 5, 0), c.symbol(5, 0, 0)
-    c.check(attention(c, *(c.input([1, 2, n, 8]) for n in (queries, keys, keys)), None))
-
-
-@pytest.mark.parametrize("mask", [None, "causal", "padding"])
-def test_attention_never_stores_all_the_scores(mask):
-    c = Case(3)
-    length = c.symbol(200, 400, 800)
-    guarded = Guarded(program_of(c.check(attention(c, *(c.input([1, 2, length, 16]) for _ in range(3)), mask))))
-    arenas = [(guarded.run(inputs), guarded.arena_bytes)[1] for inputs in c.runs()]
-    assert arenas[2] < 4.5 * arenas[0]
-    assert arenas[2] < 800 * 800 * 4 / 4

@@ -71,7 +71,8 @@ class Attention(Composite):
         for x in (q, k, v):
             rules.category(x, FLOAT)
         rules.same_dtype(*(TensorType(working_type(x.dtype), ()) for x in (q, k, v)))
-        rules.at_least(k.shape[1], 1, "the number of heads")
+        if isinstance(k.shape[1], int) or not isinstance(self.group, int):  # else it may be an empty axis of a batch
+            rules.at_least(k.shape[1], 1, "the number of heads")
         rules.equal(k.shape[1], v.shape[1], "the numbers of heads of the keys and of the values")
         rules.equal(q.shape[1], k.shape[1] * self.group, "the heads of the queries and a multiple of the keys' heads")
         rules.equal(q.shape[3], k.shape[3], "the sizes of the queries and of the keys")

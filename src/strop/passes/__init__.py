@@ -5,6 +5,7 @@ from collections.abc import Callable
 from strop.ir.graph import Graph
 from strop.ir.structure import without_dead_code
 from strop.ir.types import is_half
+from strop.ops.attention import Attention
 from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Softmax
 from strop.passes import (
@@ -71,7 +72,7 @@ def integer_forms(graph: Graph) -> Graph:
 
 def recognise_attention(graph: Graph) -> Graph:
     """For a back end with a kernel for it. It comes before `optimize` changes the exporter's spelling."""
-    if not any(isinstance(node.op, Softmax) or node.op.name == "exp" for node in graph.walk()):
+    if not any(isinstance(node.op, Softmax | Attention) or node.op.name == "exp" for node in graph.walk()):
         return graph
     return rewrite(without_dead_code(graph), _ATTENTION)
 

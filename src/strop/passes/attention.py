@@ -1,210 +1,334 @@
-"""Recognises attention in the products, masks and softmax that exporters spell it with."""
+"""Recognises attention in the products, masks and softmax that exporters spell it with, and simplifies it.
 
+The match walks back from the second product to the first, and collects the operands on its way forward again. Exporters
+merge and split the batch and the heads between any two steps, so each operand is brought into one common layout.
+"""
+
+import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, I64, is_half
+from strop.ir.types import I64, is_half
 from strop.ops.attention import Attention
+from strop.ops.base import replaced
 from strop.ops.elementwise import Cast, Where
+from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
-from strop.ops.movement import Expand, Reshape
+from strop.ops.movement import Expand, Reshape, Transpose
+from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Softmax
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.exactness import is_moderate_scale
-from strop.passes.matching import function_of, is_wide_float, operands_of, under_views, uniform
+from strop.passes.masks import AS_GOOD_AS_INFINITE, number_in, unexpanded, without_windows
+from strop.passes.matching import function_of, is_wide_float, operands_of, under_views, with_constant
 
 RECOGNISING = RuleSet()
+RECOGNISING.on(Attention)(without_windows)
 
-AS_GOOD_AS_INFINITE = 1e30  # added to a score, it leaves nothing of it
-_MOST_STEPS = 12  # between the first product and the softmax
+_MOST_STEPS = 12  # between a product and the softmax
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Scores:
-    """The way from the first product to the softmax. `batch` has the leading axes of the scores where masks apply."""
+    """What has gone into the scores so far. The masks broadcast to [*rows, keys], and q and k to the same batch."""
 
-    product: Value
-    batch: Shape | None = None
+    q: Value
+    k: Value
+    rows: Shape
+    keys: Dim
+    masks: tuple[Value, ...] = ()
     scale: float = 1.0
-    factors: list[Value] = field(default_factory=list)  # scales that are known only at run time
     cap: float = 0.0
-    masks: list[Value] = field(default_factory=list)
     hidden: float | None = None
-    reshaped: bool = False
+    zero_nan_rows: bool = False
 
 
 @RECOGNISING.on(MatMul)
 def attention(b: Rewriter, op: MatMul, weights: Value, v: Value) -> Value | None:
-    softmax, guarded = _without_nan_guard(_same_matrices(weights))
-    if not is_wide_float(weights) or softmax.op != Softmax(softmax.rank - 1) or not (guarded or b.sole(softmax)):
+    if not is_wide_float(weights):
         return None
-    if (scores := _scores(b, softmax.operands[0])) is None or not (guarded or b.sole(scores.product)):
+    if _swaps_last_axes(v):  # convolutional networks keep their channels first, with vᵀ · weightsᵀ
+        scores = _weights(b, v.operands[0])
+        if scores and (result := _attention(b, scores, v.operands[0], _swapped(b, weights))):
+            return _swapped(b, result)
+    scores = _weights(b, weights)
+    return _attention(b, scores, weights, v) if scores else None
+
+
+def _attention(b: Rewriter, found: _Scores, weights: Value, v: Value) -> Value | None:
+    if _is_layer_weights(v):
         return None
-    q, k = scores.product.operands
-    (q, q_scale), (k, k_scale) = _unscaled(b, q), _unscaled(b, k)
-    k = b.move_axis(k, -1, -2)
-    for factor in scores.factors:
-        q = q * b.reshape(factor, ())
-    shape = (*b.broadcast_shape(weights.shape[:-2], v.shape[:-2]), weights.shape[-2], v.shape[-1])
-    batch = scores.product.shape[:-2] if scores.batch is None else scores.batch
-    if scores.reshaped or weights.shape[:-2] != softmax.shape[:-2]:  # the batch and the heads were merged somewhere
-        if len({dims.product(batch), *(dims.product(x.shape[:-2]) for x in (q, k, v))}) > 1:
-            return None
-        q, k, v = (b.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
-    if (operands := _with_four_axes(b, [q, k, v, *scores.masks])) is None:
+    before = weights.shape[:-1]
+    after = (*b.broadcast_shape(before[:-1], v.shape[:-2]), before[-1])
+    scores: _Scores | None = found
+    if before == after and found.rows[-1] == after[-1] and len(found.rows) >= len(after):
+        v = _regrouped(b, v, after[:-1], found.rows[:-1], 2)
+    else:
+        scores = _broadcast(b, found, before, after)
+    if scores is None:
         return None
-    q, k, v, *masks = operands
-    k, v = _without_repeated_heads(b, k, v)
-    if (group := _group(q.shape[1], k.shape[1])) is None or any(_exceeds(x, q, k) for x in masks):
-        return None
-    if _group(k.shape[1], v.shape[1]) != 1:
-        return None
+    batch, heads = _batch_and_heads(scores)
+    q, k, v, *masks = (
+        _regrouped(b, x, scores.rows[:-1], (batch, heads), 2) for x in (scores.q, scores.k, v, *scores.masks)
+    )
+    q = b.expand(q, (batch, heads, scores.rows[-1], q.shape[3]))
+    k = b.expand(k, (k.shape[0], heads, scores.keys, k.shape[3]))
+    v = b.expand(v, replaced(v.shape, 1, heads))
     hidden = -math.inf if scores.hidden is None else scores.hidden
-    whole = Attention(scores.scale * q_scale * k_scale, group, cap=scores.cap, zero_nan_rows=guarded, hidden=hidden)
-    return b.reshape(b.add(whole, q, k, v, b.constant(0, I64), *masks), shape)
+    whole = Attention(scores.scale, cap=scores.cap, zero_nan_rows=scores.zero_nan_rows, hidden=hidden)
+    return b.reshape(b.add(whole, q, k, v, b.constant(0, I64), *masks), (*after, v.shape[3]))
 
 
-def _same_matrices(x: Value) -> Value:
-    """x before the steps that change only its leading axes, or round weights between 0 and 1 to 16 bits."""
-    while True:
-        regrouped = isinstance(x.op, Reshape) and x.shape[-2:] == x.operands[0].shape[-2:]
-        rounded = isinstance(x.op, Cast) and not is_half(x.dtype) and is_half(x.operands[0].dtype)
-        if rounded and isinstance(x.operands[0].op, Cast) and x.operands[0].operands[0].dtype == x.dtype:
-            x = x.operands[0].operands[0]
-        elif regrouped:
-            (x,) = x.operands
-        else:
-            return x
+def _batch_and_heads(scores: _Scores) -> Shape:
+    """The leading axes as two. Heads that share their keys take two axes, of which the keys lack the second."""
+    leading = scores.rows[:-1]
+    if len(leading) < 2:
+        return dims.product(leading), 1
+    is_grouped = len(leading) > 2 and leading[-1] != 1 and scores.k.shape[-3:-2] == (1,)
+    first_of_heads = -2 if is_grouped else -1
+    return dims.product(leading[:first_of_heads]), dims.product(leading[first_of_heads:])
 
 
-def _without_nan_guard(x: Value) -> tuple[Value, bool]:
-    """PyTorch turns the weights of a query that sees no key from NaN to zero."""
-    if isinstance(x.op, Where):
-        condition, kept, replaced = x.operands
-        while function_of(condition) == "not":
-            condition, kept, replaced = condition.operands[0], replaced, kept
-        if operands_of(condition, "equal") == (kept, kept) and uniform(replaced.data) == 0:
-            return kept, True
-    return x, False
-
-
-def _scalar(x: Value) -> float | None:
-    """Also of a constant that was expanded."""
-    return uniform((x.operands[0] if isinstance(x.op, Expand) else x).data)
-
-
-def _scores(b: Rewriter, x: Value, depth: int = _MOST_STEPS) -> _Scores | None:
-    """None unless x is a product of two tensors that is scaled, capped and masked, in that order."""
-    if isinstance(x.op, MatMul):
-        return _Scores(x) if x.operands[1].data is None else None
-    if not depth:
-        return None
-    if isinstance(x.op, Reshape):
-        scores = _scores(b, x.operands[0], depth - 1) if x.shape[-2:] == x.operands[0].shape[-2:] else None
-        return scores and replace(scores, reshaped=True)
-    if isinstance(x.op, Where):
-        condition, kept, replaced = x.operands
-        if _scalar(kept) is not None:
-            condition, kept, replaced = ~condition, replaced, kept
-        hidden = _scalar(replaced)
-        if hidden is None or (scores := _scores(b, kept, depth - 1)) is None or scores.hidden not in (None, hidden):
-            return None
-        return _masked(replace(scores, hidden=hidden), condition, x)
-    if function_of(x) == "tanh":
-        scores = _scores(b, x.operands[0], depth - 1)
-        return replace(scores, cap=1.0) if scores and not scores.masks and not scores.cap else None
-    operands = operands_of(x, "add", "mul", "div", "max")
-    for inner, other in [operands] if function_of(x) == "div" else [operands, operands[::-1]] if operands else []:
-        if inner.rank == x.rank and (scores := _scores(b, inner, depth - 1)):
-            return _after_step(b, scores, x, other)
+def _weights(b: Rewriter, x: Value, *, shared: bool = False) -> _Scores | None:
+    """None unless x is the softmax of scores. `shared`: it has a second reader within the match."""
+    if x.op == Softmax(x.rank - 1):
+        return _scores(b, x.operands[0], _MOST_STEPS) if shared or b.sole(x) else None
+    if isinstance(x.op, Reshape | Expand):
+        (inner,) = x.operands
+        keeps_keys = inner.shape[-1:] == x.shape[-1:] or (isinstance(x.op, Expand) and inner.shape[-1] != 1)
+        scores = _weights(b, inner, shared=shared) if x.rank and keeps_keys else None
+        if scores and isinstance(x.op, Expand):
+            return _broadcast(b, scores, inner.shape[:-1], x.shape[:-1])
+        return scores
+    if inner_weights := _before_rounding(x):
+        return _weights(b, inner_weights, shared=shared)
+    if not shared and (inner_weights := _before_nan_guard(x)) and b.sole(x):
+        scores = _weights(b, inner_weights, shared=True)
+        return scores and replace(scores, zero_nan_rows=True)
     return None
 
 
-def _after_step(b: Rewriter, scores: _Scores, x: Value, other: Value) -> _Scores | None:
-    """With the arithmetic that makes x of the scores and `other`."""
-    function, number = function_of(x), _scalar(other)
-    if function == "add":
-        return _masked(scores, other, x)
+def _before_rounding(x: Value) -> Value | None:
+    """16-bit models round their weights, which lie between 0 and 1. The kernel keeps all their digits."""
+    match x:
+        case Value(op=Cast(), operands=[Value(op=Cast(), operands=[source]) as narrow]):
+            return source if is_half(narrow.dtype) and source.dtype == x.dtype else None
+    return None
+
+
+def _before_nan_guard(x: Value) -> Value | None:
+    """PyTorch turns the weights of a query that sees no key from NaN to zero."""
+    if not isinstance(x.op, Where):
+        return None
+    condition, kept, other = x.operands
+    while function_of(condition) == "not":
+        condition, kept, other = condition.operands[0], other, kept
+    is_guard = operands_of(condition, "equal") == (kept, kept) and number_in(other) == 0
+    return kept if is_guard and kept.shape == x.shape else None
+
+
+def _scores(b: Rewriter, x: Value, depth: int) -> _Scores | None:
+    """None unless x is a product of two tensors that is scaled, capped and masked."""
+    if isinstance(x.op, MatMul):
+        return None if _is_layer_weights(x.operands[1]) else _product(b, x)
+    if not depth or not x.rank:
+        return None
+    for position in _places_of_scores(x):
+        inner = x.operands[position]
+        if (scores := _scores(b, inner, depth - 1)) is None:
+            continue
+        if isinstance(x.op, Reshape):
+            return scores if inner.shape[-1] == x.shape[-1] else None
+        if isinstance(x.op, Transpose):
+            return _transposed(b, scores, inner)
+        if after := _after_step(b, replace(scores, keys=x.shape[-1]), x, position):
+            return after
+    return None
+
+
+def _places_of_scores(x: Value) -> list[int]:
+    """Which operands of x may be the scores of the step before."""
+    if isinstance(x.op, Where):
+        return [1, 2]
+    if function_of(x) in ("add", "mul"):
+        return [0, 1]
+    if isinstance(x.op, Reshape | Expand) or _swaps_last_axes(x) or function_of(x) in ("sub", "div", "max", "tanh"):
+        return [0]
+    return []
+
+
+def _product(b: Rewriter, x: Value) -> _Scores:
+    (q, q_scale), (k, k_scale) = (_unscaled(b, operand) for operand in x.operands)
+    return _Scores(q, _swapped(b, k), x.shape[:-1], x.shape[-1], scale=q_scale * k_scale)
+
+
+def _transposed(b: Rewriter, found: _Scores, inner: Value) -> _Scores | None:
+    """TensorFlow's einsum multiplies the keys by the queries."""
+    scores = _in_layout(b, found, inner.shape[:-1])
+    if scores is None or scores.masks:
+        return None
+    return replace(scores, q=scores.k, k=scores.q, rows=(*inner.shape[:-2], inner.shape[-1]), keys=inner.shape[-2])
+
+
+def _after_step(b: Rewriter, found: _Scores, x: Value, position: int) -> _Scores | None:
+    """With the elementwise step that makes x of the scores, which are its operand at `position`."""
+    before, after = x.operands[position].shape[:-1], x.shape[:-1]
+    if before == after and (len(found.rows) >= len(after) or found.rows[-1] != after[-1]):
+        scores: _Scores | None = found
+    else:
+        scores = _broadcast(b, found, before, after)
+    if scores is None or isinstance(x.op, Expand):
+        return scores
+    rows, function = scores.rows, function_of(x)
+    if function == "tanh":
+        return None if scores.masks or scores.cap else replace(scores, cap=1.0)
+
+    def aligned(operand: Value) -> Value:
+        return _regrouped(b, unexpanded(operand), after, rows, 1)
+
+    if isinstance(x.op, Where):
+        condition, hidden = x.operands[0], number_in(x.operands[3 - position])
+        if hidden is None or math.isnan(hidden) or scores.hidden not in (None, hidden):
+            return None
+        visible = condition if position == 1 else ~condition
+        return replace(scores, masks=(*scores.masks, aligned(visible)), hidden=hidden)
+    other = x.operands[1 - position]
+    if function in ("add", "sub"):
+        return replace(scores, masks=(*scores.masks, aligned(other if function == "add" else -other)))
+    number = number_in(other)
     if function == "max":  # it turns −∞ into the least float, which only the mask can reach
         if number is None or number > -AS_GOOD_AS_INFINITE or [mask.dtype for mask in scores.masks] != [x.dtype]:
             return None
-        return replace(scores, masks=[b.map("max", scores.masks[0], number)])
-    if scores.masks:
+        return replace(scores, masks=(b.map("max", scores.masks[0], number),))
+    if number is not None:
+        return _scaled(scores, number if function == "mul" else 1 / number) if number > 0 else None
+    if scores.masks or scores.cap or unexpanded(other).shape[-1:] not in ((), (1,)):
         return None
-    if number is None:
-        factor = other if function == "mul" else 1 / other
-        return replace(scores, factors=[*scores.factors, factor]) if other.size == 1 and not scores.cap else None
-    if not 0 < number < math.inf:
-        return None
-    number = number if function == "mul" else 1 / number
-    return replace(scores, scale=scores.scale * number, cap=scores.cap * number)  # c tanh(s) is c tanh(c s / c)
+    return replace(scores, q=b.again(x, scores.q, aligned(other)))
 
 
-def _masked(scores: _Scores, mask: Value, x: Value) -> _Scores | None:
-    if scores.reshaped and scores.batch not in (None, x.shape[:-2]):
+def _scaled(scores: _Scores, factor: float) -> _Scores | None:
+    """A cap grows with the scores: c tanh(s) is c tanh(c s / c)."""
+    if scores.hidden is not None or not is_moderate_scale(np.asarray(factor)):
         return None
-    while isinstance(mask.op, Expand):
-        (mask,) = mask.operands
-    return replace(scores, batch=x.shape[:-2], masks=[*scores.masks, mask])
+    masks = tuple(mask * factor for mask in scores.masks)
+    return replace(scores, masks=masks, scale=scores.scale * factor, cap=scores.cap * factor)
+
+
+def _broadcast(b: Rewriter, found: _Scores, before: Shape, after: Shape) -> _Scores | None:
+    """For a step that takes scores whose rows are `before`, and gives those of `after`."""
+    scores = _in_layout(b, found, before)
+    return scores and replace(scores, rows=after)
+
+
+def _in_layout(b: Rewriter, scores: _Scores, rows: Shape) -> _Scores | None:
+    """The same scores, reshaped to [*rows, keys]. None if that moves queries between matrices."""
+    if scores.rows[-1:] != rows[-1:]:
+        return None
+    q, k, *masks = (_regrouped(b, x, scores.rows[:-1], rows[:-1], 2) for x in (scores.q, scores.k, *scores.masks))
+    return replace(scores, q=q, k=k, masks=tuple(masks), rows=rows)
+
+
+def _regrouped(b: Rewriter, x: Value, old: Shape, new: Shape, trailing: int) -> Value:
+    """x broadcasts to `old` and `trailing` more axes. The result does to `new`, which is a reshape of `old`.
+
+    It is only expanded along axes that are merged with others of its own.
+    """
+    shape = (1,) * (len(old) + trailing - x.rank) + x.shape
+    expanded: list[Dim] = []
+    regrouped: list[Dim] = []
+    for (i, j), (i_end, j_end) in itertools.pairwise(_common_cuts(old, new)):
+        own = shape[i:i_end]
+        if all(size == 1 for size in own):
+            expanded += own
+            regrouped += [1] * (j_end - j)
+        elif i_end - i == j_end - j == 1:
+            expanded += own
+            regrouped += own
+        else:
+            expanded += old[i:i_end]
+            regrouped += new[j:j_end]
+    rest = shape[len(old) :]
+    return b.reshape(b.expand(x, (*expanded, *rest)), (*regrouped, *rest))
+
+
+def _common_cuts(old: Shape, new: Shape) -> list[tuple[int, int]]:
+    """The positions, from the start to the end, at which both shapes divide into parts of equal sizes."""
+    if old == new:
+        return [(i, i) for i in range(len(old) + 1)]
+    cuts, end = [(0, 0)], (len(old), len(new))
+    for i, j in itertools.product(range(len(old) + 1), range(len(new) + 1)):
+        same = dims.product(old[:i]) == dims.product(new[:j]) and dims.product(old[i:]) == dims.product(new[j:])
+        if (same or (i, j) == end) and j >= cuts[-1][1] and (i, j) != cuts[-1]:
+            cuts.append((i, j))
+    return cuts
+
+
+def _swaps_last_axes(x: Value) -> bool:
+    return x.rank > 1 and x.op == Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def _swapped(b: Rewriter, x: Value) -> Value:
+    return b.move_axis(x, -1, -2)
+
+
+def _is_layer_weights(x: Value) -> bool:
+    """A product's kernel packs these once, and attention's would on every run."""
+    return (x.operands[0] if isinstance(x.op, Dequantize) else x).data is not None
 
 
 def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
     """x without the constant factor that it got last, and that factor."""
     source, views = under_views(x)
-    if function_of(source) in ("mul", "div") and b.sole(source):
-        y, c = source.operands
-        if c.data is not None and c.size == 1 and y.shape == source.shape and is_moderate_scale(c.data):
-            return b.replayed(views, y), float(c.data.item()) ** (1 if function_of(source) == "mul" else -1)
+    match with_constant(source, "mul", "div"):
+        case (y, factor) if factor.size == 1 and is_moderate_scale(factor):
+            number = float(factor.item())
+            return b.replayed(views, y), number if function_of(source) == "mul" else 1 / number
     return x, 1.0
 
 
-def _with_four_axes(b: Rewriter, operands: list[Value]) -> list[Value] | None:
-    """Axes of size 1 are added, or neighbours are merged: the last two of the batch's, or else the first two."""
-    rank = max(4, *(x.rank for x in operands))
-    shapes = [(1,) * (rank - x.rank) + x.shape for x in operands]
-    while len(shapes[0]) > 4:
-        merged = (_merged(shapes, axis) for axis in (len(shapes[0]) - 4, 0))
-        if not (shapes := next(filter(None, merged), [])):
-            return None
-    return list(map(b.reshape, operands, shapes))
+@RECOGNISING.on(Attention)
+def without_repeated_heads(b: Rewriter, op: Attention, q: Value, k: Value, v: Value, *rest: Value) -> Value | None:
+    """Exporters repeat each head of the keys and values for the group of queries that shares it."""
+    if not (keys := _unrepeated(b, k, 1)) or not (values := _unrepeated(b, v, 1)) or keys[1] != values[1]:
+        return None
+    return b.add(replace(op, group=op.group * keys[1]), q, keys[0], values[0], *rest)
 
 
-def _merged(shapes: list[Shape], axis: int) -> list[Shape] | None:
-    """If every shape has both axes of the queries or neither. Keys and values may lack the second of the heads."""
-    both = shapes[0][axis : axis + 2]
-    for number, shape in enumerate(shapes):
-        shared_heads = number in (1, 2) and axis == len(shape) - 4 and shape[axis : axis + 2] == (both[0], 1)
-        if shape[axis : axis + 2] not in (both, (1, 1)) and not shared_heads:
-            return None
-    return [(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]) for shape in shapes]
+def _unrepeated(b: Rewriter, x: Value, axis: int, depth: int = _MOST_STEPS) -> tuple[Value, Dim] | None:
+    """y and n, where x is `numpy.repeat(y, n, axis)`."""
+    if not depth or not x.operands or x.shape[axis] in (0, 1):
+        return None
+    source, size = x.operands[0], x.shape[axis]
+    match x.op:
+        case Expand() if source.shape[axis] == 1:
+            return b.expand(source, replaced(x.shape, axis, 1)), size
+        case Expand() if source.shape[axis] == size and (found := _unrepeated(b, source, axis, depth - 1)):
+            return b.expand(found[0], replaced(x.shape, axis, found[0].shape[axis])), found[1]
+        case Transpose(order) if found := _unrepeated(b, source, order[axis], depth - 1):
+            return b.transpose(found[0], order), found[1]
+        case Reshape() if (inner := _axis_before_reshape(x, axis)) is not None:
+            if (found := _unrepeated(b, source, inner, depth - 1)) and dims.divides(found[1], size):
+                return b.reshape(found[0], replaced(x.shape, axis, size // found[1])), found[1]
+        case Gather() if x.op.axis == axis and (indices := x.operands[1].data) is not None and indices.ndim == 1:
+            count = int((indices == 0).sum())
+            if count > 1 and source.shape[axis] * count == size and (indices == np.arange(indices.size) // count).all():
+                return source, count
+        case Cast() if found := _unrepeated(b, source, axis, depth - 1):
+            return b.again(x, found[0]), found[1]
+    return None
 
 
-def _without_repeated_heads(b: Rewriter, k: Value, v: Value) -> tuple[Value, Value]:
-    """Exporters repeat each head of the keys and values for its group, by expanding a new axis and merging it."""
-
-    def once(x: Value) -> Value:
-        if not isinstance(x.op, Reshape) or not isinstance((expanded := x.operands[0]).op, Expand):
-            return x
-        (source,) = expanded.operands
-        if source.rank != 5 or source.shape[2] != 1 or x.shape[2:] != expanded.shape[3:]:
-            return x
-        if x.shape[1] != expanded.shape[1] * expanded.shape[2] or source.shape[1:2] != expanded.shape[1:2]:
-            return x
-        return b.expand(b.squeeze(source, 2), (x.shape[0], source.shape[1], *x.shape[2:]))
-
-    keys, values = once(k), once(v)
-    return (keys, values) if keys.shape[1] == values.shape[1] else (k, v)
-
-
-def _group(heads: Dim, shared: Dim) -> Dim | None:
-    """How many of `heads` there are for each of the `shared` ones, if that is known."""
-    return heads // shared if heads == shared or (shared != 0 and dims.divides(shared, heads)) else None
-
-
-def _exceeds(mask: Value, q: Value, k: Value) -> bool:
-    """Whether the mask would broadcast the scores to a larger shape, or is of a kind that attention does not take."""
-    sizes = zip(mask.shape[1:], (*q.shape[1:3], k.shape[2]), strict=True)
-    return mask.dtype not in (BOOL, q.dtype) or any(own == 1 and size != 1 for size, own in sizes)
+def _axis_before_reshape(x: Value, axis: int) -> int | None:
+    """The axis of the operand along which one step is one step along `axis` of x."""
+    shape = x.operands[0].shape
+    outer, inner = dims.product(x.shape[: axis + 1]), dims.product(x.shape[axis + 1 :])
+    for at, size in enumerate(shape):
+        if size != 1 and (dims.product(shape[: at + 1]) == outer or dims.product(shape[at + 1 :]) == inner):
+            return at
+    return None

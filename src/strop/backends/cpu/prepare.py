@@ -22,8 +22,8 @@ from strop.ops.movement import Pad
 from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Reduce, identity
 from strop.ops.spatial import Conv, Pool
-from strop.passes.attention import AS_GOOD_AS_INFINITE
 from strop.passes.engine import Rewriter, RuleSet, rewrite
+from strop.passes.masks import AS_GOOD_AS_INFINITE
 from strop.schedule.products import is_depthwise, stays_compressed
 
 
