@@ -11,7 +11,9 @@ from strop.ir import dims
 from strop.ir.types import F16, U8, DType, integer_range, is_float
 from strop.schedule.elements import Load
 
-_SHARED_LAYOUT = 1 << 18  # bytes. Larger weights have one layout for any number of rows, so that all shapes share them
+# Weights of this many bytes have one layout for any number of rows, so that all of a model's shapes share them.
+# A smaller filter gains too much from a tile that suits its image.
+_SHARED_MATRIX, _SHARED_FILTER = 1 << 17, 1 << 20
 
 
 def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
@@ -40,7 +42,7 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
     breadths: Sequence[int] = range(1, 9)
     if weights and weights.content.blocks:  # leave registers for decoding
         most_rows, breadths = min(most_rows, target.registers // 2 - 3, 8), [2]
-    elif weights and weight_bytes >= _SHARED_LAYOUT and not (loops.dot and target.dot_tile):
+    elif weights and _has_one_layout(weights, weight_bytes) and not (loops.dot and target.dot_tile):
         breadths = [target.registers // 8]
     streamed = weight_bytes > target.level1 // 2
     return choose_tile(
@@ -53,6 +55,10 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
         breadths=breadths,
         streamed=streamed,
     )
+
+
+def _has_one_layout(weights: Weights, size: int) -> bool:
+    return size >= (_SHARED_FILTER if weights.is_filter else _SHARED_MATRIX)
 
 
 def _is_readable_in_place(loops: ProductLoops, tiles: int) -> bool:
@@ -84,5 +90,5 @@ def _stored_type(loops: ProductLoops, weights: Weights, target: Target, size: in
     if is_float(usual):
         return usual if narrowest == F16 and not target.converts_half else narrowest
     little_reused = dims.typical(dims.product(loops.problem.outer)) <= 2 or (size > target.level2 // 2 and tiles < 4)
-    pays = loops.dot and (little_reused or size >= _SHARED_LAYOUT)
+    pays = loops.dot and (little_reused or _has_one_layout(weights, size))
     return narrowest if pays and narrowest.itemsize < usual.itemsize else usual

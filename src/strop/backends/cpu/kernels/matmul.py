@@ -41,10 +41,12 @@ def matmul(a: Operand, b: Operand, sink: Sink, full: Shape, dtype: DType) -> Pro
     )
 
 
-def _weights(w: Operand, matrices: Dim, groups: int, choice: Callable[[Shape], Dim]) -> Weights | None:
+def _weights(
+    w: Operand, matrices: Dim, groups: int, choice: Callable[[Shape], Dim], *, is_filter: bool = False
+) -> Weights | None:
     if w.buffer is None or w.content is None or 0 in w.shape:
         return None
-    return Weights(w.buffer, w.content, dims.evaluate(matrices, {}), groups, choice)
+    return Weights(w.buffer, w.content, dims.evaluate(matrices, {}), groups, choice, is_filter)
 
 
 def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> Problem:
@@ -64,5 +66,5 @@ def convolution(op: Conv, x: Operand, w: Operand, sink: Sink, dtype: DType) -> P
         left=left,
         right=lambda outer, depth, column: w.element((*depth, outer[0] * columns + column)),
         store=lambda outer, column: sink.store(sink.absolute((*outer[1:], outer[0] * columns + column))),
-        weights=_weights(w, 1, op.groups, lambda outer: outer[0]),
+        weights=_weights(w, 1, op.groups, lambda outer: outer[0], is_filter=True),
     )

@@ -26,6 +26,7 @@ class Weights:
     matrices: int
     groups: int
     choice: Callable[[Shape], Dim]
+    is_filter: bool  # of a convolution
 
 
 @dataclass(frozen=True)
