@@ -46,6 +46,7 @@ NORMS = {
     "keras 3 and flax": (flax, "Normalize mul add", True),
     "rms": (lambda b, x: GAIN * (x * rsqrt(b, mean(b, x**2))), "Normalize mul", False),
     "rms by a power": (lambda b, x: x * (mean(b, x * x) + 1e-3) ** -0.5, "Normalize", False),
+    "openvino": (lambda b, x: x * (b.constant([[[1.0]]]) / b.map("sqrt", mean(b, x * x) + 1e-3)), "Normalize", False),
     "axes dropped and restored": (lambda b, x: x * rsqrt(b, b.mean(x * x, -1)[..., None]), "Normalize", False),
 }
 

@@ -59,8 +59,8 @@ def _linear(x: Value) -> tuple[Value, float, float]:
     scale, shift = 1.0, 0.0
     for _ in range(4):
         match operands_of(x, "sub"):
-            case (Value(data=np.ndarray(shape=()) as c), y):
-                x, scale, shift = y, -scale, shift + scale * float(c)
+            case (Value(data=np.ndarray(size=1) as c), y) if c.ndim <= y.rank:
+                x, scale, shift = y, -scale, shift + scale * float(c.item())
         if not (step := _with_scalar(x, "add", "mul", "div")) or not step[1]:
             break
         if function_of(x) == "add":
@@ -138,7 +138,7 @@ def _deviation(value: Value) -> Spread | None:
 
 def _reciprocal_of(value: Value) -> Value | None:
     match operands_of(value, "div"):
-        case (Value(data=np.ndarray(shape=()) as one), x) if one == 1:
+        case (Value(data=np.ndarray(size=1) as one), x) if one == 1 and one.ndim <= x.rank:
             return x
     return None
 
