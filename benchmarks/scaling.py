@@ -87,14 +87,14 @@ def loops() -> Iterator[Row]:
             "more = Scatter", "place = Unsqueeze(i, axes) more = Scatter"
         ),
     }
-    short, long = ({"x": np.ones(256, np.float32), "steps": np.array(steps)} for steps in (1000, 10_000))
+    short, long = ({"x": np.ones(256, np.float32), "steps": np.array(steps)} for steps in (10_000, 100_000))
     for name, text in texts.items():
         model = parsed(text).SerializeToString()
         run = strop.Session(model, cache=False).run
-        yield f"a loop that {name}: 10,000 trips against 1,000", compared(partial(run, long), partial(run, short))
+        yield f"a loop that {name}: 100,000 trips against 10,000", compared(partial(run, long), partial(run, short), 3)
         if name == "stacks":
-            theirs = partial(onnxruntime.InferenceSession(model).run, None, long)
-            yield "the same 10,000 trips, against ONNX Runtime", compared(partial(run, long), theirs)
+            theirs = partial(onnxruntime.InferenceSession(model).run, None, short)
+            yield "those 10,000 trips, against ONNX Runtime", compared(partial(run, short), theirs)
 
 
 def attention() -> Iterator[Row]:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.ir.graph import random_key
 from strop.ir.types import I64, Array
 from strop.runtime.memory import address_of, aligned
 from strop.runtime.program import State, VariableWord
@@ -46,13 +45,21 @@ class Variable:
         return same_kind and all(size == dim or not isinstance(dim, int) for size, dim in sizes)
 
 
+def _initial(state: State, seed: int | None) -> Array:
+    if state.initial is not None:
+        return state.initial
+    from strop.ir.graph import random_key  # few models need it, and a cached start need not load the graph
+
+    return random_key(seed)
+
+
 class Variables:
     """Those that one program uses, in its order. They are taken from `shared` by name, or else made and put there."""
 
     def __init__(self, declared: Sequence[State], shared: dict[str, Variable], seed: int | None) -> None:
         for state in declared:
             if state.name not in shared or not shared[state.name].suits(state):
-                shared[state.name] = Variable(random_key(seed) if state.initial is None else state.initial)
+                shared[state.name] = Variable(_initial(state, seed))
         self.each = [shared[state.name] for state in declared]
         self._table = np.array(
             [
