@@ -18,9 +18,9 @@ from benchmarks import suites
 from benchmarks.cases import Case
 from benchmarks.timing import in_turns
 from benchmarks.work import operations
-from strop.backends.cpu import region
 from strop.backends.cpu.roofline import peak_gflops
 from strop.ir.dims import typical
+from strop.schedule import planning
 
 # Each prints its peak memory in kB. `resource` would report the parent's, which a child inherits.
 _REPORT = "print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
@@ -76,18 +76,18 @@ def start_up(name: str, case: Case, rounds: int, folder: Path) -> list[object]:
 
 def arena(case: Case) -> list[object]:
     """The planned bytes, against the most that are live at one step, with the inputs' shapes fixed."""
-    arrange, plans = region.arrange, []
+    arrange, plans = planning.arrange, []
 
     def watched(slots):
         plans.append(arrange(slots))
         return plans[-1]
 
     shapes = {spec.name: x.shape for spec, x in zip(strop.Session(case.path).inputs, case.inputs, strict=True)}
-    region.arrange = watched
+    planning.arrange = watched
     try:
         strop.Session(case.path, shapes=shapes, cache=False)
     finally:
-        region.arrange = arrange
+        planning.arrange = arrange
     slots, ends = max(plans, key=len), {}
     for slot in slots:
         ends[slot] = typical(slot.size) + max((ends[lower] for lower in slot.below), default=0)
@@ -102,7 +102,7 @@ def growth(case: Case, axis: int) -> list[object]:
         session, arrays = strop.Session(case.path, threads=1), [np.repeat(x, times, axis) for x in case.inputs]
         session(*arrays)
         runners[str(times)] = lambda session=session, arrays=arrays: session(*arrays)
-        sizes.append(session._backend._idle[0].arena.size)
+        sizes.append(session._backend._idle[0].handler.arena[-1].size)
     seconds = in_turns(runners, rounds=9)
     ratio = statistics.median(b / a for a, b in zip(*seconds.values(), strict=True))
     return ["pixels" if axis else "batch", f"{ratio:.1f}×", f"{sizes[1] / sizes[0]:.1f}×"]

@@ -149,7 +149,7 @@ PADDING = {
     ),
     "another fill": (lambda b, x: convolve(b, padded(b, x, 1), 4), "Pad Conv"),
     "channels": (lambda b, x: convolve(b, b.pad(x, [0] * 4, [0, 0, 0, 1]), 4), "Pad Conv"),
-    "average": (lambda b, x: b.average_pool(padded(b, x), POOL), "Pool mul"),
+    "average": (lambda b, x: b.average_pool(padded(b, x), POOL), "Pool div"),
     "maximum": (lambda b, x: b.pool("max", padded(b, x), POOL), "Pad Pool"),
     "maximum of the lowest": (lambda b, x: b.pool("max", padded(b, x, -np.inf), POOL), "Pool"),
     "maximum after a relu": (lambda b, x: b.pool("max", padded(b, b.relu(x)), POOL), "max Pool"),

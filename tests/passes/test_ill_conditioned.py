@@ -164,3 +164,26 @@ def test_a_cast_to_a_half_still_rounds(b, dtype):
     for got in both(b, b.cast(b.cast(b.input("x", [3]), dtype) * 3, "float32"), {"x": x}):
         with np.errstate(over="ignore"):
             np.testing.assert_array_equal(got, x.astype(dtype).astype(np.float32) * 3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1000, 1000, 8), (1, "height", "width", 8)], ids=str)
+def test_the_mean_of_a_large_image_does_not_drift(b, shape):
+    for got in both(b, b.mean(b.input("x", shape), [1, 2]), {"x": np.full((1, 1000, 1000, 8), 1000.1, np.float32)}):
+        np.testing.assert_allclose(got, 1000.1, rtol=3e-5)
+
+
+@pytest.mark.parametrize("window", [(11, 11), (41, 1)])
+def test_the_average_of_ones_is_one(b, window):
+    x = np.ones((1, 41, 41, 8), np.float32)
+    y = b.map("log", 1 - b.avg_pool(b.input("x", x.shape), window, layout="NHWC") + 1e-9)
+    for got in both(b, y, {"x": x}):
+        np.testing.assert_allclose(got, np.log(1e-9), rtol=1e-6)
+
+
+def test_a_batch_norm_keeps_the_digits_beside_a_large_mean(b):
+    steps = np.arange(36, dtype=np.float32).reshape(1, 3, 3, 4) / 256
+    y = b.batch_norm(
+        b.input("x", steps.shape), None, None, np.full(4, 50000.0), np.full(4, 1e-4), epsilon=0, layout="NHWC"
+    )
+    for got in both(b, y, {"x": 50000 + steps}):
+        np.testing.assert_allclose(got, steps * 100, rtol=1e-6)

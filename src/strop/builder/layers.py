@@ -264,8 +264,7 @@ def batch_norm(
     given = {"factor": 1 if factor is None else factor, "bias": 0 if bias is None else bias}
     given |= {"mean": mean, "variance": variance}
     gamma, beta, centre, spread = (_per_channel(b, x, source, what, layout) for what, source in given.items())
-    gamma = gamma / b.map("sqrt", spread + epsilon)
-    return x * gamma + (beta - centre * gamma)
+    return (x - centre) * (gamma / b.map("sqrt", spread + epsilon)) + beta
 
 
 def layer_norm(

@@ -112,7 +112,7 @@ class AveragePool(Composite, Pool):
             inside = b.cast((taps >= first - w.before) & (taps < x.shape[axis] + w.after - last), total.dtype)
             counts.append(b.along(b.sum(inside, 1), axis, x.rank))
         count = functools.reduce(Value.__mul__, counts)
-        return b.restore_type(total * (1 / count) if is_float(x.dtype) else total / count, x.dtype)
+        return b.restore_type(total / count, x.dtype)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from strop.backends.cpu.codegen import functions
 from strop.backends.cpu.codegen.memory import Pointer
@@ -30,6 +30,7 @@ from strop.schedule.elements import Element, Load, Operand, Sink, Store, instruc
 
 _LEAST_VARIANCE = 2.0**-100  # beside it, squares that underflow do not count
 _LARGEST_MEAN = 64  # in standard deviations
+_RUN = 512  # terms of a long sum that are added up before they join the total
 _CHAINS = 4  # independent running totals, to hide the latency of an addition
 
 
@@ -70,6 +71,22 @@ def _vector_at(k: Kernel, element: Element, at: At, loop: Loop, i: Dim) -> Vec:
     return evaluate(k, element, {**at, loop.symbol: i}).broadcast(width(k, i))
 
 
+def _totals(k: Kernel, combine: Combine, nothing: list[Vec], rows: Iterable[Iterable[Vec]]) -> list[Vec]:
+    """Combines rows of vectors, column by column."""
+    totals = [k.variable(start) for start in nothing]
+    for row in rows:
+        for total, value in zip(totals, row, strict=True):
+            total.value = functions.FUNCTIONS[combine](total.value, value)
+    return [total.value for total in totals]
+
+
+def _runs(k: Kernel, shape: Shape) -> Iterator[Iterator[Shape]]:
+    """Every index of a shape, in short runs. Summed one by one, a million like terms would be off by 1%."""
+    for leading in k.grid(shape[:-1]):
+        for start in k.range(0, shape[-1], _RUN):
+            yield ((*leading, i) for i in k.range(start, dims.minimum(start + _RUN, shape[-1])))
+
+
 def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
     def elements(index: Shape) -> tuple[Element, Store]:
         return x.element(index), sink.store(tuple(0 if axis in op.axes else i for axis, i in enumerate(index)))
@@ -83,6 +100,7 @@ def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
     inner = cheapest_to_vectorise(axes.loops or reduced, lanes, element)
     cycles = dims.product(x.shape) * (1 + instructions(element)) // (2 * lanes)
     outer, others = ([loop for loop in loops if loop != inner] for loops in (kept, reduced))
+    is_long = op.combine == "add" and x.dtype == F32 and dims.bounds(dims.product(sizes_of(others)))[1] > 4 * _RUN
 
     for index in k.each(sizes_of(outer), cycles):
         at = binding(outer, index)
@@ -96,13 +114,20 @@ def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
             write(k, store, at, total.result())
             continue
         for block in blocks(k, inner.size, lanes, 2 * _chains(inner.size, lanes, element, store)):
-            totals = [k.variable(k.constant(identity(op.combine, x.dtype), x.dtype, width(k, i))) for i in block]
-            for rest in k.grid(sizes_of(others)):
-                for running, i in zip(totals, block, strict=True):
-                    value = _vector_at(k, element, {**at, **binding(others, rest)}, inner, i)
-                    running.value = functions.FUNCTIONS[op.combine](running.value, value)
-            for running, i in zip(totals, block, strict=True):
-                write(k, store, {**at, inner.symbol: i}, running.value)
+            places = [{**at, inner.symbol: i} for i in block]
+            nothing = [k.constant(identity(op.combine, x.dtype), x.dtype, width(k, i)) for i in block]
+
+            def terms(rest: Shape, places: list[At] = places) -> Iterator[Vec]:
+                for place in places:
+                    yield _vector_at(k, element, {**place, **binding(others, rest)}, inner, place[inner.symbol])
+
+            totalled = functools.partial(_totals, k, op.combine, nothing)
+            if is_long:
+                totals = totalled(totalled(map(terms, run)) for run in _runs(k, sizes_of(others)))
+            else:
+                totals = totalled(map(terms, k.grid(sizes_of(others))))
+            for place, value in zip(places, totals, strict=True):
+                write(k, store, place, value)
 
 
 class _Row:

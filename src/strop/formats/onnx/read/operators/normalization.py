@@ -36,7 +36,7 @@ def batch_norm(
         statistics, (mean, variance) = [*running, *(b.cast(s, x.dtype) for s in seen)], seen
     scale, bias, mean, variance = (_per_channel(b, p, wide) for p in (scale, bias, mean, variance))
     factor = scale / b.map("sqrt", variance + node.get("epsilon", _EPSILON))
-    return b.restore_type(wide * factor + (bias - mean * factor), x.dtype), *statistics
+    return b.restore_type((wide - mean) * factor + bias, x.dtype), *statistics
 
 
 @operator("InstanceNormalization", ranks="3+ 1 1")
