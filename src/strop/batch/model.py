@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from strop.batch.independence import Rows, Tracer
 from strop.builder.core import NeedsInputs
+from strop.builder.substitution import substituted
 from strop.errors import InputError, StropError
 from strop.files.model_file import ModelFile
 from strop.formats import read
@@ -13,7 +14,6 @@ from strop.ir.dims import Dim, Symbol, as_symbol
 from strop.ir.graph import Graph
 from strop.ir.spec import Spec
 from strop.ir.structure import without_dead_code
-from strop.ir.substitution import substituted
 from strop.ir.types import Array
 from strop.passes.composites import expand_composites
 from strop.session.options import Shapes

@@ -1,11 +1,48 @@
-"""The order of a graph: what is defined before what, and what is needed at all."""
+"""The order of a graph: what is defined before what, what uses what, and what is needed at all."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Self
 
 from strop.errors import ModelError
 from strop.ir.dims import Symbol, symbols
 from strop.ir.graph import Graph, Node, Value
+
+
+class Uses:
+    """Where each value is used: as an operand of `nodes`, or as one of `sinks`. Subgraphs have their own.
+
+    `operands` gives the values that a node reads, where those are not its inputs.
+    """
+
+    def __init__(
+        self, nodes: Iterable[Node], sinks: Iterable[Value], operands: Callable[[Node], Iterable[Value]] | None = None
+    ) -> None:
+        self.sinks = Counter(sinks)
+        self._readers: dict[Value, list[Node]] = {}
+        for node in nodes:
+            for value in operands(node) if operands else node.inputs:
+                self._readers.setdefault(value, []).append(node)
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        return cls(graph.nodes, graph.sinks)
+
+    def readers(self, value: Value) -> Sequence[Node]:
+        """In running order. A node that reads the value twice is there twice."""
+        return self._readers.get(value, ())
+
+    def count(self, value: Value) -> int:
+        return len(self._readers.get(value, ())) + self.sinks.get(value, 0)
+
+    def only_reader(self, value: Value) -> Node | None:
+        """The node that reads the value, if that is its one use."""
+        return self._readers[value][0] if self.count(value) == 1 and value not in self.sinks else None
+
+    def only_read_by(self, value: Value, suits: Callable[[Node], bool]) -> bool:
+        """Whether the value is no sink, and every node that reads it `suits`."""
+        return value not in self.sinks and all(map(suits, self.readers(value)))
 
 
 def check_structure(graph: Graph, outer: Iterable[Symbol] = ()) -> None:

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from strop.builder.quantized import spanning
+from strop.builder.replay import Replayer
 from strop.ir.graph import Graph, Value
+from strop.ir.structure import Uses
 from strop.ir.types import Array, DType, Quantization
 from strop.ops.composites import Activation
 from strop.ops.movement import Concat
 from strop.passes.matching import PRODUCTS, under_views
-from strop.quantization.layers import Layer, readers_of
+from strop.quantization.layers import Layer
 from strop.quantization.placement import given_quantization, lower_bound
 from strop.quantization.ranges import calibrated
-from strop.quantization.replay import Replay
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Options
 from strop.quantization.statistics import FAR_APART, Statistics
@@ -44,8 +45,9 @@ class Calibrated:
         joining |= {x for x, seen in channels_first.items() if seen.narrow.any()}
         joining |= {layer.input for layer in layers if _depends_on_narrow_channels(layer, self._seen[layer.input])}
         self._objections = {x: self._objection(x, joining) for x in watched}
+        uses = Uses.of(graph)
         self._before_hard_swish = {
-            x for x, nodes in readers_of(graph).items() if all(n and n.op == Activation("hard_swish") for n in nodes)
+            x for x in self._seen if uses.count(x) and uses.only_read_by(x, lambda n: n.op == Activation("hard_swish"))
         }
         self._types: dict[Value, tuple[DType, Quantization]] = {}
 
@@ -82,10 +84,9 @@ class Calibrated:
 
 
 def _observe(graph: Graph, watched: Sequence[tuple[Value, Statistics]], samples: Iterable[Sample]) -> None:
-    replay = Replay(graph).replayed()
-    with Session(
-        replay.closed(outputs={str(i): replay[x] for i, (x, _) in enumerate(watched)}), seed=0, cache=False
-    ) as session:
+    replayer = Replayer(graph).run()
+    outputs = {str(i): replayer.new[x] for i, (x, _) in enumerate(watched)}
+    with Session(replayer.closed(outputs=outputs), seed=0, cache=False) as session:
         for sample in samples:
             for (_, seen), array in zip(watched, sample.run(session).values(), strict=False):
                 seen.add(array)

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TypeAlias
 
 import numpy as np
 
 from strop.errors import InputError
 from strop.ir.graph import Graph, Node, Value
+from strop.ir.structure import Uses
 from strop.ir.types import F32, Array
 from strop.ops.elementwise import Elementwise
 from strop.ops.indexing import Gather
@@ -19,8 +19,6 @@ from strop.ops.linear import MatMul
 from strop.ops.movement import View
 from strop.ops.spatial import Conv, ConvTranspose
 from strop.passes.matching import PRODUCTS, per_channel, with_constant
-
-Readers: TypeAlias = defaultdict[Value, list[Node | None]]  # None stands for the graph's own results
 
 _NARROWEST_TABLE, _SMALLEST_TABLE = 16, 4096  # elements; lesser ones hold anchors or coordinates, not embeddings
 
@@ -59,24 +57,16 @@ class Layer:
         return np.asarray(np.einsum("tigo,tigo->gi", grouped, grouped).ravel())
 
 
-def readers_of(graph: Graph) -> Readers:
-    found: Readers = defaultdict(list)
-    for node in (*graph.nodes, None):
-        for value in node.inputs if node else graph.sinks:
-            found[value].append(node)
-    return found
-
-
 def layers_of(graph: Graph) -> Iterator[Layer]:
     """Those in branches and loops too."""
-    readers = readers_of(graph)
+    uses = Uses.of(graph)
     for node in graph.nodes:
         for inner in node.op.graphs.values():
             yield from layers_of(inner)
         if (weights := _weights(node)) is not None and np.isfinite([weights.min(), weights.max()]).all():
-            after, *others = readers[node.outputs[0]]
+            after = uses.only_reader(node.outputs[0])
             added = with_constant(after.outputs[0], "add") if after and len(after.outputs) == 1 else None
-            bias = per_channel(added[1]) if added and not others and isinstance(node.op, PRODUCTS) else None
+            bias = per_channel(added[1]) if added and isinstance(node.op, PRODUCTS) else None
             if after and bias is not None and np.isfinite(bias).all():
                 yield Layer(node, weights, after, bias)
             else:
@@ -104,9 +94,9 @@ def named_sources(graph: Graph, patterns: Sequence[str]) -> set[str]:
     for node in graph.walk():
         for name in {node.source, *re.findall("'(.*)'", node.source), *(x.name for x in node.outputs)} - {""}:
             names[name].append(node)
-    readers = readers_of(graph)
+    uses = Uses.of(graph)
     for name, value in graph.named.items():
-        names[name] += filter(None, [value.node] if value.node else readers[value])
+        names[name] += [value.node] if value.node else uses.readers(value)
     meant: list[Node] = []
     for pattern in patterns:
         if not (matches := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]):

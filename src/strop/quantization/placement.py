@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from strop.ir.graph import Graph, Node, Value
+from strop.ir.structure import Uses
 from strop.ir.types import F32, Quantization
 from strop.ops.composites import Activation, AveragePool, Mean
 from strop.ops.elementwise import Map
@@ -17,7 +18,6 @@ from strop.ops.reduction import Softmax
 from strop.ops.spatial import Pool, Resize
 from strop.passes.matching import PRODUCTS, function_of, under_views, with_constant
 from strop.passes.stored import dequantized
-from strop.quantization.layers import Readers, readers_of
 
 _CLIPS = ("min", "max")
 _ARITHMETIC = ("add", "sub", "mul", *_CLIPS)
@@ -47,8 +47,8 @@ def place(
     graph: Graph, layers: Collection[Node], excluded: Collection[str], suits: Callable[[Value], bool], *, to_ends: bool
 ) -> Placement:
     """`layers` get integer inputs. Only a tensor that `suits` is rounded. `to_ends` reaches the inputs and outputs."""
-    readers, placement = readers_of(graph), Placement()
-    capable, wanted = _looking_back(graph, readers, layers, excluded, to_ends)
+    uses, placement = Uses.of(graph), Placement()
+    capable, wanted = _looking_back(graph, uses, layers, excluded, to_ends)
     rounded, unfinished, needed = placement.rounded, set[Value](), {node.inputs[0] for node in layers}
     ends = {x for x in (*graph.parameters, *graph.results) if to_ends and x.data is None}
     needed |= {x for x in ends if x.dtype == F32 and suits(x)}
@@ -64,20 +64,20 @@ def place(
             (result,) = node.outputs
             if _keeps_range(node) and varying[0] in rounded:
                 rounded[result] = rounded[varying[0]]
-            elif _continues(result, readers):
+            elif _continues(result, uses):
                 unfinished.add(result)
             elif result in wanted and suits(result):
                 rounded[result] = result
         rounded.update({x: x for x in node.outputs if x in needed and x not in rounded})
     for node in reversed(graph.nodes):  # parts take the range of their whole, so that they are rounded once
         if isinstance(node.op, Concat) and node in placement.integer and node.outputs[0] in rounded:
-            own = [x for x in node.inputs if rounded.get(x) is x and len(readers[x]) == 1 and lower_bound(x) is None]
+            own = [x for x in node.inputs if rounded.get(x) is x and uses.count(x) == 1 and lower_bound(x) is None]
             rounded.update(dict.fromkeys(own, rounded[node.outputs[0]]))
     return placement
 
 
 def _looking_back(
-    graph: Graph, readers: Readers, layers: Collection[Node], excluded: Collection[str], to_ends: bool
+    graph: Graph, uses: Uses, layers: Collection[Node], excluded: Collection[str], to_ends: bool
 ) -> tuple[set[Node], set[Value]]:
     """The nodes that would serve a purpose in integers, and the tensors that would."""
     capable, wanted = set[Node](), set(graph.results if to_ends else ())
@@ -88,7 +88,7 @@ def _looking_back(
             before_layer.update(node.inputs)
         if node in layers:
             last, finishing = node.outputs[0], [node]
-            while reader := _continues(last, readers):
+            while reader := _continues(last, uses):
                 (last,), finishing = reader.outputs, [*finishing, reader]
             # Other runtimes have no integer convolution with a float result.
             if to_ends or (inside and not isinstance(node.op, MatMul) and last not in for_float_layer):
@@ -121,10 +121,10 @@ def _keeps_range(node: Node) -> bool:
     return False
 
 
-def _continues(x: Value, readers: Readers) -> Node | None:
+def _continues(x: Value, uses: Uses) -> Node | None:
     """The only reader of x, if it is a scale, a bias or a clip, which kernels apply before they round."""
-    reader, *others = readers[x] or [None]
-    if others or not reader or not isinstance(reader.op, Map):
+    reader = uses.only_reader(x)
+    if not reader or not isinstance(reader.op, Map):
         return None
     allowed = _CLIPS if function_of(x) in _CLIPS else (*_CLIPS, "add", "mul")
     return reader if with_constant(reader.outputs[0], *allowed) else None

@@ -10,7 +10,7 @@ from strop.quantization import weights
 from strop.quantization.calibration import JOINING, Calibrated
 from strop.quantization.layers import Layer, layers_of, named_sources
 from strop.quantization.placement import Placement, place
-from strop.quantization.replay import prepared
+from strop.quantization.preparing import prepared
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Options, Precision
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.builder.quantized import hybrid
+from strop.builder.replay import Replayer
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, I32, Quantization, TensorType
 from strop.ops.base import Op
@@ -17,10 +18,9 @@ from strop.passes.matching import PRODUCTS
 from strop.passes.packed import transposed_quantization
 from strop.quantization.layers import Layer
 from strop.quantization.plan import Plan, Planner
-from strop.quantization.replay import Replay
 
 
-class Rounding(Replay):
+class Rounding(Replayer):
     """Knows how to round a tensor and a layer."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
@@ -38,37 +38,37 @@ class Rounding(Replay):
         assert type_.quantization
         if isinstance(real.op, Dequantize) and real.operands[0].type == type_:
             return real.operands[0]
-        return self.b.quantize(real, type_.dtype, type_.quantization)
+        return self.quantize(real, type_.dtype, type_.quantization)
 
     def layer(self, layer: Layer, x: Value) -> Value:
         """From its input as floats, to its result with the bias."""
-        b, op, precision = self.b, layer.node.op, self.plan.choices[layer].precision
+        op, precision = layer.node.op, self.plan.choices[layer].precision
         assert isinstance(op, Op)
         step = 0.0
         if layer.node in self.placement.integer:
             stored = self.stored(layer.input, x)
             assert stored.quantization
-            x, step = b.dequantize(stored), float(stored.quantization.scale)
+            x, step = self.dequantize(stored), float(stored.quantization.scale)
         rounded = self.planner.weights(layer, precision, step)
         q = rounded.quantization
-        weights = b.constant(rounded.stored, quantization=q)
-        with b.at(layer.node.source):
+        weights = self.constant(rounded.stored, quantization=q)
+        with self.at(layer.node.source):
             if layer.is_table:
                 moved = transposed_quantization(q, (1, 0))
-                return b.add(op, b.dequantize(b.constant(rounded.stored.T, quantization=moved)), x)
+                return self.add(op, self.dequantize(self.constant(rounded.stored.T, quantization=moved)), x)
             if precision == "dynamic":  # in LiteRT's steps, where a convolution with one scale has no zero point
                 axes, asymmetric = ([-1], True) if isinstance(op, MatMul) else (range(1, x.rank), bool(np.ptp(q.scale)))
-                total = hybrid(b, functools.partial(b.add, op), x, weights, axes, asymmetric=asymmetric)
+                total = hybrid(self, functools.partial(self.add, op), x, weights, axes, asymmetric=asymmetric)
             else:
-                total = b.add(op, x, weights)
+                total = self.add(op, x, weights)
         if not step:
             return total + rounded.bias.astype(F32) if rounded.bias.any() else total
         steps = Quantization.of(q.scale * F32.type(step), 0, 0)
-        return total + b.constant(steps.quantize(rounded.bias, I32), quantization=steps)
+        return total + self.constant(steps.quantize(rounded.bias, I32), quantization=steps)
 
 
 class _Quantized(Rounding):
-    """`self[old]` is a tensor as most nodes see it: rounded, if an integer node made it."""
+    """`new[old]` is a tensor as most nodes see it: rounded, if an integer node made it."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         super().__init__(planner, plan)
@@ -80,27 +80,29 @@ class _Quantized(Rounding):
 
     def _input(self, old: Value) -> Value:
         if not self._has_integer_end(old):
-            return self[old]
+            return self.new[old]
         stored = self.parameter(self.stored_type(old), old.name)
-        self.new[old] = self.b.dequantize(stored)
+        self.new[old] = self.dequantize(stored)
         return stored
 
-    def output(self, old: Value) -> Value:
-        return self.stored(old, self[old]) if self._has_integer_end(old) else self._unrounded.get(old, self[old])
+    def result(self, old: Value) -> Value:
+        if self._has_integer_end(old):
+            return self.stored(old, self.new[old])
+        return self._unrounded.get(old, self.new[old])
 
     def _rounded(self, old: Value, real: Value) -> Value:
-        return self.b.dequantize(self.stored(old, real)) if old in self.placement.rounded else real
+        return self.dequantize(self.stored(old, real)) if old in self.placement.rounded else real
 
-    def node(self, node: Node) -> Sequence[Value]:
+    def replay(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         is_integer = node in self.placement.integer
         if layer := self.layers.get(node):
-            results: Sequence[Value] = [self.layer(layer, self[layer.input])]
+            results: Sequence[Value] = [self.layer(layer, self.new[layer.input])]
         elif is_integer:
-            results = self.copied(node, (self._rounded(x, self[x]) for x in node.inputs))
+            results = self.copied(node, map(self._rounded, node.inputs, inputs))
         elif isinstance(node.op, PRODUCTS):  # a layer that stays float is spared its input's rounding too
-            results = self.copied(node, (self._unrounded.get(x, self[x]) for x in node.inputs))
+            results = self.copied(node, map(self._unrounded.get, node.inputs, inputs))
         else:
-            results = super().node(node)
+            results = self.copied(node, inputs)
         if not is_integer:
             return results
         self._unrounded[node.outputs[0]] = results[0]
@@ -109,13 +111,13 @@ class _Quantized(Rounding):
 
 def quantized(planner: Planner, plan: Plan, named: Mapping[str, Value]) -> Graph:
     """The tensors of `named`, which are the original graph's, keep their names as far as they still exist."""
-    replay, old = _Quantized(planner, plan).replayed(), planner.graph
-    outputs = dict(zip(old.result_names, map(replay.output, old.results), strict=True))
-    graph = replay.closed(replay.inputs, outputs)
+    replayer, old = _Quantized(planner, plan).run(), planner.graph
+    outputs = dict(zip(old.result_names, map(replayer.result, old.results), strict=True))
+    graph = replayer.closed(replayer.inputs, outputs)
     live = {x.name: x for node in graph.nodes for x in node.outputs}
-    count = len(replay.nodes)
+    count = len(replayer.nodes)
     for name in named:
         if name not in live and (image := live.get(name + CHANNELS_LAST)):
-            live[name] = replay.b.move_axis(image, -1, 1)
-    kept = {name: live[name] for name in named if name in live} | {x.name: x for x in replay.inputs} | outputs
-    return replace(graph, nodes=(*graph.nodes, *replay.nodes[count:]), named=kept)
+            live[name] = replayer.move_axis(image, -1, 1)
+    kept = {name: live[name] for name in named if name in live} | {x.name: x for x in replayer.inputs} | outputs
+    return replace(graph, nodes=(*graph.nodes, *replayer.nodes[count:]), named=kept)

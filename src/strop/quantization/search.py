@@ -27,29 +27,29 @@ class _Switchable(Rounding):
         super().__init__(planner, plan)
         self.extras = [self.parameter(TensorType(BOOL, (len(self.layers),)), _SWITCHES)]
         self._positions = {layer: position for position, layer in enumerate(self.layers.values())}
-        self._inputs = {layer.input for layer in self.layers.values()}
+        self._layer_inputs = {layer.input for layer in self.layers.values()}
         self._makers: dict[Value, Layer] = {}  # a rounding that no layer reads counts against the layer before it
 
     def _switched(self, layer: Layer, rounded: Value, real: Value) -> Value:
-        return self.b.where(self.extras[0][self._positions[layer]], rounded, real)
+        return self.where(self.extras[0][self._positions[layer]], rounded, real)
 
-    def node(self, node: Node) -> Sequence[Value]:
-        results = super().node(node)
+    def replay(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        results = self.copied(node, inputs)
         if not (layer := self.layers.get(node)) and node not in self.placement.integer:
             return results
         (old,), (y,) = node.outputs, results
         if layer:
-            y = self._switched(layer, self.layer(layer, self[layer.input]), y)
+            y = self._switched(layer, self.layer(layer, self.new[layer.input]), y)
         if maker := layer or next(filter(None, map(self._makers.get, node.inputs)), None):
             self._makers[old] = maker
-            if old in self.placement.rounded and old not in self._inputs:
-                y = self._switched(maker, self.b.dequantize(self.stored(old, y)), y)
+            if old in self.placement.rounded and old not in self._layer_inputs:
+                y = self._switched(maker, self.dequantize(self.stored(old, y)), y)
         return [y]
 
 
 def _worst_first(planner: Planner, trials: Trials) -> list[Layer]:
     """The relative error breaks the ties of a coarse metric, such as a count of wrong labels."""
-    switchable = _Switchable(planner, planner.plan()).replayed()
+    switchable = _Switchable(planner, planner.plan()).run()
     layers = list(switchable.layers.values())
     with Session(switchable.closed(), seed=0, cache=False) as session:
         losses = {

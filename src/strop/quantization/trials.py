@@ -13,7 +13,6 @@ from strop.errors import InputError
 from strop.inputs.feeds import conformed
 from strop.ir.graph import Graph
 from strop.ir.types import F64, Array, is_float
-from strop.quantization.replay import Replay
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Metric
 from strop.session import Session
@@ -53,7 +52,7 @@ class Trials:
         session = None
         for sample in samples:
             if self._most is None or self.count < self._most:
-                session = session or Session(Replay(self._graph).replayed().closed(), seed=0, cache=False)
+                session = session or Session(self._graph, seed=0, cache=False)
                 self._keep(sample.feeds, _real_outputs(session, sample.run(session)))
             yield sample
 

@@ -73,7 +73,7 @@ def _with_outputs(graph: Graph, names: tuple[str, ...]) -> Graph:
 
 def _with_shapes(graph: Graph, shapes: Shapes) -> Graph:
     """A graph has lost the file's constants, so its sizes can be fixed, but those that are fixed cannot change."""
-    from strop.ir.substitution import substituted
+    from strop.builder.substitution import substituted
 
     types = {value.name: value.type for value in graph.parameters}
     for name, shape in shapes.items():

@@ -1,6 +1,5 @@
 """The tensors that a model's file names, and their values in a run."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +7,7 @@ from strop.analysis.comparing.measures import real
 from strop.analysis.description import operator_name
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
-from strop.ir.structure import without_dead_code
+from strop.ir.structure import Uses, without_dead_code
 from strop.ir.types import F64, I32, OBJECT, Array
 from strop.ops.movement import View
 from strop.ops.quantized import Dequantize, Quantize
@@ -32,8 +31,8 @@ class Layer:
 def layers_of(graph: Graph) -> list[Layer]:
     """In running order. A tensor, its quantized form and that dequantized again are one layer: the quantized one."""
     nodes = without_dead_code(graph).nodes
-    uses = Counter([*graph.sinks, *(value for node in nodes for value in node.inputs)])
-    rounded = {n.inputs[0]: n.outputs[0] for n in nodes if isinstance(n.op, Quantize) and uses[n.inputs[0]] == 1}
+    uses = Uses(nodes, graph.sinks)
+    rounded = {n.inputs[0]: n.outputs[0] for n in nodes if isinstance(n.op, Quantize) and uses.only_reader(n.inputs[0])}
     names: dict[Value, list[str]] = {}
     sources: dict[Value, str] = {}
     for name, value in graph.named.items():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast
@@ -16,10 +15,11 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast
 import numpy as np
 import numpy.typing as npt
 
+from strop.builder.replay import ValueMap
 from strop.errors import UnsupportedError
 from strop.ir.dims import Atom, Call, Dim, Shape, Symbol, as_symbol, at_least, differs, known
 from strop.ir.graph import Graph, Node, Operation, Owner, Value
-from strop.ir.structure import without_dead_code
+from strop.ir.structure import Uses, without_dead_code
 from strop.ir.types import DType, Quantization, TensorType
 from strop.ops.base import Op, Rules
 from strop.ops.control import If
@@ -178,22 +178,17 @@ class Emitter:
 
     def translate(self, graph: Graph, sources: Sequence[Value]) -> list[Value]:
         """From a tensor for each of the graph's sources, a tensor for each of its sinks."""
-        new = dict(zip(graph.sources, self._noted(sources), strict=True))
-        uses = Counter(value for values in (*(node.inputs for node in graph.nodes), graph.sinks) for value in values)
+        new = ValueMap(self.stored_constant, zip(graph.sources, self._noted(sources), strict=True))
+        uses = Uses.of(graph)
 
-        def translated(old: Value) -> Value:
-            if old not in new:
-                new[old] = self.stored_constant(old)
-            return new[old]
-
-        for node in graph.nodes:
+        def emitted(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             self.source = node.source
-            results = self._handle(node.op, [self.held(x.type) for x in node.outputs], [*map(translated, node.inputs)])
-            for old, value in zip(node.outputs, results, strict=True):
-                new[old], value.name = value, value.name or old.name
-                if uses[old] > 1:
-                    self.shared.add(value)
-        return list(map(translated, graph.sinks))
+            results = self._handle(node.op, [self.held(x.type) for x in node.outputs], inputs)
+            self.shared.update(x for old, x in zip(node.outputs, results, strict=True) if uses.count(old) > 1)
+            return results
+
+        new.translate(graph.nodes, emitted)
+        return [new[x] for x in graph.sinks]
 
     def stored_constant(self, old: Value) -> Value:
         return tensor(old.type, old.name, data=old.data)
