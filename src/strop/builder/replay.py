@@ -126,5 +126,7 @@ class Replayer(GraphBuilder):
         )
 
     def closed(self, inputs: Sequence[Value] | None = None, outputs: Mapping[str, Value] | None = None) -> Graph:
-        """The new graph, with only the nodes that its outputs need."""
-        return without_dead_code(self.whole(inputs, outputs))
+        """The new graph, with only the nodes that its outputs need. `new` is empty afterwards."""
+        graph = without_dead_code(self.whole(inputs, outputs))
+        self.new.clear()  # values refer to their builder, which must not keep the weights that were folded away
+        return graph

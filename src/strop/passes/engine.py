@@ -14,11 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from strop.builder import GraphBuilder
 from strop.builder.narrow import narrow_constant
-from strop.builder.scope import Scope
+from strop.builder.replay import Replayer
 from strop.ir.graph import Graph, Node, Operation, Value
-from strop.ir.structure import without_dead_code
+from strop.ir.structure import Uses, without_dead_code
 from strop.ir.types import Array, TensorType
 from strop.ops.base import Op
 from strop.ops.control import If, Loop
@@ -68,30 +67,29 @@ def rewrite(graph: Graph, rules: RuleSet) -> Graph:
         return graph
     b = Rewriter(graph, rules)
     with np.errstate(all="ignore"):  # constants overflow here as they would at run time
-        rebuilt = b.rebuild([b.parameter(value) for value in graph.sources])
-    return without_dead_code(rebuilt) if b.changed else graph
+        b.run()
+    return b.closed() if b.changed else graph
 
 
-class Rewriter(GraphBuilder):
+class Rewriter(Replayer):
     """Rebuilds one graph. A subgraph gets a rewriter of its own, so no rule sees across a branch or a loop."""
 
     def __init__(self, graph: Graph, rules: RuleSet, *, exact_results: bool = False) -> None:
-        super().__init__()
-        self._old, self._rule_set, self._exact_results = graph, rules, exact_results
-        self._scope = Scope(guards=dict.fromkeys(graph.guards))
-        self._readers = _readers_of(graph)
+        super().__init__(graph)
+        self._rule_set, self._exact_results = rules, exact_results
+        self._uses = Uses.of(graph)
         # The new values that use each new value, and how often. None stands for old nodes that are still to come.
         self._users: defaultdict[Value, dict[Value | None, int]] = defaultdict(dict)
         self._types: dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]] = {}
         self.changed = False
         self._copied = 0  # elements of weights
-        self.variables: set[Value] = set()  # as they are when a run starts
+        self.variables = {self.new[v.before] for v in graph.variables}  # as they are when a run starts
         self._node: Node
         self._operands_now: tuple[Value, ...] = ()
 
     @cached_property
     def _exact_nodes(self) -> set[Node]:
-        return exact_nodes(self._old, self._exact_results)
+        return exact_nodes(self.old, self._exact_results)
 
     @property
     def exact(self) -> bool:
@@ -101,12 +99,16 @@ class Rewriter(GraphBuilder):
     @cached_property
     def has_requirements(self) -> bool:
         """If so, a rule that leaves a value unread might silence an error."""
-        return any(isinstance(node.op, Require) for node in self._old.walk())
+        return any(isinstance(node.op, Require) for node in self.old.walk())
 
     def only_read_as(self, kind: type[Operation], position: int) -> bool:
         """Whether the node being replayed serves only as one operand of operators of one kind."""
         (result,) = self._node.outputs
-        return all(node and isinstance(node.op, kind) and at == position for node, at in self._readers[result])
+
+        def suits(node: Node) -> bool:
+            return isinstance(node.op, kind) and result not in node.inputs[:position] + node.inputs[position + 1 :]
+
+        return self._uses.only_read_by(result, suits)
 
     def sole(self, value: Value) -> bool:
         """Whether the node being replayed is all that needs the value, and by one path. It only ever guides speed."""
@@ -173,40 +175,17 @@ class Rewriter(GraphBuilder):
                 return (result,)
         return ()
 
-    def parameter(self, old: Value) -> Value:
-        return self._parameter(old.type, old.name)
+    def replay(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        self._node, self._operands_now = node, inputs
+        results = self._rewritten(node, inputs)
+        for old, value in zip(node.outputs, results, strict=True):
+            _name_other_layout(value, old.name)
+            self._count(value, self._uses.count(old))
+        for value in inputs:
+            self._count(value, -1)
+        return results
 
-    def rebuild(self, sources: Sequence[Value]) -> Graph:
-        """The new graph. Where a subgraph's source is given as a constant, it is no longer a parameter."""
-        graph = self._old
-        new = dict(zip(graph.sources, sources, strict=True))
-        self.variables = {new[variable.before] for variable in graph.variables}
-
-        def translated(old: Value) -> Value:
-            if old not in new:
-                assert old.data is not None
-                new[old] = self.constant(old.data, quantization=old.quantization)
-            return new[old]
-
-        for node in graph.nodes:
-            self._node, self.source = node, node.source
-            self._operands_now = inputs = tuple(map(translated, node.inputs))
-            for old, value in zip(node.outputs, self._replay(node, inputs), strict=True):
-                new[old], value.name = value, value.name or old.name
-                _name_other_layout(value, old.name)
-                self._count(value, len(self._readers[old]))
-            for value in inputs:
-                self._count(value, -1)
-        return replace(
-            graph,
-            parameters=tuple(new[old] for old in graph.parameters if new[old].data is None),
-            nodes=tuple(self._scope.nodes),
-            results=tuple(map(translated, graph.results)),
-            guards=tuple(self._scope.guards),
-            variables=tuple(replace(v, before=new[v.before], after=translated(v.after)) for v in graph.variables),
-        )
-
-    def _replay(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+    def _rewritten(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         op, types = node.op, tuple(value.type for value in node.outputs)
         assert isinstance(op, Op)
         if isinstance(op, If | Loop):
@@ -227,19 +206,15 @@ class Rewriter(GraphBuilder):
             name: Rewriter(without_dead_code(graph), self._rule_set, exact_results=self.exact)
             for name, graph in op.graphs.items()
         }
-        read = {i for b in inner.values() for i, old in enumerate(b._old.parameters) if b._readers[old]}
+        read = {i for b in inner.values() for i, old in enumerate(b.old.parameters) if b._uses.count(old)}
         kept = {i for i, x in enumerate(arguments) if i < carried or (i in read and x.data is None)}
-
-        def source(b: Rewriter, i: int, x: Value) -> Value:
-            if i in kept:
-                return b.parameter(b._old.parameters[i])
-            return b.constant(0) if x.data is None else b.constant(x.data, quantization=x.quantization)
-
-        graphs: dict[str, Any] = {
-            name: without_dead_code(b.rebuild([source(b, i, x) for i, x in enumerate(arguments)]))
-            for name, b in inner.items()
-        }
-        self.changed |= any(b.changed or len(b._old.nodes) < len(op.graphs[name].nodes) for name, b in inner.items())
+        graphs: dict[str, Any] = {}
+        for name, b in inner.items():
+            for i, (old, x) in enumerate(zip(b.old.parameters, arguments, strict=True)):
+                if i not in kept:  # a constant moves inside, and any other will do for what is not read
+                    b.new[old] = b.constant(0) if x.data is None else b.new_constant(x)
+            graphs[name] = b.run().closed()
+        self.changed |= any(b.changed or len(b.old.nodes) < len(op.graphs[name].nodes) for name, b in inner.items())
         return replace(op, **graphs), (condition, *(arguments[i] for i in sorted(kept)))
 
     def _count(self, value: Value, change: int) -> None:
@@ -264,12 +239,3 @@ def _name_other_layout(x: Value, name: str) -> None:
             moved.name = name + CHANNELS_LAST
         elif x.op.order == (0, *range(2, x.rank), 1) and name.endswith(CHANNELS_LAST):
             moved.name = name.removesuffix(CHANNELS_LAST)
-
-
-def _readers_of(graph: Graph) -> defaultdict[Value, list[tuple[Node | None, int]]]:
-    """Each use of each value: a node (or None for the graph's own results) and a position among its inputs."""
-    found: defaultdict[Value, list[tuple[Node | None, int]]] = defaultdict(list)
-    for node in (*graph.nodes, None):
-        for position, value in enumerate(node.inputs if node else graph.sinks):
-            found[value].append((node, position))
-    return found

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from strop.ir import dims
 from strop.ir.graph import Graph, Node, Role, Value
+from strop.ir.structure import Uses
 from strop.ir.types import is_integer
 from strop.ops.attention import Attention
 from strop.ops.elementwise import Cast, Elementwise, Map, Require
@@ -76,15 +77,15 @@ class Fusion:
 
     def __init__(self, graph: Graph, *, frugal: bool = False, dense: Iterable[Value] = ()) -> None:
         self._frugal = frugal
-        self.users: dict[Value, list[Node]] = defaultdict(list)
         self.sinks = set(graph.sinks)
-        self.nodes: list[Node] = []
+        needed = set(self.sinks)
+        reads: dict[Node, tuple[Value, ...]] = {}
         for node in reversed(graph.nodes):
-            if node.op.binds or any(value in self.sinks or self.users[value] for value in node.outputs):
-                self.nodes.append(node)
-                for value in dict.fromkeys(operands(node)):
-                    self.users[value].append(node)
-        self.nodes.reverse()
+            if node.op.binds or not needed.isdisjoint(node.outputs):
+                reads[node] = operands(node)
+                needed.update(reads[node])
+        self.nodes = list(reversed(reads))
+        self.uses = Uses(self.nodes, graph.sinks, reads.__getitem__)
         self._position = {node: i for i, node in enumerate(self.nodes)}
         self._home: dict[Node, Group] = {}
         for node in reversed(self.nodes):
@@ -101,12 +102,14 @@ class Fusion:
             elif node in self._home and self._home[node].last is node:
                 self.order.append(self._home[node])
 
+    def _reader_positions(self, node: Node) -> set[int]:
+        return {self._position[reader] for reader in self.uses.readers(node.outputs[0])}
+
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of operators after the anchor that keeps each element apart, and leaves just one result."""
         paths: dict[Value, tuple[Node, ...]] = {anchor.outputs[0]: ()}  # the views that lead to each member
         taken: list[Node] = []
-        best, waiting = 0, [self._position[user] for user in self.users[anchor.outputs[0]]]
-        heapq.heapify(waiting)
+        best, waiting = 0, sorted(self._reader_positions(anchor))  # a heap
         while waiting and len(taken) < _MOST_FUSED and self.sinks.isdisjoint(paths):
             node = self.nodes[heapq.heappop(waiting)]
             if node in self._home or not (node.op.role is Role.POINTWISE or isinstance(node.op, Reshape | Transpose)):
@@ -127,7 +130,7 @@ class Fusion:
             taken.append(node)
             if not waiting:
                 best = len(taken)
-            for position in {self._position[user] for user in self.users[node.outputs[0]]}.difference(waiting):
+            for position in self._reader_positions(node).difference(waiting):
                 heapq.heappush(waiting, position)
         return taken[:best]
 

@@ -60,7 +60,7 @@ class Places:
         """A padded copy of a transposed image keeps the order that it had, since float products read any layout."""
         if not isinstance(value.op, Pad) or value in self._fusion.dense or not is_float(value.dtype):
             return Layout(value.shape)
-        source, users = value.operands[0], self._fusion.users[value]
+        source, users = value.operands[0], self._fusion.uses.readers(value)
         if not isinstance(source.op, Transpose) or source in self._made_at or not all(map(is_product, users)):
             return Layout(value.shape)
         return Permuted(value.shape, tuple(sorted(range(value.rank), key=source.op.order.__getitem__)))
@@ -97,5 +97,5 @@ class Places:
         return True
 
     def _only_data_of(self, value: Value, scatter: Node) -> bool:
-        alone = self._fusion.users[value] == [scatter] and value not in scatter.inputs[1:]
+        alone = set(self._fusion.uses.readers(value)) == {scatter} and value not in scatter.inputs[1:]
         return alone and not isinstance(value.op, Concat)  # whose parts may have readers of their own
