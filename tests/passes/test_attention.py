@@ -118,6 +118,31 @@ def test_pytorchs_scaled_dot_product(b):
     assert (node.op.scale, node.op.group, node.op.zero_nan_rows) == (pytest.approx(0.36), 2, True)
 
 
+def any_seen(b, scores, axis=-1):
+    return b.cast(b.reduce("max", b.cast(~b.map("equal", scores, -np.inf), "int64"), axis, keep=True), "bool")
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_pytorchs_safe_softmax(b, axis):
+    q, k, v = operands(b)
+    scores = q @ swapped(b, k) + b.where(b.input("seen", ["t", 1], "bool"), 0.0, -np.inf)
+    found, _ = recognised(b, b.where(~any_seen(b, scores, axis), 0.0, b.softmax(scores)) @ v)
+    assert len(found) == (axis == -1)
+
+
+@pytest.mark.parametrize("multiplied", [False, True])
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9, -3.0])
+@pytest.mark.parametrize("same", [False, True])
+def test_weights_that_are_masked_again(b, multiplied, hidden, same):
+    """As in Keras. Some rows see nothing."""
+    q, k, v = operands(b)
+    seen = padding(b) & b.input("rows", ["t", 1], "bool")
+    weights, again = b.softmax(b.where(seen, q @ swapped(b, k), hidden)), seen if same else ~seen
+    weights = weights * b.cast(again, "float32") if multiplied else b.where(again, weights, 0.0)
+    found, _ = recognised(b, weights @ v)
+    assert len(found) == (same and (hidden == -1e9 or (hidden == -np.inf and not multiplied)))
+
+
 def test_weights_rounded_to_16_bits(b):
     q, k, v = operands(b)
     only(b, b.cast(b.cast(b.softmax(q @ swapped(b, k)), "float16"), "float32") @ v, tolerance=1e-3)
@@ -282,6 +307,15 @@ def test_a_window_after_a_cache(b, past):
     scores = q @ swapped(b, k)
     node = only(b, b.softmax(added(b, scores, distance(b, scores) <= 0, LEAST)) @ v, sizes={**SIZES, "p": past})
     assert (node.op.ahead, len(node.inputs)) == (0, 4)
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_a_constant_mask_for_each_head(b, alike):
+    q, k, v = operands(b, queries=9, keys=9)
+    seen = np.stack([np.tri(9, k=0 if alike else head, dtype=bool) for head in range(4)])
+    assert only(b, b.softmax(b.where(b.constant(seen), q @ swapped(b, k), -np.inf)) @ v).op.ahead == (
+        0 if alike else None
+    )
 
 
 def test_a_triangle_that_may_be_stretched_is_no_window(b):

@@ -13,15 +13,15 @@ import numpy as np
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
-from strop.ir.types import I64, is_half
+from strop.ir.types import BOOL, I64, is_half
 from strop.ops.attention import Attention
 from strop.ops.base import replaced
-from strop.ops.elementwise import Cast, Where
+from strop.ops.elementwise import Cast, Map, Where
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Expand, Reshape, Transpose
 from strop.ops.quantized import Dequantize
-from strop.ops.reduction import Softmax
+from strop.ops.reduction import Reduce, Softmax
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.exactness import is_moderate_scale
 from strop.passes.masks import AS_GOOD_AS_INFINITE, number_in, unexpanded, without_windows
@@ -31,6 +31,7 @@ RECOGNISING = RuleSet()
 RECOGNISING.on(Attention)(without_windows)
 
 _MOST_STEPS = 12  # between a product and the softmax
+_NEVER_A_SCORE = -1e9  # float32 is in steps of 64 there, so a softmax of such scores is only rounding errors
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class _Scores:
     scale: float = 1.0
     cap: float = 0.0
     hidden: float | None = None
+    zero_hidden_rows: bool = False
     zero_nan_rows: bool = False
 
 
@@ -80,7 +82,13 @@ def _attention(b: Rewriter, found: _Scores, weights: Value, v: Value) -> Value |
     k = b.expand(k, (k.shape[0], heads, scores.keys, k.shape[3]))
     v = b.expand(v, replaced(v.shape, 1, heads))
     hidden = -math.inf if scores.hidden is None else scores.hidden
-    whole = Attention(scores.scale, cap=scores.cap, zero_nan_rows=scores.zero_nan_rows, hidden=hidden)
+    whole = Attention(
+        scores.scale,
+        cap=scores.cap,
+        zero_hidden_rows=scores.zero_hidden_rows,
+        zero_nan_rows=scores.zero_nan_rows,
+        hidden=hidden,
+    )
     return b.reshape(b.add(whole, q, k, v, b.constant(0, I64), *masks), (*after, v.shape[3]))
 
 
@@ -107,10 +115,32 @@ def _weights(b: Rewriter, x: Value, *, shared: bool = False) -> _Scores | None:
         return scores
     if inner_weights := _before_rounding(x):
         return _weights(b, inner_weights, shared=shared)
-    if not shared and (inner_weights := _before_nan_guard(x)) and b.sole(x):
-        scores = _weights(b, inner_weights, shared=True)
-        return scores and replace(scores, zero_nan_rows=True)
-    return None
+    if not shared and isinstance(x.op, Where) and b.sole(x) and (scores := _guarded(b, x)):
+        return scores
+    return _masked_again(b, x, shared=shared)
+
+
+def _masked_again(b: Rewriter, x: Value, *, shared: bool) -> _Scores | None:
+    """Keras zeroes the weights of hidden keys, which only changes those of a query that sees no key."""
+    match x:
+        case Value(op=Where(), operands=[visible, inner, zero]) if number_in(zero) == 0:
+            is_product = False
+        case Value(op=Map("mul"), operands=[inner, Value(op=Cast(), operands=[visible])]) if visible.dtype == BOOL:
+            is_product = True
+        case _:
+            return None
+    if inner.shape != x.shape or not isinstance(inner.op, Softmax) or not (scores := _weights(b, inner, shared=shared)):
+        return None
+    if scores.hidden is None or scores.hidden > _NEVER_A_SCORE or (is_product and scores.hidden == -math.inf):
+        return None
+    mask, *others = scores.masks
+    if others or not _are_equal(mask, _regrouped(b, unexpanded(visible), x.shape[:-1], scores.rows, 1)):
+        return None
+    return replace(scores, hidden=-math.inf, zero_hidden_rows=True)
+
+
+def _are_equal(x: Value, y: Value) -> bool:
+    return x is y or (x.data is not None and y.data is not None and np.array_equal(x.data, y.data))
 
 
 def _before_rounding(x: Value) -> Value | None:
@@ -121,15 +151,33 @@ def _before_rounding(x: Value) -> Value | None:
     return None
 
 
-def _before_nan_guard(x: Value) -> Value | None:
-    """PyTorch turns the weights of a query that sees no key from NaN to zero."""
-    if not isinstance(x.op, Where):
-        return None
+def _guarded(b: Rewriter, x: Value) -> _Scores | None:
+    """PyTorch gives zeros for a query that sees no key. Its exporters test either the weights or the scores."""
     condition, kept, other = x.operands
     while function_of(condition) == "not":
         condition, kept, other = condition.operands[0], other, kept
-    is_guard = operands_of(condition, "equal") == (kept, kept) and number_in(other) == 0
-    return kept if is_guard and kept.shape == x.shape else None
+    if number_in(other) != 0 or kept.shape != x.shape:
+        return None
+    tests_weights = operands_of(condition, "equal") == (kept, kept)
+    tests_scores = isinstance(kept.op, Softmax) and _is_any_seen(condition, kept.operands[0])
+    scores = _weights(b, kept, shared=True) if tests_weights or tests_scores else None
+    if scores is None:
+        return None
+    return replace(scores, zero_nan_rows=True) if tests_weights else replace(scores, zero_hidden_rows=True)
+
+
+def _is_any_seen(condition: Value, scores: Value) -> bool:
+    """Whether the condition says of each row that it has a score other than −∞."""
+    if condition.shape != (*scores.shape[:-1], 1):
+        return False
+    while isinstance(condition.op, Cast | Reshape):
+        (condition,) = condition.operands
+    if condition.op != Reduce("max", (scores.rank - 1,)):
+        return False
+    (seen,) = condition.operands
+    seen = seen.operands[0] if isinstance(seen.op, Cast) else seen
+    compared = operands_of(seen.operands[0], "equal") if function_of(seen) == "not" else ()
+    return compared[:1] == (scores,) and number_in(compared[1]) == -math.inf
 
 
 def _scores(b: Rewriter, x: Value, depth: int) -> _Scores | None:

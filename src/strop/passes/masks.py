@@ -181,6 +181,9 @@ def _diagonals(array: Array, index: Shape) -> _Steps | None:
     """Of a constant that is one number, or a matrix with at most three bands of equal diagonals."""
     if uniform(array) is not None:
         return _Steps((), array.flat[:1])
+    for axis, i in enumerate(index):  # a mask may have been repeated for each head
+        if array.shape[axis] > 1 and _UNKNOWN in dims.symbols(i) and (array == array.take([0], axis)).all():
+            array = array.take([0], axis)
     matrix, place = array.squeeze(), [i for i, size in zip(index, array.shape, strict=True) if size != 1]
     if matrix.ndim != 2 or not matrix.size:
         return None
