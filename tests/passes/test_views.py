@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from strop.ir.axes import refine
 from strop.ir.dims import Symbol
 from strop.ir.types import Quantization
 from strop.ops.spatial import Sampling, Window
-from strop.passes.axes import refine
 from tests.passes.helpers import convolve, convolve_first, names, nodes, noise, rewritten
 
 CHAINS = {

@@ -8,15 +8,12 @@ from dataclasses import dataclass, replace
 
 from strop.ir.dims import Dim, Shape, divides, product, symbols
 from strop.ir.graph import Graph, Node, Value
+from strop.ops.base import Op
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Elementwise
 from strop.ops.indexing import Gather, GatherElements
 from strop.ops.linear import MatMul
-from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
-from strop.ops.ordering import TopK
-from strop.ops.quantized import Dequantize, Quantize, Reinterpret, Steps
-from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
-from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize
+from strop.ops.movement import Concat, Expand, Reshape, Slice, Transpose
 
 
 @dataclass(frozen=True)
@@ -100,27 +97,11 @@ class Tracer:
                 return replace(x, axis=op.order.index(x.axis))
             case Gather():
                 return replace(_spared(x, op.axis), axis=x.axis + (node.inputs[1].rank - 1) * (x.axis > op.axis))
-            case Expand():
-                _require(op.shape[x.axis] == shape[x.axis])
-            case Slice():
-                _require((op.starts[x.axis], op.steps[x.axis], op.shape[x.axis]) == (0, 1, shape[x.axis]))
-                _require(self._free(*op.starts, *op.steps))
-            case Pad():
-                _require(op.before[x.axis] == op.after[x.axis] == 0)
-            case Reduce() | Normalize():
-                _spared(x, *op.axes)
-            case ArgReduce() | Cumulate() | Softmax():
-                _spared(x, op.axis)
-            case TopK():
-                _spared(x, len(shape) - 1)
-            case Conv() | ConvTranspose() | Pool():
-                _require(x.axis == 0)
-            case Resize():
-                _spared(x, *(sampling.axis for sampling in op.samplings))
-            case Quantize() | Dequantize() | Reinterpret():
-                _spared(x, op.quantization.axis if op.quantization else None)
+            case Slice() if not self._free(*op.starts, *op.steps):
+                raise _Mixes
             case _:
-                _require(isinstance(op, Steps))
+                assert isinstance(op, Op)
+                _spared(x, *op.working_axes(shape))
         return x
 
     def _reshaped(self, stride: Dim, shape: Shape) -> Rows:
@@ -146,7 +127,7 @@ class Tracer:
         return [*carried, *(x and replace(x, axis=x.axis + 1) for x in stacked)]
 
 
-def _spared(rows: Rows, *axes: int | None) -> Rows:
+def _spared(rows: Rows, *axes: int) -> Rows:
     _require(rows.axis not in axes)
     return rows
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -110,6 +110,13 @@ class Quantization:
         assert isinstance(size, int)
         blocks = np.arange(size) // self.block
         return self.scale.take(blocks, self.axis), self.zero_point.take(blocks, self.axis)
+
+    def transposed(self, order: Sequence[int]) -> Quantization:
+        """For the tensor with its axes in this order."""
+        if self.axis is None:
+            return self
+        scale, zero_point = (x.transpose(order) if self.block else x for x in (self.scale, self.zero_point))
+        return Quantization(scale, zero_point, order.index(self.axis), self.block)
 
     def quantize(self, real: npt.ArrayLike, dtype: DType) -> Array:
         """Divide in float32, round ties to even, add the zero point and saturate. NaN gives the lowest value."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from strop.errors import ModelError
+from strop.ir.axes import Order
 from strop.ir.dims import Call, Dim, Shape, at_least, differs, maximum, positive
 from strop.ir.graph import Guard, Operation, Value
-from strop.ir.types import Category, DType, TensorType, category, show_shape
+from strop.ir.types import Array, Category, DType, TensorType, category, show_shape
 
 if TYPE_CHECKING:
     from strop.builder import GraphBuilder
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 FLOAT: tuple[Category, ...] = ("float",)
 INTEGER: tuple[Category, ...] = ("int", "uint")
 NUMBER = (*FLOAT, *INTEGER)
+PYTHON_STEP = 4096  # one turn of a loop in Python, as the number of elements that NumPy handles meanwhile
 
 
 def _either(a: Dim, b: Dim) -> Dim:
@@ -120,6 +122,26 @@ class Op(Operation):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """The result (or a tuple of them) from an array for each input. Symbols have been replaced by then."""
         raise NotImplementedError
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        """The axes of the first input, which has `shape`, along which it combines, moves or tells apart elements.
+
+        Along any other axis, each index is computed alone and like the rest. To name all axes is always safe.
+        """
+        return range(len(shape))
+
+    def on_source_axes(self, order: Order) -> Self:
+        """The operator that does to x what this one does to x transposed by `order`, if there is one."""
+        raise NotImplementedError
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        """About how many elements `evaluate` goes through on these inputs, for a result of `size`."""
+        return max([size, *(array.size for array in arrays)])
+
+
+@dataclass(frozen=True)
+class AlongAxes(Op):
+    """The family that works along chosen axes of its first input, whichever they are, and has `on_source_axes`."""
 
 
 @dataclass(frozen=True)

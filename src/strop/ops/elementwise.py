@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from strop.errors import InputError
+from strop.ir.axes import Order
+from strop.ir.dims import Shape
 from strop.ir.graph import Role
 from strop.ir.types import (
     BOOL,
@@ -132,6 +134,12 @@ class Elementwise(Op):
 
     role = Role.POINTWISE
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return ()
+
+    def on_source_axes(self, order: Order) -> Self:
+        return self
+
 
 @dataclass(frozen=True)
 class Map(Elementwise):
@@ -153,6 +161,9 @@ class Map(Elementwise):
 
     def evaluate(self, *inputs: Array) -> Any:
         return FUNCTIONS[self.function].numpy(*inputs)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return super().folding_cost(size, *arrays) * (4 if self.function in ("erf", "gelu") else 1)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """Operators that take positions from data. A negative index counts from the end; one out of range is an error."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 
 from strop.errors import InputError
-from strop.ir.dims import Dim, positive
+from strop.ir.axes import Order
+from strop.ir.dims import Dim, Shape, positive
 from strop.ir.graph import Node
 from strop.ir.types import I64, Array, TensorType
-from strop.ops.base import INTEGER, Op, Rules, replaced
+from strop.ops.base import INTEGER, AlongAxes, Op, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
 
 BAD_INDEX = "an index is out of range: {}, for an axis of size {}"
@@ -63,7 +65,7 @@ def _rows(x: Array, indices: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Gather(Op):
+class Gather(AlongAxes):
     """As `numpy.take`."""
 
     axis: int
@@ -76,6 +78,15 @@ class Gather(Op):
 
     def evaluate(self, x: Array, indices: Array) -> Array:
         return x.take(_checked(indices, x.shape[self.axis]), self.axis)
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return max(size, arrays[1].size)
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,9 @@ class GatherElements(Op):
         corner = x[tuple(slice(None if axis == self.axis else size) for axis, size in enumerate(indices.shape))]
         return np.take_along_axis(corner, _checked(indices, x.shape[self.axis]), self.axis)
 
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return max(size, arrays[1].size)
+
 
 @dataclass(frozen=True)
 class GatherND(Op):
@@ -111,6 +125,9 @@ class GatherND(Op):
     def evaluate(self, x: Array, indices: Array) -> Array:
         rows, positions = _rows(x, indices)
         return rows.take(positions, 0)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return max(size, arrays[1].size)
 
 
 @dataclass(frozen=True)
@@ -136,3 +153,6 @@ class ScatterND(Op):
         else:
             rows[positions.ravel()] = updates
         return rows.reshape(x.shape)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 4 * super().folding_cost(size, *arrays)

@@ -36,3 +36,6 @@ class MatMul(Op):
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return matrix_product(a, b)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return super().folding_cost(size, *arrays) + size * int(arrays[0].shape[-1]) // 16

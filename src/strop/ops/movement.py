@@ -1,13 +1,15 @@
 """Operators that rearrange elements by their positions alone."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 
+from strop.ir.axes import Order, inverse, permuted
 from strop.ir.dims import Shape, positive, product, total
 from strop.ir.types import Array, TensorType, show_shape
-from strop.ops.base import Op, Rules, ints, replaced
+from strop.ops.base import AlongAxes, Op, Rules, ints, replaced
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
@@ -35,6 +37,9 @@ class Reshape(View):
     def evaluate(self, x: Array) -> Array:
         return x.reshape(ints(self.shape))
 
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 0 if arrays[0].flags.c_contiguous else size
+
 
 @dataclass(frozen=True)
 class Transpose(View):
@@ -47,9 +52,12 @@ class Transpose(View):
     def evaluate(self, x: Array) -> Array:
         return x.transpose(self.order)
 
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 0
+
 
 @dataclass(frozen=True)
-class Expand(View):
+class Expand(View, AlongAxes):
     """Repeats axes of size 1. The rank stays."""
 
     shape: Shape
@@ -63,9 +71,15 @@ class Expand(View):
     def evaluate(self, x: Array) -> Array:
         return np.broadcast_to(x, ints(self.shape))
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return [axis for axis, size in enumerate(shape) if size != self.shape[axis]]
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, shape=permuted(self.shape, inverse(order)))
+
 
 @dataclass(frozen=True)
-class Slice(View):
+class Slice(View, AlongAxes):
     """result[i] = x[starts + steps × i]. Nothing is clamped or counted from the end."""
 
     starts: Shape
@@ -91,6 +105,17 @@ class Slice(View):
                 x = x.take([start] * count, axis)
         return x
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        spans = zip(self.starts, self.steps, self.shape, strict=True)
+        return [axis for axis, span in enumerate(spans) if span != (0, 1, shape[axis])]
+
+    def on_source_axes(self, order: Order) -> Self:
+        starts, steps, shape = (permuted(x, inverse(order)) for x in (self.starts, self.steps, self.shape))
+        return replace(self, starts=starts, steps=steps, shape=shape)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 0
+
 
 @dataclass(frozen=True)
 class Concat(Op):
@@ -111,9 +136,15 @@ class Concat(Op):
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(AlongAxes):
     """Pads as `numpy.pad` does; the second input is the scalar that the constant mode uses."""
 
     before: Shape
@@ -139,3 +170,10 @@ class Pad(Op):
         result = np.full([a + size + b for (a, b), size in zip(widths, x.shape, strict=True)], fill, x.dtype)
         result[tuple(slice(a, a + size) for (a, _), size in zip(widths, x.shape, strict=True))] = x
         return result
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return [axis for axis in range(len(shape)) if (self.before[axis], self.after[axis]) != (0, 0)]
+
+    def on_source_axes(self, order: Order) -> Self:
+        back = inverse(order)
+        return replace(self, before=permuted(self.before, back), after=permuted(self.after, back))

@@ -1,13 +1,14 @@
 """Sorting, and the greedy choice of boxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from strop.ir.dims import Dim
+from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
 from strop.ir.types import BOOL, F32, I64, Array, TensorType
-from strop.ops.base import Op, Rules, ints
+from strop.ops.base import PYTHON_STEP, Op, Rules, ints
 from strop.ops.elementwise import ORDERED
 
 
@@ -34,6 +35,12 @@ class TopK(Op):
         else:
             order = np.argsort(x, -1, kind="stable")
         return np.asarray(order[..., slice(*ints([self.count]))])
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (len(shape) - 1,)
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 4 * super().folding_cost(size, *arrays)
 
 
 @dataclass(frozen=True)
@@ -70,3 +77,6 @@ class Suppress(Op):
                     kept.append(int(i))
             keep[group][kept] = True
         return keep
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return size * (PYTHON_STEP + int(arrays[1].shape[-1]))

@@ -1,13 +1,16 @@
 """Into and out of quantized types. Every other operator computes on the real numbers between the two."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from strop.ir.dims import ceildiv
+from strop.ir.axes import Order, inverse
+from strop.ir.dims import Shape, ceildiv
 from strop.ir.graph import Role
 from strop.ir.types import F32, Array, DType, Quantization, TensorType, show_shape
-from strop.ops.base import INTEGER, Op, Rules, replaced
+from strop.ops.base import INTEGER, AlongAxes, Op, Rules, replaced
 
 
 def check_quantization(rules: Rules, x: TensorType) -> TensorType:
@@ -25,8 +28,12 @@ def check_quantization(rules: Rules, x: TensorType) -> TensorType:
     return x
 
 
+def _scaled_axes(q: Quantization | None) -> Sequence[int]:
+    return () if q is None or q.axis is None else (q.axis,)
+
+
 @dataclass(frozen=True)
-class Quantize(Op):
+class Quantize(AlongAxes):
     dtype: DType
     quantization: Quantization
     role = Role.POINTWISE
@@ -38,9 +45,15 @@ class Quantize(Op):
     def evaluate(self, x: Array) -> Array:
         return self.quantization.quantize(x, self.dtype)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return _scaled_axes(self.quantization)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, quantization=self.quantization.transposed(inverse(order)))
+
 
 @dataclass(frozen=True)
-class Dequantize(Op):
+class Dequantize(AlongAxes):
     quantization: Quantization
     role = Role.POINTWISE
     takes_quantized = True
@@ -52,9 +65,15 @@ class Dequantize(Op):
     def evaluate(self, x: Array) -> Array:
         return self.quantization.dequantize(x)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return _scaled_axes(self.quantization)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, quantization=self.quantization.transposed(inverse(order)))
+
 
 @dataclass(frozen=True)
-class Reinterpret(Op):
+class Reinterpret(AlongAxes):
     """The same integers under another quantization, or under none."""
 
     quantization: Quantization | None
@@ -66,6 +85,15 @@ class Reinterpret(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return _scaled_axes(self.quantization)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, quantization=self.quantization.transposed(inverse(order))) if self.quantization else self
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -83,3 +111,6 @@ class Steps(Op):
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.fmin(np.fmax(np.rint(x / F32.type(self.scale)), self.low), self.high), self.dtype)
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return ()

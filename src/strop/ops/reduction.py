@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from strop.ir.axes import Order, permuted
+from strop.ir.dims import Shape
 from strop.ir.graph import Role, Value
 from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float, working_type
-from strop.ops.base import FLOAT, Composite, Op, Rules, replaced
+from strop.ops.base import FLOAT, AlongAxes, Composite, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
 from strop.ops.indexing import Combine
 
@@ -35,7 +38,7 @@ def _precise(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(AlongAxes):
     combine: Combine
     axes: tuple[int, ...]
     role = Role.ANCHOR
@@ -51,9 +54,15 @@ class Reduce(Op):
             x, self.axes, x.dtype, keepdims=True, initial=identity(self.combine, x.dtype)
         )
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return self.axes
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axes=tuple(sorted(permuted(order, self.axes))))
+
 
 @dataclass(frozen=True)
-class ArgReduce(Op):
+class ArgReduce(AlongAxes):
     """The index of the first (or `last`) extreme element. NaN counts as the extreme."""
 
     combine: Literal["min", "max"]
@@ -73,9 +82,15 @@ class ArgReduce(Op):
             return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=True)
         return find(x, self.axis, keepdims=True)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
 
 @dataclass(frozen=True)
-class Cumulate(Op):
+class Cumulate(AlongAxes):
     """Running totals, each including its own element."""
 
     combine: Combine
@@ -90,9 +105,15 @@ class Cumulate(Op):
     def evaluate(self, x: Array) -> Any:
         return _ufunc(self.combine).accumulate(x, self.axis, x.dtype)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
 
 @dataclass(frozen=True)
-class Softmax(Op):
+class Softmax(AlongAxes):
     axis: int
     role = Role.ANCHOR
 
@@ -105,9 +126,15 @@ class Softmax(Op):
         powers = np.exp(_precise(x) - x.max(self.axis, keepdims=True, initial=-np.inf))
         return powers / powers.sum(self.axis, keepdims=True)
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
 
 @dataclass(frozen=True)
-class Normalize(Composite):
+class Normalize(Composite, AlongAxes):
     """x / sqrt(mean(x²) + epsilon), after taking away the mean if `centre`: layer, RMS, instance and group norms."""
 
     axes: tuple[int, ...]
@@ -132,3 +159,9 @@ class Normalize(Composite):
         y = y - b.reduce("mean", y, self.axes, keep=True) if self.centre else y
         mean_square = b.reduce("mean", y * y, self.axes, keep=True)
         return b.restore_type(y / b.map("sqrt", mean_square + self.epsilon), x.dtype)
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return self.axes
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axes=tuple(sorted(permuted(order, self.axes))))

@@ -1,16 +1,18 @@
 """Convolution, pooling and resizing. Images are channels-last: [batch, *space, channels]."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from strop.errors import ModelError
+from strop.ir.axes import Order
 from strop.ir.dims import MAX_SIZE, Dim, Shape, ceildiv, known, maximum, positive
 from strop.ir.graph import Role
 from strop.ir.types import I64, Array, TensorType
-from strop.ops.base import FLOAT, NUMBER, Op, Rules, ints, replaced
+from strop.ops.base import FLOAT, NUMBER, PYTHON_STEP, AlongAxes, Op, Rules, ints, replaced
 from strop.ops.elementwise import ORDERED
 from strop.ops.linear import matrix_product
 from strop.ops.reduction import identity
@@ -78,6 +80,13 @@ def _under_taps(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tu
         yield tap, padded[:, *(slice(t * w.dilation, t * w.dilation + n * w.stride, w.stride) for w, t, n in spans)]
 
 
+def _cost_of_taps(x: Array, windows: Sequence[Window], each: int) -> int:
+    """The folding cost of padding x, and then going through `each` elements for every tap."""
+    batch, *lengths, channels = x.shape
+    padded = ints([n + w.before + w.after for n, w in zip(lengths, windows, strict=True)])
+    return int(abs(batch * math.prod(padded) * channels) + math.prod(w.size for w in windows) * (PYTHON_STEP + each))
+
+
 def _mix_channels(x: Array, weights: Array, groups: int) -> Any:
     """[..., groups × i] with weights [i, groups × o] gives [..., groups × o]."""
     inner, outer = weights.shape[0], weights.shape[1] // groups
@@ -104,6 +113,13 @@ class _Filter(Op):
         rules.equal(x.shape[-1], weights.shape[-2] * self.groups, "the channels of the input and of the weights")
         message = f"{{}} output channels cannot form {self.groups} groups"
         rules.guard(weights.shape[-1] % self.groups, True, message, weights.shape[-1])
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return range(1, len(shape))
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        x, weights = arrays
+        return _cost_of_taps(x, self.windows, super().folding_cost(size, *arrays) + size * weights.shape[-2] // 16)
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,12 @@ class Pool(Op):
             result = combine(result, part)
         return result
 
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return range(1, len(shape))
+
+    def folding_cost(self, size: int, *arrays: Array) -> int:
+        return _cost_of_taps(arrays[0], self.windows, super().folding_cost(size, *arrays))
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -181,7 +203,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Resize(Op):
+class Resize(AlongAxes):
     """Takes the element at the floor of each position, or blends the two around it. Positions stop at the edges."""
 
     samplings: tuple[Sampling, ...]
@@ -210,3 +232,9 @@ class Resize(Op):
                 low = low * (1 - share) + x.take(np.minimum(index + (part > 0), last), s.axis) * share
             x = low
         return x
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return [s.axis for s in self.samplings]
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, samplings=tuple(replace(s, axis=order[s.axis]) for s in self.samplings))

@@ -2,6 +2,7 @@
 
 import math
 
+from strop.ir.axes import inverse, permuted, refine
 from strop.ir.dims import known, typical
 from strop.ir.graph import Value
 from strop.ops.base import Op
@@ -10,7 +11,6 @@ from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Reshape, Slice, Transpose
 from strop.ops.quantized import Quantize, Reinterpret
-from strop.passes.axes import inverse, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.matching import broadcasts
 from strop.passes.packed import packed

@@ -3,51 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from strop.ir.axes import Order, inverse, joined, keeps_order, permuted, refine
 from strop.ir.dims import typical
 from strop.ir.graph import Value
-from strop.ops.base import Op
+from strop.ops.base import AlongAxes, Op
 from strop.ops.elementwise import Elementwise
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
-from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
-from strop.ops.quantized import Dequantize, Quantize, Reinterpret
-from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
-from strop.ops.spatial import Resize
-from strop.passes.axes import inverse, joined, keeps_order, permuted, refine
+from strop.ops.movement import Concat, Reshape, Transpose
+from strop.ops.reduction import Normalize
 from strop.passes.engine import Rewriter, RuleSet
-from strop.passes.packed import packed, transposed_quantization
+from strop.passes.packed import packed
 
 SINKING = RuleSet()
-Order = tuple[int, ...]
 
 
-def on_source_axes(op: Op, order: Order) -> Op:
-    """The operator that does to x what `op` does to x transposed by `order`."""
-    back = inverse(order)
-    match op:
-        case Concat() | Gather() | ArgReduce() | Cumulate() | Softmax():
-            return replace(op, axis=order[op.axis])
-        case Reduce() | Normalize():
-            return replace(op, axes=tuple(sorted(permuted(order, op.axes))))
-        case Pad():
-            return replace(op, before=permuted(op.before, back), after=permuted(op.after, back))
-        case Slice():
-            return Slice(permuted(op.starts, back), permuted(op.steps, back), permuted(op.shape, back))
-        case Expand():
-            return Expand(permuted(op.shape, back))
-        case Resize():
-            return replace(op, samplings=tuple(replace(s, axis=order[s.axis]) for s in op.samplings))
-        case Quantize() | Dequantize() | Reinterpret() if op.quantization:
-            return replace(op, quantization=transposed_quantization(op.quantization, back))
-    return op
-
-
-@SINKING.on(Reduce, ArgReduce, Cumulate, Softmax, Normalize, Pad, Slice, Expand, Resize, Gather)
-@SINKING.on(Quantize, Dequantize, Reinterpret)
+@SINKING.on(AlongAxes)
 def through_one_operand(b: Rewriter, op: Op, x: Value, *others: Value) -> Value | None:
     if not isinstance(x.op, Transpose) or (isinstance(op, Gather) and others[0].rank != 1):
         return None
-    result = b.add(on_source_axes(op, x.op.order), x.operands[0], *others)
+    result = b.add(op.on_source_axes(x.op.order), x.operands[0], *others)
     return b.transpose(result, x.op.order) if _can_be_moved(result) else None
 
 
@@ -92,7 +67,7 @@ def through_many_operands(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
     moved = [_moved_back(b, x, order) for x in inputs]
     # Operands that are still transposed must not be offered to this rule again: they would sink the other way.
     add = b.verbatim if any(isinstance(x.op, Transpose) for x in moved) else b.add
-    return b.transpose(add(on_source_axes(op, order), *moved), order)
+    return b.transpose(add(op.on_source_axes(order), *moved), order)
 
 
 def _moved_back(b: Rewriter, x: Value, order: Order) -> Value:

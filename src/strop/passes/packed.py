@@ -1,10 +1,9 @@
 """Quantized constants. Views fold into them, so that weights can stay packed until a kernel reads them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from strop.builder.narrow import narrow_constant
+from strop.ir.axes import refine
 from strop.ir.dims import Shape, known
 from strop.ir.graph import Value
 from strop.ir.types import Array, Quantization
@@ -12,7 +11,6 @@ from strop.ops.base import Op
 from strop.ops.indexing import Gather
 from strop.ops.movement import Reshape, Slice, Transpose
 from strop.ops.quantized import Dequantize
-from strop.passes.axes import refine
 from strop.passes.engine import Rewriter, RuleSet
 
 PACKING = RuleSet()
@@ -24,13 +22,6 @@ def packed(x: Value) -> tuple[Array, Quantization] | None:
         case Value(op=Dequantize(quantization), operands=[Value(data=np.ndarray() as stored)]):
             return stored, quantization
     return None
-
-
-def transposed_quantization(q: Quantization, order: Sequence[int]) -> Quantization:
-    if q.axis is None:
-        return q
-    scale, zero_point = (x.transpose(order) if q.block else x for x in (q.scale, q.zero_point))
-    return Quantization(scale, zero_point, order.index(q.axis), q.block)
 
 
 def _reshaped_quantization(q: Quantization, before: Shape, after: Shape) -> Quantization | None:
@@ -74,7 +65,7 @@ def view_of_packed(b: Rewriter, op: Op, x: Value) -> Value | None:
     if q.axis is not None:
         match op:
             case Transpose(order):
-                moved = transposed_quantization(q, order)
+                moved = q.transposed(order)
             case Reshape(shape):
                 moved = _reshaped_quantization(q, x.shape, shape)
             case Slice():

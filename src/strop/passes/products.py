@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from strop.ir.axes import inverse, joined, permuted, refine
 from strop.ir.graph import Value
 from strop.ir.types import F64, I32, I64, Array, DType, is_integer
 from strop.ops.base import Op
@@ -9,7 +10,6 @@ from strop.ops.elementwise import Cast, Map
 from strop.ops.linear import MatMul
 from strop.ops.movement import Reshape, Transpose
 from strop.ops.spatial import Conv, ConvTranspose
-from strop.passes.axes import inverse, joined, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.exactness import is_inexact, is_moderate_scale, is_moderate_shift
 from strop.passes.matching import (

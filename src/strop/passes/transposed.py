@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.ir.axes import joined
 from strop.ir.dims import Dim, ceildiv, maximum, minimum
 from strop.ir.graph import Value
 from strop.ops.base import Rules
 from strop.ops.interpreter import infer
 from strop.ops.spatial import ConvTranspose, Window
-from strop.passes.axes import joined
 from strop.passes.engine import Rewriter, RuleSet
 
 LOWERING = RuleSet()

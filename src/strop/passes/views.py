@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from strop.ir.axes import inverse, joined, keeps_order, permuted, refine
 from strop.ir.dims import at_least, product, symbols
 from strop.ir.graph import Value
 from strop.ir.types import is_integer
@@ -10,7 +11,6 @@ from strop.ops.elementwise import Elementwise, Map, Require
 from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from strop.ops.quantized import Dequantize, Quantize, Reinterpret
 from strop.ops.reduction import Reduce
-from strop.passes.axes import inverse, joined, keeps_order, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
 
 MERGING = RuleSet()

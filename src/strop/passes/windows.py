@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from strop.ir.axes import inverse, joined, permuted, refine
 from strop.ir.dims import Dim, at_least, known, product
 from strop.ir.graph import Value
 from strop.ops.movement import Pad, Reshape, Transpose
 from strop.ops.reduction import identity
 from strop.ops.spatial import Conv, Pool, Window
-from strop.passes.axes import inverse, joined, permuted, refine
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.matching import is_unit, uniform, with_constant
 from strop.passes.products import narrow_operand, widened

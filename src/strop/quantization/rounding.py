@@ -15,7 +15,6 @@ from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize
 from strop.passes.engine import CHANNELS_LAST
 from strop.passes.matching import PRODUCTS
-from strop.passes.packed import transposed_quantization
 from strop.quantization.layers import Layer
 from strop.quantization.plan import Plan, Planner
 
@@ -54,7 +53,7 @@ class Rounding(Replayer):
         weights = self.constant(rounded.stored, quantization=q)
         with self.at(layer.node.source):
             if layer.is_table:
-                moved = transposed_quantization(q, (1, 0))
+                moved = q.transposed((1, 0))
                 return self.add(op, self.dequantize(self.constant(rounded.stored.T, quantization=moved)), x)
             if precision == "dynamic":  # in LiteRT's steps, where a convolution with one scale has no zero point
                 axes, asymmetric = ([-1], True) if isinstance(op, MatMul) else (range(1, x.rank), bool(np.ptp(q.scale)))

@@ -11,18 +11,10 @@ from strop.errors import ModelError
 from strop.files import limits
 from strop.ir.dims import Atom, Call, Dim, bounds
 from strop.ir.types import Array, TensorType, show_shape
-from strop.ops.base import Op, ints
-from strop.ops.elementwise import Map
-from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
-from strop.ops.linear import MatMul
-from strop.ops.movement import Reshape, Slice, Transpose
-from strop.ops.ordering import Suppress, TopK
-from strop.ops.quantized import Reinterpret
-from strop.ops.spatial import Conv, ConvTranspose, Pool
+from strop.ops.base import Op
 
 _LARGEST_COEFFICIENT = 1 << 62  # generated code works out sizes in 64 bits
 _STEPS_PER_REVISIT = 6  # about what it costs to read a node again, for another call or try of its body
-_PYTHON_STEP = 4096  # one turn of a loop in Python, as the number of elements that NumPy handles meanwhile
 
 
 class FileBudget(Budget):
@@ -108,7 +100,7 @@ class FileBudget(Budget):
 
     def fold(self, op: Op, arrays: Sequence[Array], result: TensorType, shape: Sequence[int]) -> None:
         width = max([result.dtype.itemsize, *(array.itemsize for array in arrays)])
-        self.allocate(width * _effort(op, arrays, math.prod(shape)), f"the constant result of {op.name}")
+        self.allocate(width * op.folding_cost(math.prod(shape), *arrays), f"the constant result of {op.name}")
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -118,27 +110,3 @@ class FileBudget(Budget):
             yield
         finally:
             self._depth -= 1
-
-
-def _effort(op: Op, arrays: Sequence[Array], size: int) -> int:
-    """About how many elements `evaluate` goes through, for a result of `size`."""
-    largest = max([size, *(array.size for array in arrays)])
-    match op:
-        case Transpose() | Slice() | Reinterpret():
-            return 0
-        case Reshape():
-            return 0 if arrays[0].flags.c_contiguous else size
-        case Gather() | GatherElements() | GatherND():
-            return max(size, arrays[1].size)
-        case MatMul():
-            return largest + size * int(arrays[0].shape[-1]) // 16
-        case Conv() | ConvTranspose() | Pool():
-            batch, *lengths, channels = arrays[0].shape
-            padded = ints([n + w.before + w.after for n, w in zip(lengths, op.windows, strict=True)])
-            each_tap = _PYTHON_STEP + largest + (0 if isinstance(op, Pool) else size * arrays[1].shape[-2] // 16)
-            return int(abs(batch * math.prod(padded) * channels) + math.prod(w.size for w in op.windows) * each_tap)
-        case Suppress():
-            return size * (_PYTHON_STEP + int(arrays[1].shape[-1]))
-        case TopK() | ScatterND() | Map(function="erf" | "gelu"):
-            return 4 * largest
-    return largest

@@ -30,14 +30,14 @@ from strop.ir.types import (
     category,
     is_float,
 )
-from strop.ops.base import Op
+from strop.ops.base import AlongAxes, Op
 from strop.ops.composites import AveragePool
 from strop.ops.elementwise import Cast, Elementwise, Map, Where
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.linear import MatMul
-from strop.ops.movement import Concat, Expand, Pad, Reshape, Slice, View
+from strop.ops.movement import Concat, Pad, Reshape, View
 from strop.ops.ordering import TopK
-from strop.ops.quantized import Dequantize, Quantize, Reinterpret
+from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize
 from strop.passes import hoisting, layout, lowering, products, stored, unpacking, views
@@ -50,8 +50,7 @@ _CHANNELS_FIRST = RuleSet(TIDYING, decompositions.COMMON)
 _SETTLING = RuleSet(TIDYING, views.SETTLING, hoisting.HOISTING)
 _DECOMPOSING = RuleSet(TIDYING, decompositions.COMMON)
 
-_ALONG_AXES = (Reduce, ArgReduce, Cumulate, Softmax, Normalize, Pad, Slice, Expand, Resize, Gather)
-_CHANNELS_FIRST.on(*_ALONG_AXES, Quantize, Dequantize, Reinterpret)(layout.through_one_operand)
+_CHANNELS_FIRST.on(AlongAxes)(layout.through_one_operand)
 _CHANNELS_FIRST.on(Elementwise, Concat)(layout.through_many_operands)
 _CHANNELS_FIRST.on(Normalize)(layout.through_group_norm)
 _SETTLING.on(MatMul)(products.transpose_before_flatten)

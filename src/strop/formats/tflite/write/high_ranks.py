@@ -1,6 +1,7 @@
 """LiteRT's kernels take only so many axes. These rules run last and alone, since merging views would undo them."""
 
 from strop.formats.common.write import decompositions
+from strop.ir.axes import permuted
 from strop.ir.dims import product
 from strop.ir.graph import Value
 from strop.ops.base import Op, replaced
@@ -8,7 +9,6 @@ from strop.ops.composites import Activation
 from strop.ops.elementwise import Map, Where
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Slice, Transpose
-from strop.passes.axes import permuted
 from strop.passes.engine import Rewriter, RuleSet
 
 HIGH_RANKS = RuleSet()

@@ -7,6 +7,7 @@ from typing import TypeVar
 from strop.ir.dims import Dim, Shape, floordiv
 
 T = TypeVar("T")
+Order = tuple[int, ...]  # of the axes, as a transpose takes it
 Runs = list[list[int]]
 
 
