@@ -47,7 +47,7 @@ class Operation:
 
     @property
     def graphs(self) -> dict[str, Graph]:
-        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Graph)}
 
     def dims(self) -> Iterator[Expr]:
         """Every symbolic integer among the attributes."""

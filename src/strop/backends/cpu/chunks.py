@@ -1,5 +1,6 @@
 """Which launches are shared between threads, and how finely. Sizes decide it, so it may wait until run time."""
 
+import functools
 from collections.abc import Sequence
 
 from strop.backends.cpu.emitting import KernelCode
@@ -19,12 +20,14 @@ def chunk_counts(f: Frame, launches: Sequence[KernelCode]) -> list[Dim]:
     """Into how many chunks each thread's share of each launch is cut. None at all keeps it on the calling thread."""
     cycles = [_short(f, launch.cycles) for launch in launches]
     busy = 1 if f.assembly.loops else _short(f, dims.positive(dims.total(cycles) - _WORTH_WAKING))
-    counts = []
-    for i, (launch, own) in enumerate(zip(launches, cycles, strict=True)):
-        near_shared = any(dims.typical(other.cycles) > _WORTH_SHARING for other in launches[max(i - 1, 0) : i + 2])
+
+    @functools.cache  # layers repeat
+    def count(own: Dim, near_shared: bool, divisible: bool) -> Dim:
         shared = dims.positive(own - (_WORTH_STAYING_SHARED if near_shared else _WORTH_SHARING))
-        counts.append(busy * (shared + (dims.minimum(own // _CHUNK, _MOST_CHUNKS - 1) if launch.divisible else 0)))
-    return counts
+        return busy * (shared + (dims.minimum(own // _CHUNK, _MOST_CHUNKS - 1) if divisible else 0))
+
+    is_large = [dims.typical(launch.cycles) > _WORTH_SHARING for launch in launches]
+    return [count(cycles[i], any(is_large[max(i - 1, 0) : i + 2]), x.divisible) for i, x in enumerate(launches)]
 
 
 def _short(f: Frame, dim: Dim) -> Dim:
