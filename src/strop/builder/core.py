@@ -391,6 +391,7 @@ class GraphBuilder:
     one_dim = movement.one_dim
     cast = movement.cast
     saturating_cast = movement.saturating_cast
+    widened = movement.widened
     restore_type = movement.restore_type
     iota = movement.iota
     positions = movement.positions

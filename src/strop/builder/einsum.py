@@ -8,7 +8,6 @@ from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.ir.dims import product
 from strop.ir.graph import Value
-from strop.ir.types import working_type
 
 Labelled = tuple[Value, list[str]]
 
@@ -79,9 +78,7 @@ def einsum(b: GraphBuilder, equation: str, inputs: Sequence[Value]) -> Value:
     output = _labels(wanted, max(spreads))
     if len(set(output)) < len(output) or not set(wanted.replace("...", "")) <= set(given):
         raise ModelError(f"the result of the equation {equation!r} has labels that repeat, or that no input has")
-    result, *rest = (
-        _diagonals(b, b.cast(x, working_type(x.dtype)), labels) for x, labels in zip(inputs, labelled, strict=True)
-    )
+    result, *rest = (_diagonals(b, b.widened(x), labels) for x, labels in zip(inputs, labelled, strict=True))
     while rest:
         operand = rest.pop(0)
         result = _contracted(b, result, operand, set(output).union(*(labels for _, labels in rest)))

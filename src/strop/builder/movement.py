@@ -18,7 +18,7 @@ from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Shape, clamp, maximum, minimum, positive, product
 from strop.ir.graph import Value
-from strop.ir.types import F32, I64, is_half, is_integer, show_shape
+from strop.ir.types import F32, I64, is_half, is_integer, show_shape, working_type
 from strop.ops.base import replaced
 from strop.ops.elementwise import Cast, Map
 from strop.ops.indexing import Combine, Gather, GatherElements, GatherND, ScatterND
@@ -113,6 +113,11 @@ def cast(b: GraphBuilder, x: Operand, dtype: npt.DTypeLike) -> Value:
 def saturating_cast(b: GraphBuilder, x: Value, dtype: npt.DTypeLike) -> Value:
     """What lies outside the type's range becomes its least or greatest number."""
     return x if x.dtype == dtype and not x.quantization else b.add(Cast(np.dtype(dtype), saturate=True), x)
+
+
+def widened(b: GraphBuilder, x: Value) -> Value:
+    """In the type that arithmetic is done in, so that a composition rounds to a narrow type only once."""
+    return b.cast(x, working_type(x.dtype))
 
 
 def restore_type(b: GraphBuilder, x: Value, dtype: npt.DTypeLike) -> Value:

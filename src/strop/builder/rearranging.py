@@ -12,14 +12,9 @@ from strop.files import limits
 from strop.ir import dims
 from strop.ir.dims import Dim, Expr, Shape, product
 from strop.ir.graph import Value
-from strop.ir.types import F64, I64, show_shape, working_type
+from strop.ir.types import F64, I64, show_shape
 
 _MOST_TRIED_SYMBOLS = 4
-
-
-def widened(b: GraphBuilder, x: Value) -> Value:
-    """In the type that arithmetic is done in, so that a composition rounds to a narrow type only once."""
-    return b.cast(x, working_type(x.dtype))
 
 
 def step_of(b: GraphBuilder, x: Value, index: Dim, axis: int = 0) -> Value:
@@ -97,7 +92,7 @@ def _target_at_run_time(b: GraphBuilder, x: Value, shape: Value, zero_copies: bo
 
 def real_range(b: GraphBuilder, start: Value, limit: Value, delta: Value) -> Value:
     """start + i × delta, short of the limit. The length is a quotient in float64, rounded up."""
-    first, last, step = (widened(b, b.reshape(x, ())) for x in (start, limit, delta))
+    first, last, step = (b.widened(b.reshape(x, ())) for x in (start, limit, delta))
     step = b.require(step, ~b.map("equal", step, 0), "a range's step must not be zero")
     length = b.map("ceil", b.cast(last - first, F64) / b.cast(step, F64))
     (count,) = b.dims(b.cast(b.relu(length), I64), low=0)

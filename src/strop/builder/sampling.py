@@ -7,7 +7,7 @@ from typing import Literal
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.builder.images import channels_first, channels_last
-from strop.builder.rearranging import step_of, widened
+from strop.builder.rearranging import step_of
 from strop.builder.resizing import cubic_weight
 from strop.errors import ModelError
 from strop.ir import dims
@@ -62,9 +62,9 @@ def grid_sampled(b: GraphBuilder, x: Value, grid: Value, taps: int, padding: str
         rules.equal(grid.shape[0], x.shape[0], "the batches of the grid and of the images")
     outsides: dict[str, Outside] = {"zeros": "zeros", "border": "border"}
     outside = outsides.get(padding, "centres" if aligned else "edges")
-    shares = [widened(b, grid)[..., -1 - axis] + 1 for axis in range(x.rank - 2)]
+    shares = [b.widened(grid)[..., -1 - axis] + 1 for axis in range(x.rank - 2)]
     places = [s / 2 * (n - 1) if aligned else (s * n - 1) / 2 for s, n in zip(shares, x.shape[2:], strict=True)]
-    images = channels_last(b, widened(b, x) if is_float(x.dtype) else b.cast(x, F32))
+    images = channels_last(b, b.widened(x) if is_float(x.dtype) else b.cast(x, F32))
     y = b.sum(_weighted_taps(b, images, b.positions(grid.shape[:-1], 0), places, taps, outside), -2)
     return b.restore_type(channels_first(b, y), x.dtype)
 
@@ -83,8 +83,8 @@ def deformed_convolution(
     """`grouping` counts the groups of the weights and of the offsets. Without `fading`, the image ends abruptly."""
     (batch, channels, *space), sizes, counts = x.shape, [w.size for w in windows], offsets.shape[2:]
     rank, taps, (groups, sets) = len(sizes), math.prod(sizes), grouping
-    images = channels_last(b, b.reshape(widened(b, x), [batch * sets, channels // sets, *space]))
-    offsets = b.reshape(widened(b, offsets), [batch * sets, *sizes, rank, *counts])
+    images = channels_last(b, b.reshape(b.widened(x), [batch * sets, channels // sets, *space]))
+    offsets = b.reshape(b.widened(offsets), [batch * sets, *sizes, rank, *counts])
     grid, places = [batch * sets, *sizes, *counts], []
     for axis, w in enumerate(windows):
         plain = b.positions(grid, 1 + axis) * w.dilation + b.positions(grid, 1 + rank + axis) * w.stride - w.before
@@ -93,10 +93,10 @@ def deformed_convolution(
     for place, length in () if fading else zip(places, space, strict=True):
         columns = b.where(((place >= 0) & (place < length))[..., None], columns, 0)
     if mask:
-        columns *= b.reshape(widened(b, mask), [*grid, 1])
+        columns *= b.reshape(b.widened(mask), [*grid, 1])
     columns = b.move_axis(b.reshape(columns, [batch, sets, taps, product(counts), channels // sets]), -1, 2)
     columns = b.reshape(columns, [batch, groups, channels // groups * taps, product(counts)])
-    y = b.reshape(widened(b, weights), [groups, -1, columns.shape[2]]) @ columns
+    y = b.reshape(b.widened(weights), [groups, -1, columns.shape[2]]) @ columns
     return b.restore_type(b.reshape(y, [batch, weights.shape[0], *counts]), x.dtype)
 
 
@@ -112,7 +112,7 @@ def regions_aligned(
     thin: bool,
 ) -> Value:
     """RoIAlign, with corners in pixels. Without `thin`, a region is at least one pixel wide and high."""
-    images = channels_last(b, widened(b, x))
+    images = channels_last(b, b.widened(x))
 
     def pooled(index: Dim) -> Step:
         corner, places, inside = step_of(b, corners, index), [], b.tensor(True)

@@ -30,10 +30,6 @@ class Stages(NamedTuple):
     output: Value
 
 
-def _widened(b: GraphBuilder, x: Value) -> Value:
-    return x if x.dtype == BOOL else b.cast(x, working_type(x.dtype))
-
-
 @dataclass(frozen=True)
 class Attention(Composite):
     """softmax(mask(cap(q · k × scale))) · v. Inputs: q, k, v, the offset, the sink if there is one, then any masks.
@@ -121,7 +117,7 @@ class Attention(Composite):
         masks = [*given, *self.window_masks(b, q.shape[-2], k.shape[-2], offset)]
 
         def grouped(x: Value) -> Value:
-            x = b.reshape(_widened(b, x), (1,) * (q.rank - x.rank) + x.shape)
+            x = b.reshape(b.widened(x), (1,) * (q.rank - x.rank) + x.shape)
             if self.group == 1:
                 return x
             heads = [k.shape[1], self.group] if x.shape[1] == q.shape[1] else [x.shape[1], 1]
@@ -188,7 +184,7 @@ class RotaryEmbedding(Composite):
 
     def expand(self, b: GraphBuilder, x: Value, cos: Value, sin: Value) -> Value:
         pairs, size = cos.shape[-1], x.shape[-1]
-        cos, sin, wide = (_widened(b, y) for y in (cos[:, None], sin[:, None], x))
+        cos, sin, wide = (b.widened(y) for y in (cos[:, None], sin[:, None], x))
         if self.interleaved:
             first, second = (b.narrow(wide, -1, start, pairs, 2) for start in (0, 1))
         else:

@@ -12,7 +12,7 @@ import numpy as np
 
 from strop.ir.dims import Dim, Shape, product
 from strop.ir.graph import Value
-from strop.ir.types import F32, F64, U64, Array, DType, TensorType, float_info, is_float, working_type
+from strop.ir.types import F32, F64, U64, Array, DType, TensorType, float_info, is_float
 from strop.ops.base import FLOAT, Composite, Rules, ints
 from strop.ops.elementwise import Elementwise
 from strop.ops.reduction import Reduce
@@ -64,7 +64,7 @@ class Mean(Composite, Reduce):
         return x.sum(self.axes, F64, keepdims=True) / math.prod(x.shape[axis] for axis in self.axes)
 
     def expand(self, b: GraphBuilder, x: Value) -> Value:
-        total = b.sum(b.cast(x, working_type(x.dtype)), self.axes, keep=True)
+        total = b.sum(b.widened(x), self.axes, keep=True)
         return b.restore_type(total / product(x.shape[axis] for axis in self.axes), x.dtype)
 
 
@@ -102,7 +102,7 @@ class AveragePool(Composite, Pool):
         return Pool("add", self.windows).evaluate(x) / Pool("add", tuple(bare)).evaluate(counted)
 
     def expand(self, b: GraphBuilder, x: Value) -> Value:
-        total = b.pool("add", b.cast(x, working_type(x.dtype)), self.windows)
+        total = b.pool("add", b.widened(x), self.windows)
         counts = []
         for axis, (w, (first, last)) in enumerate(zip(self.windows, self.uncounted, strict=True), 1):
             if (first, last) == (0, 0):

@@ -11,7 +11,7 @@ import numpy as np
 from strop.ir.axes import Order, permuted
 from strop.ir.dims import Shape
 from strop.ir.graph import Role, Value
-from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float, working_type
+from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float
 from strop.ops.base import FLOAT, AlongAxes, Composite, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
 from strop.ops.indexing import Combine
@@ -155,7 +155,7 @@ class Normalize(Composite, AlongAxes):
         return x / np.sqrt((x * x).sum(self.axes, keepdims=True) / count + self.epsilon)
 
     def expand(self, b: GraphBuilder, x: Value) -> Value:
-        y = b.cast(x, working_type(x.dtype))
+        y = b.widened(x)
         y = y - b.reduce("mean", y, self.axes, keep=True) if self.centre else y
         mean_square = b.reduce("mean", y * y, self.axes, keep=True)
         return b.restore_type(y / b.map("sqrt", mean_square + self.epsilon), x.dtype)

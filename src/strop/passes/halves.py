@@ -13,8 +13,10 @@ from strop.ops.elementwise import Bitcast, Cast
 from strop.ops.foreign import Callback
 from strop.ops.interpreter import infer
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.lowering import in_wider_type
 
 WIDENING = RuleSet()
+DROPPING = RuleSet()  # for the quantizer, where even the model's own rounding between layers would serve nothing
 
 
 def _unrounded(x: Value) -> Value | None:
@@ -34,3 +36,13 @@ def in_float32(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
         return wide[0]
     result = b.add(op, *wide)
     return result if result.dtype == wanted.dtype else b.restore_type(result, wanted.dtype)
+
+
+@DROPPING.on(Op)
+def without_halves(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
+    """Unlike `in_float32`, it also widens what only moves elements, and undoes any cast from float32."""
+    if op == Cast(F32) and is_half(inputs[0].dtype) and isinstance(inputs[0].op, Cast):
+        return source if (source := inputs[0].operands[0]).dtype == F32 else None
+    if isinstance(op, Cast | Bitcast | Callback) or not any(is_half(x.dtype) for x in inputs):
+        return None
+    return in_wider_type(b, op, inputs, [F32])

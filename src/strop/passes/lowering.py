@@ -1,19 +1,22 @@
 """Spells the operators that have no kernel of their own in those that do."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from strop.ir.dims import maximum, product
 from strop.ir.graph import Value
-from strop.ir.types import F64, OBJECT, working_type
+from strop.ir.types import F64, OBJECT, DType, is_float, working_type
 from strop.ops.base import Op, Rules
-from strop.ops.elementwise import Cast
+from strop.ops.elementwise import Cast, Where
 from strop.ops.foreign import Callback
-from strop.ops.indexing import Gather, GatherElements, GatherND
+from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.interpreter import infer
 from strop.ops.quantized import Dequantize, Quantize
-from strop.ops.reduction import Normalize, Softmax
-from strop.ops.spatial import Resize, Sampling
+from strop.ops.reduction import Normalize, Softmax, identity
+from strop.ops.spatial import Pool, Resize, Sampling
 from strop.passes.engine import Rewriter, RuleSet
 
 LOWERING = RuleSet()
@@ -22,6 +25,20 @@ _SHORTEST_ROW = 8  # a shorter one fills no vector, so its reductions do better 
 
 def is_narrow(x: Value) -> bool:
     return x.dtype != OBJECT and x.dtype != working_type(x.dtype)
+
+
+def in_wider_type(b: Rewriter, op: Op, inputs: Sequence[Value], types: Sequence[DType]) -> Value | None:
+    """The operator computed in the first of `types` that can hold its data. None if none can, or the data has one."""
+    indexing = isinstance(op, Gather | GatherElements | GatherND | ScatterND)
+    data = [i for i in range(len(inputs)) if not (indexing and i == 1) and not (isinstance(op, Where) and i == 0)]
+    if not data or (dtype := inputs[data[0]].dtype) in types or dtype == OBJECT:
+        return None
+    wider = (x for x in types if is_float(x) == is_float(dtype) and np.can_cast(working_type(dtype), x))
+    if (wide := next(wider, None)) is None:
+        return None
+    (wanted,) = infer(op, Rules(), (x.type for x in inputs))
+    operands = [b.cast(b.reinterpret(x, None), wide) if i in data else x for i, x in enumerate(inputs)]
+    return b.reinterpret(b.cast(b.add(op, *operands), wanted.dtype), wanted.quantization)
 
 
 @LOWERING.on(Op)
@@ -76,6 +93,17 @@ def normalize_across_rows(b: Rewriter, op: Normalize, x: Value) -> Value | None:
     scale = 1 / b.map("sqrt", statistic(lambda y: (y - mean) * (y - mean)) + op.epsilon)
     rounded = b.cast(mean, x.dtype)
     return (x - rounded - b.cast(mean - b.cast(rounded, F64), x.dtype)) * b.cast(scale, x.dtype)
+
+
+def pool_by_slices(b: Rewriter, op: Pool, x: Value) -> Value:
+    """The pool as elementwise operators on slices. A window is a box, so it is combined one axis at a time."""
+    counts = [w.count(size) for w, size in zip(op.windows, x.shape[1:], strict=False)]
+    before, after = (0, *(w.before for w in op.windows), 0), (0, *(w.after for w in op.windows), 0)
+    x = b.pad(x, before, after, fill=identity(op.combine, x.dtype))
+    for axis, (w, count) in enumerate(zip(op.windows, counts, strict=True), 1):
+        taps = [b.narrow(x, axis, tap * w.dilation, count, w.stride) for tap in range(w.size)]
+        x = functools.reduce(functools.partial(b.map, op.combine), taps)
+    return x
 
 
 def _positions(b: Rewriter, x: Value, s: Sampling) -> tuple[Value, Value]:

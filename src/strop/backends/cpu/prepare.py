@@ -20,9 +20,10 @@ from strop.ops.attention import Attention
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.quantized import Dequantize
-from strop.ops.reduction import Reduce, identity
+from strop.ops.reduction import Reduce
 from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet, rewrite
+from strop.passes.lowering import pool_by_slices
 from strop.passes.masks import AS_GOOD_AS_INFINITE
 from strop.schedule.products import is_depthwise, stays_compressed
 
@@ -56,13 +57,7 @@ def pool_few_channels_by_slices(b: Rewriter, op: Pool, x: Value) -> Value | None
     """The pooling kernel fills its vectors with channels. The generic loops can fill them along any axis."""
     if not dims.at_least(_FEW_CHANNELS, x.shape[-1]) or math.prod(w.size for w in op.windows) > _FEW_TAPS:
         return None
-    counts = [w.count(size) for w, size in zip(op.windows, x.shape[1:], strict=False)]
-    before, after = (0, *(w.before for w in op.windows), 0), (0, *(w.after for w in op.windows), 0)
-    x = b.pad(x, before, after, fill=identity(op.combine, x.dtype))
-    for axis, (w, count) in enumerate(zip(op.windows, counts, strict=True), 1):
-        taps = [b.narrow(x, axis, tap * w.dilation, count, w.stride) for tap in range(w.size)]
-        x = functools.reduce(functools.partial(b.map, op.combine), taps)
-    return x
+    return pool_by_slices(b, op, x)
 
 
 @_RULES.on(Reduce)

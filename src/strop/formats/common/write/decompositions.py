@@ -1,8 +1,7 @@
 """Operators in terms of others. Each format's rules say when they are needed."""
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +16,6 @@ from strop.ir.types import (
     I8,
     I32,
     I64,
-    OBJECT,
-    DType,
     Quantization,
     TensorType,
     float_info,
@@ -29,8 +26,8 @@ from strop.ir.types import (
 )
 from strop.ops.base import Op, Rules, replaced
 from strop.ops.composites import AveragePool, Random
-from strop.ops.elementwise import Cast, Where
-from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
+from strop.ops.elementwise import Cast
+from strop.ops.indexing import Gather
 from strop.ops.interpreter import infer
 from strop.ops.movement import Pad, Slice
 from strop.ops.ordering import Suppress
@@ -47,20 +44,6 @@ def result_of(op: Op, *inputs: Value) -> TensorType:
     return infer(op, Rules(), (x.type for x in inputs))[0]
 
 
-def widened(b: Rewriter, op: Op, inputs: Sequence[Value], types: Sequence[DType]) -> Value | None:
-    """The operator on the first of `types` that holds its data, where that is not among them."""
-    indexing = isinstance(op, Gather | GatherElements | GatherND | ScatterND)
-    data = [i for i in range(len(inputs)) if not (indexing and i == 1) and not (isinstance(op, Where) and i == 0)]
-    if not data or (dtype := inputs[data[0]].dtype) in types or dtype == OBJECT:
-        return None
-    wider = (x for x in types if is_float(x) == is_float(dtype) and np.can_cast(working_type(dtype), x))
-    if (wide := next(wider, None)) is None:
-        return None
-    wanted = result_of(op, *inputs)
-    operands = [b.cast(b.reinterpret(x, None), wide) if i in data else x for i, x in enumerate(inputs)]
-    return b.reinterpret(b.cast(b.add(op, *operands), wanted.dtype), wanted.quantization)
-
-
 @COMMON.on(Cast)
 def saturating_cast(b: Rewriter, op: Cast, x: Value) -> Value | None:
     """Runtimes leave it open what becomes of a float beyond an integer's range. Wide integers are not guarded."""
@@ -70,11 +53,12 @@ def saturating_cast(b: Rewriter, op: Cast, x: Value) -> Value | None:
         largest = float(float_info(op.dtype).max)
         return b.verbatim(Cast(op.dtype), b.clip(x, -largest, largest))
     if is_integer(op.dtype) and op.dtype.itemsize < 4:
-        return b.verbatim(op, b.clip(b.cast(x, working_type(x.dtype)), *integer_range(working_type(op.dtype))))
+        return b.verbatim(op, b.clip(b.widened(x), *integer_range(working_type(op.dtype))))
     return None
 
 
 def quantization_by_arithmetic(b: Rewriter, op: Quantize | Dequantize, x: Value) -> Value:
+    """All in float32, which every runtime has. The compiler's exact steps, in `passes/unpacking.py`, need float64."""
     scale, zero_point = op.quantization.parameters(x.shape)
     if isinstance(op, Dequantize):
         return (b.cast(b.reinterpret(x, None), F32) - zero_point) * scale
@@ -138,16 +122,6 @@ def cropped_afterwards(b: Rewriter, op: ConvTranspose, x: Value, weights: Value)
         return None
     y = b.add(replace(op, windows=_unpadded(op.windows)), x, weights)
     return b.pad(y, [0, *(-w.before for w in op.windows), 0], [0, *(-w.after for w in op.windows), 0])
-
-
-def pool_by_slices(b: Rewriter, op: Pool, x: Value) -> Value:
-    """A window is a box, so it is combined one axis at a time."""
-    for axis, w in enumerate(op.windows, 1):
-        count, sides = w.count(x.shape[axis]), (replaced((0,) * x.rank, axis, n) for n in (w.before, w.after))
-        x = b.pad(x, *sides, fill=identity(op.combine, x.dtype))
-        taps = [b.narrow(x, axis, tap * w.dilation, count, w.stride) for tap in range(w.size)]
-        x = functools.reduce(functools.partial(b.map, op.combine), taps)
-    return x
 
 
 def sum_by_average(b: Rewriter, op: Pool, x: Value) -> Value:

@@ -127,7 +127,7 @@ def _without_overhang(op: Pool, x: Value) -> Pool:
 @_CHANNELS_FIRST.on(Pool)
 def pool(b: Rewriter, op: Pool, x: Value) -> Value:
     if x.dtype not in (F16, F32) or len(op.windows) > 3:
-        return op.expand(b, x) if isinstance(op, AveragePool) else decompositions.pool_by_slices(b, op, x)
+        return op.expand(b, x) if isinstance(op, AveragePool) else lowering.pool_by_slices(b, op, x)
     if op.combine == "add":
         return decompositions.sum_by_average(b, op, x)
     written = _without_overhang(op, x)
@@ -145,7 +145,7 @@ def convolution(b: Rewriter, op: Conv | ConvTranspose, x: Value, weights: Value)
             return decompositions.product_in_floats(b, op, x, weights)
         moved = b.transpose(kernel[0], [-1, -2, *space])
         return _on_channels_first(b, op, decompositions.result_of(op, x, weights), image[0], moved, image[1], kernel[1])
-    if wide := decompositions.widened(b, op, [x, weights], _NUMBERS):
+    if wide := lowering.in_wider_type(b, op, [x, weights], _NUMBERS):
         return wide
     if isinstance(op, Conv):
         if not _holds_padding(op, x):
@@ -272,7 +272,7 @@ def _types(op: Op) -> tuple[DType, ...]:
 @_DECOMPOSING.on(Map, Where, View, Concat, Pad, Gather, GatherElements, GatherND, ScatterND)
 @_DECOMPOSING.on(MatMul, Reduce, ArgReduce, Cumulate, Softmax, TopK)
 def narrow_type(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
-    return decompositions.widened(b, op, inputs, _types(op))
+    return lowering.in_wider_type(b, op, inputs, _types(op))
 
 
 @_DECOMPOSING.on(Map)

@@ -51,7 +51,7 @@ def legalized(graph: Graph) -> Graph:
 def product_of_other_types(b: Rewriter, op: Op, x: Value, weights: Value) -> Value | None:
     if is_integer(x.dtype):
         return decompositions.product_in_floats(b, op, x, weights)
-    return decompositions.widened(b, op, [x, weights], [F32])
+    return lowering.in_wider_type(b, op, [x, weights], [F32])
 
 
 @_LAYERS.on(Conv, ConvTranspose, Pool)
@@ -67,7 +67,7 @@ def line_as_image(b: Rewriter, op: Conv | ConvTranspose | Pool, x: Value, *w: Va
 @_LAYERS.on(Pool)
 def pool(b: Rewriter, op: Pool, x: Value) -> Value | None:
     if x.dtype != F32 or len(op.windows) > 2 or any(w.dilation > 1 for w in op.windows):
-        return op.expand(b, x) if isinstance(op, AveragePool) else decompositions.pool_by_slices(b, op, x)
+        return op.expand(b, x) if isinstance(op, AveragePool) else lowering.pool_by_slices(b, op, x)
     if op.combine == "add":
         return decompositions.sum_by_average(b, op, x)
     return other_padding(b, op, x)
@@ -177,7 +177,7 @@ def other_quantization(b: Rewriter, op: Quantize | Dequantize, x: Value) -> Valu
 def narrow_type(b: Rewriter, op: Op, *inputs: Value) -> Value | None:
     if isinstance(op, Cast | Callback | Segments | GatherElements | ScatterND | Layer) or not (types := types_of(op)):
         return None
-    return decompositions.widened(b, op, inputs, types)
+    return lowering.in_wider_type(b, op, inputs, types)
 
 
 @_DECOMPOSING.on(Map)
@@ -193,7 +193,7 @@ def function(b: Rewriter, op: Map, *inputs: Value) -> Value | None:
     if dtype == I64 and op.function in ("div", "floor_div", "pow") and all(map(_is_small, inputs)):
         return b.cast(b.add(op, *(b.cast(x, I32) for x in inputs)), I64)
     if op.function in DECOMPOSITIONS and (not types or op.function in _BITWISE or (dtype == I64 and len(inputs) == 1)):
-        return decompositions.widened(b, op, inputs, [I32, I64, F32]) or DECOMPOSITIONS[op.function](b, *inputs)
+        return lowering.in_wider_type(b, op, inputs, [I32, I64, F32]) or DECOMPOSITIONS[op.function](b, *inputs)
     return None
 
 
@@ -245,7 +245,7 @@ def elements_by_coordinates(b: Rewriter, op: GatherElements, x: Value, indices: 
 
 @_DECOMPOSING.on(ScatterND)
 def scatter_by_segments(b: Rewriter, op: ScatterND, x: Value, indices: Value, updates: Value) -> Value:
-    if op.combine and (wide := decompositions.widened(b, op, [x, indices, updates], [I32, I64, F32])):
+    if op.combine and (wide := lowering.in_wider_type(b, op, [x, indices, updates], [I32, I64, F32])):
         return wide
     count, total = _count(indices), product(indices.shape[:-1])
     coordinates = _from_start(b, b.reshape(b.cast(indices, I32), [total, count]), b.tensor(x.shape[:count], I64))

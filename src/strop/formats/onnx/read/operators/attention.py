@@ -5,7 +5,6 @@ from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
-from strop.builder.rearranging import widened
 from strop.formats.common.registry import check_rank
 from strop.formats.onnx.read.registry import Node, operator
 from strop.ir import dims
@@ -67,7 +66,7 @@ def attention(
     offset: Operand = past_k.shape[2] if past_k else 0
     if mask:
         short = [0] * (mask.rank - 1) + [dims.maximum(keys - mask.shape[-1], 0)]
-        mask = mask if mask.dtype == BOOL else b.cast(mask, widened(b, q).dtype)
+        mask = mask if mask.dtype == BOOL else b.cast(mask, b.widened(q).dtype)
         mask = b.pad(mask, [0] * mask.rank, short, fill=False if mask.dtype == BOOL else -math.inf)
         masks.append(b.reshape(mask, [*mask.shape[:-1], keys]))
     if key_counts:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
-from strop.builder.rearranging import widened
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.read.registry import OPERATORS, Node, operator
 from strop.formats.onnx.tensors import element_type
@@ -32,7 +31,7 @@ def scaled(x: Value, factor: float) -> Value:
 
 
 def _real(b: GraphBuilder, x: Value) -> Value:
-    return widened(b, x) if is_float(x.dtype) else b.cast(x, F64)
+    return b.widened(x) if is_float(x.dtype) else b.cast(x, F64)
 
 
 def _selu(b: GraphBuilder, node: Node, x: Value) -> Value:
@@ -164,7 +163,7 @@ def is_nan(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("IsInf")
 def is_inf(b: GraphBuilder, node: Node, x: Value) -> Value:
-    above, below = (b.map("equal", widened(b, x), limit) for limit in (math.inf, -math.inf))
+    above, below = (b.map("equal", b.widened(x), limit) for limit in (math.inf, -math.inf))
     return (above & bool(node.get("detect_positive", 1))) | (below & bool(node.get("detect_negative", 1)))
 
 

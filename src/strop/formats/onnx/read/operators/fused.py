@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from strop.builder import GraphBuilder
-from strop.builder.rearranging import widened
 from strop.formats.onnx.read.operators.convolution import conv
 from strop.formats.onnx.read.operators.elementwise import activated
 from strop.formats.onnx.read.operators.linear import gemm
@@ -17,9 +16,7 @@ _EPSILON = 1e-12
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def gelu(b: GraphBuilder, node: Node, x: Value, bias: Value | None = None) -> Value:
-    return b.restore_type(
-        b.gelu(widened(b, x + bias if bias else x), approximate=node.op.endswith("FastGelu")), x.dtype
-    )
+    return b.restore_type(b.gelu(b.widened(x + bias if bias else x), approximate=node.op.endswith("FastGelu")), x.dtype)
 
 
 @operator("com.microsoft.GemmFastGelu")

@@ -3,7 +3,6 @@
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.builder.einsum import einsum
-from strop.builder.rearranging import widened
 from strop.formats.onnx.read.operators.elementwise import scaled
 from strop.formats.onnx.read.registry import Node, operator
 from strop.ir.dims import Dim
@@ -23,7 +22,7 @@ def matmul(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
 @operator("Gemm")
 def gemm(b: GraphBuilder, node: Node, x: Value, y: Value, c: Value | None = None) -> Value:
     alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
-    result = widened(b, transposed(b, x, node.get("transA"))) @ widened(b, transposed(b, y, node.get("transB")))
+    result = b.widened(transposed(b, x, node.get("transA"))) @ b.widened(transposed(b, y, node.get("transB")))
     if not is_float(x.dtype) and (alpha % 1 or beta % 1):
         result = b.cast(result, F64)
     result = scaled(result, alpha)

@@ -3,7 +3,6 @@
 from strop.builder import GraphBuilder
 from strop.builder.images import neighbourhood_sums
 from strop.builder.movement import axis_of
-from strop.builder.rearranging import widened
 from strop.errors import ModelError
 from strop.formats.onnx.read.registry import Node, operator
 from strop.ir.graph import Value
@@ -23,7 +22,7 @@ def _per_channel(b: GraphBuilder, parameter: Value, x: Value) -> Value:
 def batch_norm(
     b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
 ) -> tuple[Value, ...]:
-    wide = widened(b, x)
+    wide = b.widened(x)
     statistics: list[Value] = []
     if node.get("training_mode") or (node.version < 14 and node.wants(1) and not node.get("is_test")):
         axes, momentum = [0, *range(1 + mean.rank, x.rank)], node.get("momentum", 0.9)
@@ -41,14 +40,14 @@ def batch_norm(
 
 @operator("InstanceNormalization", ranks="3+ 1 1")
 def instance_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
-    y = b.normalize(widened(b, x), range(2, x.rank), epsilon=node.get("epsilon", _EPSILON))
+    y = b.normalize(b.widened(x), range(2, x.rank), epsilon=node.get("epsilon", _EPSILON))
     return b.restore_type(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
 @operator("GroupNormalization", ranks="2+ 1 1")
 def group_norm(b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value) -> Value:
     (batch, channels, *space), groups = x.shape, node["num_groups"]
-    y = b.reshape(widened(b, x), [batch, groups, channels // groups, *space])
+    y = b.reshape(b.widened(x), [batch, groups, channels // groups, *space])
     y = b.reshape(b.normalize(y, range(2, y.rank), epsilon=node.get("epsilon", _EPSILON)), x.shape)
     if node.version < 21 and scale.size == groups:  # then they were given for each group
         scale, bias = (b.reshape(b.expand(p[:, None], [groups, channels // groups]), [channels]) for p in (scale, bias))
@@ -59,7 +58,7 @@ def layer_normalized(
     b: GraphBuilder, x: Value, scale: Value, bias: Value | None, *, epsilon: float, axis: int = -1, centre: bool = True
 ) -> tuple[Value, Value, Value]:
     """The result, the mean, and the inverse of the standard deviation."""
-    wide, axes = widened(b, x), range(axis_of(axis, x.rank), x.rank)
+    wide, axes = b.widened(x), range(axis_of(axis, x.rank), x.rank)
     y = b.restore_type(b.normalize(wide, axes, epsilon=epsilon, centre=centre), scale.dtype) * scale
     mean = b.mean(wide, axes, keep=True)
     centred = wide - mean if centre else wide
@@ -81,7 +80,7 @@ def rms_norm(b: GraphBuilder, node: Node, x: Value, scale: Value) -> tuple[Value
 
 @operator("LpNormalization")
 def lp_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
-    wide, axis = widened(b, x), node.get("axis", -1)
+    wide, axis = b.widened(x), node.get("axis", -1)
     if node.choice("p", 2, {1: False, 2: True}):
         length = b.map("sqrt", b.sum(wide * wide, axis, keep=True))
     else:
@@ -91,7 +90,7 @@ def lp_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("MeanVarianceNormalization")
 def mean_variance_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
-    wide, axes = widened(b, x), node.get("axes", [0, 1, 2, 3] if node.get("across_channels") else [0, 2, 3])
+    wide, axes = b.widened(x), node.get("axes", [0, 1, 2, 3] if node.get("across_channels") else [0, 2, 3])
     y = wide - b.mean(wide, axes, keep=True)
     if node.get("normalize_variance", 1):  # this and `across_channels` are from before opset 9
         y /= b.map("sqrt", b.mean(y * y, axes, keep=True)) + node.get("epsilon", 1e-9)
@@ -100,7 +99,7 @@ def mean_variance_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 @operator("LRN", ranks="2+")
 def local_response_norm(b: GraphBuilder, node: Node, x: Value) -> Value:
-    wide, size = b.move_axis(widened(b, x), 1, -1), node["size"]
+    wide, size = b.move_axis(b.widened(x), 1, -1), node["size"]
     total = neighbourhood_sums(b, wide * wide, -1, size)
     y = wide * (total * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0)) ** -node.get("beta", 0.75)
     return b.restore_type(b.move_axis(y, -1, 1), x.dtype)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from strop.builder import GraphBuilder, images
 from strop.builder.images import channels_first, channels_last
-from strop.builder.rearranging import widened
 from strop.builder.windows import rounded_to_zero, rounded_up
 from strop.formats.common.registry import check_rank
 from strop.formats.onnx.read.operators.convolution import stated_windows, windows_over
@@ -73,7 +72,7 @@ def max_unpool(b: GraphBuilder, node: Node, x: Value, indices: Value, output_sha
 @operator("LpPool", "GlobalLpPool")
 def lp_pool(b: GraphBuilder, node: Node, x: Value) -> Value:
     p = node.get("p", 2)
-    powers = abs(channels_last(b, widened(b, x))) ** p
+    powers = abs(channels_last(b, b.widened(x))) ** p
     if node.op == "LpPool":
         total = b.pool("add", powers, _windows(node, powers)[0])
     else:

@@ -11,7 +11,6 @@ import numpy as np
 from strop.builder import GraphBuilder
 from strop.builder.images import channels_first, channels_last
 from strop.builder.movement import axis_of
-from strop.builder.rearranging import widened
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.read.operators.convolution import convolved
 from strop.formats.onnx.read.operators.creation import chosen_type
@@ -97,7 +96,7 @@ def quantize_linear(b: GraphBuilder, node: Node, x: Value, scale: Value, zero: V
     precision = chosen_type(node, _computing_type(scale), "precision")
     if is_integer(dtype):
         return quantized(b, x, p, dtype, precision)
-    steps = widened(b, _steps(b, x, p, precision))
+    steps = b.widened(_steps(b, x, p, precision))
     return convert(b, node, steps + b.cast(p.lined_up(b, zero, x), steps.dtype) if zero else steps, dtype)
 
 

@@ -3,7 +3,6 @@
 import math
 
 from strop.builder import GraphBuilder
-from strop.builder.rearranging import widened
 from strop.errors import ModelError
 from strop.formats.onnx.read.operators.creation import chosen_type
 from strop.formats.onnx.read.registry import Node, operator
@@ -31,7 +30,7 @@ def draw(b: GraphBuilder, node: Node, like: Value | None = None) -> Value:
 
 @operator("Bernoulli")
 def bernoulli(b: GraphBuilder, node: Node, probability: Value) -> Value:
-    wide = widened(b, probability)
+    wide = b.widened(probability)
     return b.cast(
         b.draw("uniform", wide.shape, wide.dtype, seed=_seed(node)) < wide, chosen_type(node, probability.dtype)
     )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from strop.builder import GraphBuilder
-from strop.builder.rearranging import widened
 from strop.builder.recurrent import Cell, Function, gru_cell, unrolled
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.read.operators.elementwise import activated
@@ -56,12 +55,12 @@ def _time_first(b: GraphBuilder, node: Node, x: Value) -> Value:
 
 
 def _project(b: GraphBuilder, x: Value, weights: Value) -> Value:
-    return widened(b, x) @ transposed(b, widened(b, weights))
+    return b.widened(x) @ transposed(b, b.widened(weights))
 
 
 def _with_bias(b: GraphBuilder, gates: Value, bias: Value | None, direction: int) -> Value:
     """The input's bias and the recurrence's, added together."""
-    return gates + b.sum(b.reshape(widened(b, bias[direction]), [2, -1]), 0) if bias else gates
+    return gates + b.sum(b.reshape(b.widened(bias[direction]), [2, -1]), 0) if bias else gates
 
 
 def _run(
@@ -81,7 +80,7 @@ def _run(
 
     def one_way(index: int, direction: _Direction, backwards: bool) -> list[Value]:
         zero = b.tensor(0, direction.gates.dtype)
-        starts = [widened(b, _time_first(b, node, given)[index]) if given else zero for given in initial]
+        starts = [b.widened(_time_first(b, node, given)[index]) if given else zero for given in initial]
         states = [b.expand(start, [direction.gates.shape[1], hidden]) for start in starts]
         results = unrolled(b, direction.cell, direction.gates, states, lengths, backwards=backwards)
         if lengths and any(initial):  # in ONNX Runtime an empty sequence ends in zeros, and not in its first state
@@ -126,9 +125,9 @@ def gru(
 ) -> tuple[Value, ...]:
     def direction(d: int, gate: Function, squash: Function) -> _Direction:
         f, g = (lambda v: gate(_clipped(b, node, v))), (lambda v: squash(_clipped(b, node, v)))
-        weights, gates = transposed(b, widened(b, r[d])), _project(b, _time_first(b, node, x), w[d])
+        weights, gates = transposed(b, b.widened(r[d])), _project(b, _time_first(b, node, x), w[d])
         if bias and reset_last:  # then the reset gate scales the recurrence's bias too
-            own, recurrent = b.split(widened(b, bias[d]), 2)
+            own, recurrent = b.split(b.widened(bias[d]), 2)
             return _Direction(gates + own, gru_cell(b, weights, recurrent, f, g, reset_last=True))
         return _Direction(_with_bias(b, gates, bias, d), gru_cell(b, weights, None, f, g, reset_last=reset_last))
 
@@ -161,7 +160,7 @@ def lstm(
 
     def direction(d: int, f: Function, g: Function, squash: Function) -> _Direction:
         recurrence = product(r, quantization[2:], d)
-        peeps = b.split(widened(b, peepholes[d]), 3) if peepholes else []
+        peeps = b.split(b.widened(peepholes[d]), 3) if peepholes else []
 
         def gate(total: Value, index: int, c: Value) -> Value:
             return f(_clipped(b, node, total + peeps[index] * c if peeps else total))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axes_of
-from strop.builder.rearranging import widened
 from strop.formats.onnx.read.operators.movement import flattened
 from strop.formats.onnx.read.registry import Node, counted, operator
 from strop.ir.graph import Value
@@ -39,7 +38,7 @@ _REDUCTIONS: dict[str, Callable[[GraphBuilder, Value, Sequence[int]], Value]] = 
 @operator(*_REDUCTIONS)
 def reduce(b: GraphBuilder, node: Node, x: Value, axes: Value | None = None) -> Value:
     chosen = axes_of(node.axes(axes) or ([] if node.get("noop_with_empty_axes") else None), x.rank)
-    result = b.restore_type(_REDUCTIONS[node.op](b, widened(b, x), chosen), x.dtype)
+    result = b.restore_type(_REDUCTIONS[node.op](b, b.widened(x), chosen), x.dtype)
     return result if node.get("keepdims", 1) else b.squeeze(result, chosen)
 
 
@@ -62,7 +61,7 @@ def _hardmax(b: GraphBuilder, x: Value, axis: int) -> Value:
 
 _ALONG_AXIS: dict[str, Callable[[GraphBuilder, Value, int], Value]] = {
     "Softmax": GraphBuilder.softmax,
-    "LogSoftmax": lambda b, x, axis: b.restore_type(b.log_softmax(widened(b, x), axis), x.dtype),
+    "LogSoftmax": lambda b, x, axis: b.restore_type(b.log_softmax(b.widened(x), axis), x.dtype),
     "Hardmax": _hardmax,
 }
 

@@ -2,7 +2,6 @@
 
 from strop.builder import GraphBuilder, sampling
 from strop.builder.images import filter_size
-from strop.builder.rearranging import widened
 from strop.errors import ModelError
 from strop.formats.common.registry import check_rank
 from strop.formats.onnx.read.operators.convolution import stated_windows
@@ -23,7 +22,7 @@ def grid_sample(b: GraphBuilder, node: Node, x: Value, grid: Value) -> Value:
 
 @operator("AffineGrid", ranks="3 1")
 def affine_grid(b: GraphBuilder, node: Node, theta: Value, size: Value) -> Value:
-    space, wide = b.dims(size, low=0)[2:], widened(b, theta)
+    space, wide = b.dims(size, low=0)[2:], b.widened(theta)
     if len(space) not in (2, 3):
         raise ModelError(f"the size must have 4 or 5 numbers, got {size.type}")
     columns = []
@@ -56,7 +55,7 @@ def deform_conv(
 def roi_align(b: GraphBuilder, node: Node, x: Value, regions: Value, image_indices: Value) -> Value:
     default = "half_pixel" if node.version >= 16 else "output_half_pixel"
     shift = node.choice("coordinate_transformation_mode", default, {"half_pixel": 0.5, "output_half_pixel": 0.0})
-    corners = widened(b, regions) * node.get("spatial_scale", 1.0) - shift
+    corners = b.widened(regions) * node.get("spatial_scale", 1.0) - shift
     cells, samples = (node.get("output_height", 1), node.get("output_width", 1)), node.get("sampling_ratio", 0)
     pooling = node.choice("mode", "avg", _POOLINGS)
     return sampling.regions_aligned(b, x, corners, image_indices, cells, samples, pooling, thin=bool(shift))
