@@ -6,8 +6,8 @@ import pytest
 import strop
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, Deployed
-from tests.kernels import quantized
-from tests.kernels.cases import Case, assert_same
+from tests.backends.cpu.kernels import quantized
+from tests.backends.cpu.kernels.cases import Case, assert_same
 from tests.passes.helpers import feeds_for
 from tests.passes.random_graphs import FloatMaker
 

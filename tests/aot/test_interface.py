@@ -12,7 +12,7 @@ import strop
 from strop.builder import GraphBuilder
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, HERE, STRICT, Deployed, shell, symbols
-from tests.kernels.cases import assert_same
+from tests.backends.cpu.kernels.cases import assert_same
 from tests.required import require
 
 HOST = DEVICES["host"]

@@ -12,11 +12,11 @@ from strop.ops.interpreter import Interpreter, verify
 from strop.ops.spatial import Window
 from strop.passes.composites import expand_composites
 from strop.runtime.feeds import bind_shapes
-from tests.onnx.helpers import Fixed, Varying, one_node, real
-from tests.openvino.nets import single
-from tests.saving.graphs import built
-from tests.saving.runtimes import operators
-from tests.tflite import models as lite
+from tests.formats.onnx.helpers import Fixed, Varying, one_node, real
+from tests.formats.openvino.nets import single
+from tests.formats.saving.graphs import built
+from tests.formats.saving.runtimes import operators
+from tests.formats.tflite import models as lite
 
 
 def composites(graph):

@@ -17,8 +17,8 @@ from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
 from strop.ops.elementwise import FUNCTIONS
 from strop.passes import optimize
-from tests.caffe.helpers import normal
-from tests.tengine import oracle
+from tests.formats.caffe.helpers import normal
+from tests.formats.tengine import oracle
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/builder.md").read_text("utf-8")

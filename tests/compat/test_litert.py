@@ -7,8 +7,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 import strop
 from tests.compat.engines import Pair
-from tests.tflite.cases.control import once
-from tests.tflite.models import Graph, Tensor, const, fed, op, packed, state, table, tables, written
+from tests.formats.tflite.cases.control import once
+from tests.formats.tflite.models import Graph, Tensor, const, fed, op, packed, state, table, tables, written
 
 ours = strop.compat.litert
 pair = Pair(ours, interpreter)

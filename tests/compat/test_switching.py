@@ -14,7 +14,7 @@ from strop.cli import main
 from strop.cli.exec import _isolating_option
 from strop.compat import litert, onnxruntime
 from tests.compat.engines import onnx_model
-from tests.tflite.models import fed, op, written
+from tests.formats.tflite.models import fed, op, written
 
 EXEC = [sys.executable, "-m", "strop", "exec"]
 

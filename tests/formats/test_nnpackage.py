@@ -13,8 +13,8 @@ import pytest
 import strop
 from strop.files import nnpackage
 from tests.campaigns import seeds
+from tests.formats.tflite.models import fed, op, written
 from tests.mutations.mutants import damaged
-from tests.tflite.models import fed, op, written
 
 X = np.array([-1, 2], np.float32)
 

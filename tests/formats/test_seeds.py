@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import strop
-from tests.onnx.helpers import Fixed, one_node, parsed
-from tests.openvino.nets import single
-from tests.saving.runtimes import in_peer
-from tests.tflite.models import op, written
+from tests.formats.onnx.helpers import Fixed, one_node, parsed
+from tests.formats.openvino.nets import single
+from tests.formats.saving.runtimes import in_peer
+from tests.formats.tflite.models import op, written
 
 HALVES = np.full((1, 64), 0.5, "float32")
 MODELS = {

@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import strop
-from tests.caffe import helpers as caffe
+from tests.formats.caffe import helpers as caffe
 from tests.formats.models import model
+from tests.formats.openvino.nets import Const, single
+from tests.formats.tengine import helpers as tengine
 from tests.formats.test_nnpackage import package
-from tests.openvino.nets import Const, single
-from tests.tengine import helpers as tengine
 
 X = np.float32([[1, 2]])
 

@@ -12,12 +12,12 @@ from strop.formats.onnx.read import OPERATORS
 from strop.formats.onnx.read.known import NEWEST_OPSETS
 from strop.formats.onnx.read.registry import full_name
 from strop.formats.tflite.read import BUILTINS
-from tests.caffe import helpers as caffe
-from tests.onnx.helpers import Fixed, assert_as_onnxruntime, one_node, parsed, real
-from tests.openvino.nets import Const, Net, single
-from tests.tengine import helpers as tengine
-from tests.tflite import models as lite
-from tests.tflite.oracle import Interpreter
+from tests.formats.caffe import helpers as caffe
+from tests.formats.onnx.helpers import Fixed, assert_as_onnxruntime, one_node, parsed, real
+from tests.formats.openvino.nets import Const, Net, single
+from tests.formats.tengine import helpers as tengine
+from tests.formats.tflite import models as lite
+from tests.formats.tflite.oracle import Interpreter
 
 X, IMAGE, FILTER = real(2, 3), real(1, 1, 3, 3), real(1, 1, 1, 1)
 

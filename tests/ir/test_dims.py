@@ -12,8 +12,8 @@ import pytest
 from strop.ir import dims
 from strop.ir.dims import Symbol
 from strop.ir.types import I64
+from tests.backends.cpu.codegen.harness import NATIVE, Job, execute
 from tests.campaigns import seeds
-from tests.codegen.harness import NATIVE, Job, execute
 
 RANGES = [(0, 1), (0, 3), (0, 7), (1, 4), (2, 2), (-3, 3), (-8, -1), (-1, 0), (5, 40), (0, dims.MAX_SIZE)]
 RANGES += [(1, math.inf), (-math.inf, 2), (-math.inf, math.inf)]

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.onnx.helpers import Fixed, ints, one_node, parsed
-from tests.tflite.cases.control import function
-from tests.tflite.cases.sparse import sparse
-from tests.tflite.models import Tensor, const, op, packed, state, tables, written
-from tests.tflite.oracle import x
+from tests.formats.onnx.helpers import Fixed, ints, one_node, parsed
+from tests.formats.tflite.cases.control import function
+from tests.formats.tflite.cases.sparse import sparse
+from tests.formats.tflite.models import Tensor, const, op, packed, state, tables, written
+from tests.formats.tflite.oracle import x
 
 ONE = np.ones(1, "float32")
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from strop.formats.tflite.read import BUILTINS
+from tests.formats.tflite.models import graph_of, packed, tables
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int32, with_odd_elements
-from tests.tflite.models import graph_of, packed, tables
 
 _DTYPES = {0: "f4", 1: "f2", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1", 10: "f8"}
 _TYPES = [*range(-8, 24), *_DTYPES, 0, 0, 2, 2, 9]

@@ -8,8 +8,8 @@ import pytest
 
 import strop
 from strop.files import limits
+from tests.formats.onnx.helpers import Fixed, ints, one_node, parsed
 from tests.mutations.bombs import BOMBS, sparse_initializer
-from tests.onnx.helpers import Fixed, ints, one_node, parsed
 
 _COSTLY = ("GROWTH", "FOLDING", "NODES")
 

@@ -12,8 +12,8 @@ import pytest
 import strop
 from strop.builder import GraphBuilder
 from strop.ops.spatial import Window
+from tests.backends.cpu.kernels.cases import kernels_of
 from tests.campaigns import seeds
-from tests.kernels.cases import kernels_of
 
 GUARDS = (1e-6, 1e-7, 1e-9, 1e-12, 1e-20, 1e-30, 1e-38, 1e-40, 1e-45)
 SHAPE = (2, 12, 12, 16)

@@ -6,8 +6,8 @@ import strop
 from benchmarks import cases
 from tests.aot import graphs
 from tests.aot.devices import shell
-from tests.kernels import quantized
-from tests.kernels.cases import Case, assert_same
+from tests.backends.cpu.kernels import quantized
+from tests.backends.cpu.kernels.cases import Case, assert_same
 from tests.platforms.bochs import machine
 
 pytestmark = pytest.mark.slow

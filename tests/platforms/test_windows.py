@@ -12,7 +12,7 @@ from strop.backends.cpu.targets import host_target
 from tests.aot import graphs
 from tests.aot.devices import HERE as AOT
 from tests.aot.devices import STRICT, assert_stands_alone, shell
-from tests.kernels.cases import assert_same
+from tests.backends.cpu.kernels.cases import assert_same
 from tests.platforms.guests import assert_tests_pass, output_of
 from tests.required import require
 

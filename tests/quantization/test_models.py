@@ -6,8 +6,8 @@ import pytest
 import strop
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
+from tests.formats.saving.runtimes import in_peer
 from tests.quantization.nets import built, error, floats, inputs, loss, mlp, packed, run, weights, with_choices
-from tests.saving.runtimes import in_peer
 
 
 def concatenated_head(b, x):

@@ -7,8 +7,8 @@ from onnx import helper
 import strop
 from benchmarks import quantizer
 from benchmarks.cases import recorded
+from tests.formats.saving.runtimes import in_peer
 from tests.quantization.nets import error, floats
-from tests.saving.runtimes import in_peer
 
 pytestmark = pytest.mark.slow
 

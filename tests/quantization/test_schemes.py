@@ -6,6 +6,7 @@ import strop
 from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
 from strop.passes.matching import PRODUCTS
+from tests.formats.saving.runtimes import in_litert, in_onnx_runtime, operators
 from tests.quantization.nets import (
     built,
     cnn,
@@ -19,7 +20,6 @@ from tests.quantization.nets import (
     run,
     weights,
 )
-from tests.saving.runtimes import in_litert, in_onnx_runtime, operators
 
 IMAGES, HELD_OUT = inputs(4, 3, 8, 8), floats(8, 3, 8, 8)
 # The types of the activations and of the widest layer's weights, and the largest error.

@@ -16,8 +16,8 @@ from strop.files import contents
 from strop.runtime import cache, cpu, runner
 from strop.runtime.cache import folder as folders
 from strop.session import compiling, options
+from tests.backends.cpu.kernels.cases import TILINGS
 from tests.formats.models import model_bytes
-from tests.kernels.cases import TILINGS
 from tests.session.models import WEIGHTS, assert_dense, hits, in_new_process, linux_only, with_side_file
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from strop.formats.caffe.read import OPERATORS
 from strop.formats.caffe.read.text import parse
-from tests.caffe import test_files
-from tests.caffe.helpers import blob, caffemodel, declared, field, layer, normal, varint
-from tests.caffe.test_layers import NUMPY, OPENCV
+from tests.formats.caffe import test_files
+from tests.formats.caffe.helpers import blob, caffemodel, declared, field, layer, normal, varint
+from tests.formats.caffe.test_layers import NUMPY, OPENCV
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int32, int64, with_odd_elements
 
 os.environ["STROP_MAX_MADE_UP"] = str(1 << 24)  # a sound network may ask for gigabytes

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from functools import partial
 
+from tests.formats.tflite import test_circle
+from tests.formats.tflite.models import op
+from tests.formats.tflite.oracle import floats, seed, x
+from tests.formats.tflite.test_operators import CASES
 from tests.mutations import flat_tables
-from tests.tflite import test_circle
-from tests.tflite.models import op
-from tests.tflite.oracle import floats, seed, x
-from tests.tflite.test_operators import CASES
 
 seed(0)
 _OWN = [

@@ -1,8 +1,8 @@
 """ONNX models from the tests of single operators and of control flow, with their messages altered."""
 
+from tests.formats.onnx import test_classical, test_control, test_microsoft, test_operators, test_quantized
+from tests.formats.onnx.helpers import parsed
 from tests.mutations.protobufs import mutated
-from tests.onnx import test_classical, test_control, test_microsoft, test_operators, test_quantized
-from tests.onnx.helpers import parsed
 
 __all__ = ["ORIGINALS", "mutated"]
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from tests.formats.onnx.suite import node_cases
 from tests.mutations import protobufs
-from tests.onnx.suite import node_cases
 
 _by_operator = defaultdict(list)
 for name, case in sorted(node_cases().items()):

@@ -9,9 +9,9 @@ from xml.etree.ElementTree import SubElement, fromstring, tostring
 import numpy as np
 
 import strop.formats.openvino.read as reader
+from tests.formats.openvino import test_cases, test_legacy, test_operators, test_quantized
+from tests.formats.openvino.nets import Const, floats, ints, precision_of, single, spelled
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, integer, with_odd_elements
-from tests.openvino import test_cases, test_legacy, test_operators, test_quantized
-from tests.openvino.nets import Const, floats, ints, precision_of, single, spelled
 
 _MODERN = [
     *(case.net for case in test_operators.CASES),

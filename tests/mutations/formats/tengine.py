@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.formats.tengine.read import OPERATORS
+from tests.formats.tengine.helpers import TYPES, Tensor, tmfile
+from tests.formats.tengine.test_operators import CASES, CODES
 from tests.mutations.mutants import REALS, Mutant, altered, damaged, int32, with_odd_elements
-from tests.tengine.helpers import TYPES, Tensor, tmfile
-from tests.tengine.test_operators import CASES, CODES
 
 os.environ["STROP_MAX_MADE_UP"] = str(1 << 24)  # a sound network may ask for gigabytes
 

@@ -5,10 +5,10 @@ from functools import partial
 
 from ai_edge_litert import schema_py_generated as litert
 
+from tests.formats.tflite.models import op
+from tests.formats.tflite.oracle import floats, seed, x
+from tests.formats.tflite.test_operators import CASES
 from tests.mutations import flat_tables
-from tests.tflite.models import op
-from tests.tflite.oracle import floats, seed, x
-from tests.tflite.test_operators import CASES
 
 seed(0)
 _POOLING = struct.pack("<10i", 2, 2, 2, 2, 3, 0, 0, 0, 0, 0)

@@ -1,0 +1,97 @@
+"""Convolution, pooling and resizing."""
+
+import numpy as np
+import pytest
+
+from strop.ops.spatial import Sampling, Window
+from tests.backends.cpu.kernels.cases import CHANNELS, Case, kernels_of
+from tests.backends.cpu.kernels.floats import convolve, dense, depthwise, pooling, winograd
+from tests.campaigns import seeds
+
+
+@seeds(16, 160)
+def test_dense_convolution(seed):
+    c = Case(seed)
+    c.check(dense(c))
+
+
+@seeds(8, 40)
+def test_winograd_convolution(seed, monkeypatch):
+    c = Case(seed)
+    monkeypatch.setattr("strop.backends.cpu.kernels.winograd.choose_tiling", lambda *sizes: c.pick(2, 4))
+    assert {"winograd", "intotiles"} & {*kernels_of(c.check(winograd(c)))}
+
+
+@seeds(8, 64)
+def test_pointwise_convolution(seed):
+    c = Case(seed)
+    c.check(convolve(c, c.pick(1, 2, 2, 3), 1, c.pick(*CHANNELS, 300), c.pick(*CHANNELS, 200), most=1))
+
+
+@seeds(8, 64)
+def test_grouped_convolution(seed):
+    c = Case(seed)
+    c.check(convolve(c, c.pick(1, 2, 2, 3), c.pick(2, 3, 4), c.pick(2, 3, 8), c.pick(1, 2, 5, 8, 17)))
+
+
+@seeds(16, 160)
+def test_depthwise_convolution(seed):
+    c = Case(seed)
+    c.check(depthwise(c))
+
+
+@seeds(4, 32)
+def test_convolution_of_other_types(seed):
+    c = Case(seed)
+    groups, inner = c.pick((1, 5), (2, 3), (9, 1))
+    dtype = c.pick("float64", "int32", "int64", "float16")
+    c.check(convolve(c, 2, groups, inner, c.pick(1, 7), dtype=dtype), tolerance=2e-3 if dtype == "float16" else 1e-9)
+
+
+@seeds(8, 80)
+def test_transposed_convolution(seed):
+    c = Case(seed)
+    rank, (groups, inner, outer) = c.pick(1, 2, 2, 3), c.pick((1, 5, 9), (1, 16, 1), (2, 3, 4), (9, 1, 1), (3, 1, 2))
+    windows = [
+        Window(c.pick(1, 2, 3, 4), c.pick(1, 2, 2, 3), c.pick(1, 1, 2), c.pick(0, 0, 1), c.pick(0, 0, 1, -1))
+        for _ in range(rank)
+    ]
+    x = c.viewed([c.batch(), *(c.size(*(3, 4, 7, 21)[: 6 - rank]) for _ in windows), groups * inner])
+    weights = c.operand([*(w.size for w in windows), inner, groups * outer], constant=0.8)
+    c.check(c.epilogue(c.b.convolve_transposed(x, weights, windows, groups=groups)))
+
+
+@seeds(8, 128)
+def test_pooling(seed):
+    c = Case(seed)
+    c.check(pooling(c))
+
+
+@seeds(8, 80)
+def test_resize(seed):
+    c = Case(seed)
+    x = c.viewed([c.batch(), c.size(1, 3, 8, 20), c.size(1, 2, 9, 33), c.size(*CHANNELS[:9])])
+    samplings = []
+    for axis in c.pick([1], [2], [1, 2], [1, 2], [2, 3]):
+        old = x.shape[axis]
+        new = c.pick(old * 2, old * 3, (old + 1) // 2, 1, 6, 41)
+        samplings.append(c.pick(Sampling(axis, new, old, 0, new), Sampling(axis, new, 2 * old, old - new, 2 * new)))
+    c.check(c.b.resample(x, samplings, linear=c.chance()))
+
+
+@pytest.mark.parametrize("groups", [1, 6])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_images_that_are_empty_or_smaller_than_the_window(groups, symbolic):
+    c = Case(3)
+    shape = [c.symbol(0, 1, 1), c.symbol(4, 0, 1), c.symbol(4, 5, 0)] if symbolic else [0, 4, 5]
+    x, windows = c.input([*shape, 6]), [Window(3, 1, 1, 2, 2)] * 2
+    y = c.b.convolve(x, c.b.constant(c.noise([3, 3, 6 // groups, 6])), windows, groups=groups)
+    unpadded = c.b.convolve(x, c.b.constant(c.noise([3, 3, 6, 2])), [Window(3)] * 2)
+    c.check(y + 1, c.b.pool("add", x, windows), unpadded, refused=[1, 2] if symbolic else [])
+
+
+@seeds(2, 8)
+def test_the_maximum_of_a_window_with_nan_is_nan(seed):
+    c = Case(seed)
+    x = c.input([1, 9, 11, 19], fill=lambda shape, run: c.rng.choice([np.nan, -np.inf, *range(-20, 0)], shape))
+    c.check(c.b.pool("max", x, [Window(3, 2, 1, 1, 1)] * 2), tolerance=0)

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.tflite.oracle import seed
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    seed(0)
