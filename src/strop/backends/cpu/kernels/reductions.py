@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from strop.backends.cpu.codegen import functions
 from strop.backends.cpu.codegen.memory import Pointer
@@ -117,13 +117,13 @@ def reduce(k: Kernel, op: Reduce, x: Operand, sink: Sink) -> None:
             places = [{**at, inner.symbol: i} for i in block]
             nothing = [k.constant(identity(op.combine, x.dtype), x.dtype, width(k, i)) for i in block]
 
-            def terms(rest: Shape, places: list[At] = places) -> Iterator[Vec]:
+            def terms(rest: Shape, places: Sequence[At] = places) -> Iterator[Vec]:
                 for place in places:
                     yield _vector_at(k, element, {**place, **binding(others, rest)}, inner, place[inner.symbol])
 
             totalled = functools.partial(_totals, k, op.combine, nothing)
             if is_long:
-                totals = totalled(totalled(map(terms, run)) for run in _runs(k, sizes_of(others)))
+                totals = totalled(totalled(map(terms, run)) for run in _runs(k, tuple(sizes_of(others))))
             else:
                 totals = totalled(map(terms, k.grid(sizes_of(others))))
             for place, value in zip(places, totals, strict=True):
