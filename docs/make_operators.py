@@ -31,7 +31,7 @@ Where a specification and the format's own runtime differ, strop follows the run
 
 | format | case | strop follows the specification, and |
 |---|---|---|
-| ONNX | a two-class tree or linear model with one score | applies `post_transform`, and gives the top class |
+| ONNX | a two-class tree, SVM or linear model with one score | applies `post_transform`, and gives the top class |
 | TFLite | a fused `TANH` outside the recurrent layers | applies it |
 | TFLite | `MAXIMUM` and `MINIMUM` on unequal scales | compares the real numbers, and not the stored ones |
 | OpenVINO | a `linear` Interpolate with `antialias` | smooths, as its reference does but not its CPU plugin |"""

@@ -17,7 +17,7 @@ from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, 
 from strop.ops.foreign import PYTHON_FUNCTIONS
 
 
-def _registered(function: Callable[..., Any]) -> Callable[..., Any]:
+def registered(function: Callable[..., Any]) -> Callable[..., Any]:
     PYTHON_FUNCTIONS[function.__name__] = function
     return function
 
@@ -41,23 +41,23 @@ def place_in_sequence(position: Array, length: int, highest: int) -> int:
     return index
 
 
-@_registered
+@registered
 def sequence(*tensors: Array) -> Array:
     return boxed([x.copy() for x in tensors])
 
 
-@_registered
+@registered
 def sequence_length(box: Array) -> Array:
     return np.array(_prefix(box).length, I64)
 
 
-@_registered
+@registered
 def sequence_at(box: Array, position: Array) -> Array:
     held = _prefix(box)
     return held.items[place_in_sequence(position, held.length, held.length - 1) % held.length]
 
 
-@_registered
+@registered
 def sequence_insert(box: Array, x: Array, position: Array | None = None) -> Array:
     held = _prefix(box)
     place = held.length if position is None else place_in_sequence(position, held.length, held.length)
@@ -68,14 +68,14 @@ def sequence_insert(box: Array, x: Array, position: Array | None = None) -> Arra
     return boxed(items)
 
 
-@_registered
+@registered
 def sequence_erase(box: Array, position: Array) -> Array:
     items = _items(box)
     del items[place_in_sequence(position, len(items), len(items) - 1)]
     return boxed(items)
 
 
-@_registered
+@registered
 def sequence_split(x: Array, sizes: Array, *, axis: int, keep: bool) -> Array:
     if sizes.sum() != x.shape[axis] or (sizes < 0).any():
         raise InputError(f"an axis of size {x.shape[axis]} cannot be split into {sizes.tolist()}")
@@ -83,7 +83,7 @@ def sequence_split(x: Array, sizes: Array, *, axis: int, keep: bool) -> Array:
     return boxed([(part if keep else part.squeeze(axis)).copy() for part in parts])
 
 
-@_registered
+@registered
 def sequence_concat(box: Array, *, axis: int, stack: bool) -> Array:
     items = _items(box)
     try:
@@ -92,93 +92,93 @@ def sequence_concat(box: Array, *, axis: int, stack: bool) -> Array:
         raise InputError(f"cannot join tensors of shapes {[list(x.shape) for x in items]}") from None
 
 
-@_registered
+@registered
 def optional(content: Array | None = None) -> Array:
     return boxed(None if content is None else content.copy())
 
 
-@_registered
+@registered
 def optional_is_present(box: Array) -> Array:
     return np.array(box[()] is not None)
 
 
-@_registered
+@registered
 def optional_content(box: Array, *, sequence: bool) -> Any:
     if box[()] is None:
         raise InputError("the optional is empty")
     return box if sequence else np.asarray(box[()])
 
 
-@_registered
+@registered
 def rows_as_maps(x: Array, *, keys: list[Any]) -> Array:
     if x.shape[1] != len(keys):
         raise InputError(f"{x.shape[1]} columns do not suit {len(keys)} labels")
     return boxed([dict(zip(keys, row, strict=True)) for row in x.tolist()])
 
 
-def _text(item: object) -> str:
+def as_text(item: object) -> str:
     return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
 
 def _each(function: Callable[..., Any], *strings: Array) -> Array:
-    return np.asarray(np.frompyfunc(lambda *items: function(*map(_text, items)), len(strings), 1)(*strings), OBJECT)
+    return np.asarray(np.frompyfunc(lambda *items: function(*map(as_text, items)), len(strings), 1)(*strings), OBJECT)
 
 
-@_registered
+@registered
 def string_equal(x: Array, y: Array) -> Array:
     return _each(str.__eq__, x, y).astype(BOOL)
 
 
-@_registered
+@registered
 def string_concat(x: Array, y: Array) -> Array:
     return _each(str.__add__, x, y)
 
 
 @functools.lru_cache(64)
-def compiled_pattern(pattern: str) -> Any:
+def compiled_pattern(pattern: str, *, longest: bool = False) -> Any:
     """ONNX prescribes RE2, which differs from Python's `re` in its classes and never backtracks."""
     import re2
 
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.longest_match = False, longest
     try:
         return re2.compile(pattern.encode(errors="surrogateescape"), options)
     except re2.error as error:
-        raise ModelError(f"cannot read the pattern {pattern!r}: {_text(error.args[0])}") from None
+        raise ModelError(f"cannot read the pattern {pattern!r}: {as_text(error.args[0])}") from None
 
 
-@_registered
+@registered
 def string_matches(x: Array, *, pattern: str) -> Array:
     match = compiled_pattern(pattern).fullmatch
     return _each(lambda text: match(text.encode(errors="surrogateescape")) is not None, x).astype(BOOL)
 
 
-@_registered
+@registered
 def string_ranks(x: Array) -> Array:
     """Integers that compare as the strings do."""
     return np.unique(_each(str, x), return_inverse=True)[1].astype(I64).reshape(x.shape)
 
 
-@_registered
+@registered
 def string_positions(x: Array, *, keys: list[str]) -> Array:
     """Where each string last stands among the keys, or −1."""
     places = {key: index for index, key in enumerate(keys)}
     return _each(lambda text: places.get(text, -1), x).astype(I64)
 
 
-@_registered
+@registered
 def string_split(x: Array, *, delimiter: str | None, limit: int) -> tuple[Array, Array]:
-    rows = [_text(item).split(delimiter, limit) for item in x.ravel()]
+    rows = [as_text(item).split(delimiter, limit) for item in x.ravel()]
     width = max(map(len, rows), default=0)
     padded = np.array([row + [""] * (width - len(row)) for row in rows], OBJECT)
     return padded.reshape(*x.shape, width), np.array(list(map(len, rows)), I64).reshape(x.shape)
 
 
-@_registered
+@registered
 def string_normalize(x: Array, *, stop_words: list[str], match_case: bool, case: str) -> Array:
     key: Callable[[str], str] = str if match_case else str.lower
     stops = set(map(key, stop_words))
-    words = [word for word in map(_text, x) if key(word) not in stops] or [""]
+    words = [word for word in map(as_text, x) if key(word) not in stops] or [""]
     return np.array(words if case == "none" else list(map(getattr(str, case), words)), OBJECT)
 
 
@@ -186,7 +186,7 @@ def _spelled(number: float) -> str:
     return {"nan": "NaN", "inf": "INF", "-inf": "-INF"}.get(text := f"{number:.8g}", text)
 
 
-@_registered
+@registered
 def string_cast(x: Array, *, dtype: str) -> Array:
     target = dtype_named(dtype)
     if target == OBJECT:
@@ -201,7 +201,7 @@ def string_cast(x: Array, *, dtype: str) -> Array:
         raise InputError(str(error)) from None
 
 
-@_registered
+@registered
 def count_grams(x: Array, *, grams: list[list[Any]], lengths: list[int], most_skipped: int) -> Array:
     """How often each n-gram occurs along the last axis, with equal gaps between its items."""
     columns = {tuple(gram): column for column, gram in enumerate(grams)}
@@ -216,7 +216,7 @@ def count_grams(x: Array, *, grams: list[list[Any]], lengths: list[int], most_sk
     return counts
 
 
-@_registered
+@registered
 def decode_image(encoded: Array, *, channels: int) -> Array:
     """[height, width, channels]; empty if the bytes are no image."""
     from PIL import Image

@@ -127,5 +127,5 @@ def failures_explained() -> Iterator[None]:
 def _call_python(call: PythonCall, inputs: Sequence[Array]) -> tuple[Array, ...]:
     from strop.ops.foreign import Callback
 
-    import_module("strop.ops.objects")  # registers the functions on strings and sequences
+    import_module("strop.ops.tokens")  # registers the functions on strings and sequences
     return Callback(call.function, call.attributes_json, call.outputs, ()).evaluate(*inputs)

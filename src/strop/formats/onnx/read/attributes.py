@@ -41,9 +41,10 @@ _COUNT, _SIZE = _between(1), _between(0)
 
 # Any other attribute is an integer.
 _NAMES = {
-    _COUNT: """K N bits blocksize group hidden_size kv_num_heads max_gram_length min_gram_length n_targets num_groups
-        num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads size targets""",
-    _SIZE: "batch_dims block_size max_skip_count rotary_embedding_dim sample_size sampling_ratio",
+    _COUNT: """K N bits blocksize group hidden_size kv_num_heads max_gram_length max_map min_gram_length mincharnum
+        n_targets num_groups num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads
+        size targets""",
+    _SIZE: "batch_dims block_size max_skip_count n_supports rotary_embedding_dim sample_size sampling_ratio",
     _between(0, 1): "causal center_point_box layout storage_order",
     _between(-1, 1 << 62): "left_window_size local_window_size right_window_size",
     _between(-MAX_SIZE): "k",
@@ -51,23 +52,25 @@ _NAMES = {
         lambd low mask_filter_value max mean min momentum replaced_value_float scale seed softcap spatial_scale
         threshold value_float width_scale""",
     Form("a positive number", lambda x: _NUMBER.suits(x) and 0 < x < math.inf): "p",
-    _STRING: """activation approximate auto_pad case_change_action coordinate_transformation_mode default_string
-        delimiter direction equation format k_quant_type keep_aspect_ratio_policy mode nearest_mode norm padding_mode
-        pattern pixel_format reduction round_mode v_quant_type value_string""",
+    _STRING: """activation approximate auto_pad case_change_action cast_to coordinate_transformation_mode default_string
+        delimiter direction equation format k_quant_type keep_aspect_ratio_policy kernel_type map_form metric mode
+        nearest_mode norm pad_value padding_mode pattern pixel_format reduction round_mode tokenexp v_quant_type
+        value_string""",
     _INTEGER | _STRING: "aggregate_function post_transform to",
     _COUNT.listed(): "dilations kernel_shape pooled_shape qkv_hidden_sizes strides",
-    _SIZE.listed(): """class_ids leaf_targetids ngram_counts ngram_indexes nodes_featureids output_padding output_shape
-        split target_ids tree_roots""",
+    _SIZE.listed(): """class_ids inputdimensions leaf_targetids ngram_counts ngram_indexes nodes_featureids
+        output_padding output_shape split target_ids tree_roots vectors_per_class""",
     _between(0, 1).listed(): "directions scan_input_directions scan_output_directions",
     _INTEGER.listed(): """axes cats_int64s class_nodeids class_treeids classlabels_int64s classlabels_ints ends
-        imputed_value_int64s keys_int64s nodes_falseleafs nodes_falsenodeids nodes_missing_value_tracks_true
-        nodes_nodeids nodes_treeids nodes_trueleafs nodes_truenodeids paddings pads perm pool_int64s scan_input_axes
-        scan_output_axes shape starts target_nodeids target_treeids value_ints values_int64s""",
+        imputed_value_int64s int64_vocabulary keys_int64s nodes_falseleafs nodes_falsenodeids
+        nodes_missing_value_tracks_true nodes_nodeids nodes_treeids nodes_trueleafs nodes_truenodeids paddings pads perm
+        pool_int64s scan_input_axes scan_output_axes shape starts target_nodeids target_treeids value_ints
+        values_int64s""",
     _NUMBER.listed(): """activation_alpha activation_beta activation_params base_values class_weights coefficients
-        imputed_value_floats intercepts keys_floats nodes_values offset scales target_weights value_floats values_floats
-        weights""",
+        imputed_value_floats intercepts kernel_params keys_floats nodes_values offset prob_a prob_b rho scales
+        support_vectors target_weights value_floats values_floats weights""",
     _STRING.listed(): """activations cats_strings classes_strings classlabels_strings keys_strings nodes_modes
-        pool_strings stopwords value_strings values_strings""",
+        pool_strings separators stopwords string_vocabulary value_strings values_strings""",
     _TENSOR: "sparse_value value",
     _ELEMENT: "default_tensor",
     _VECTOR: """base_values_as_tensor class_weights_as_tensor leaf_weights membership_values nodes_splits

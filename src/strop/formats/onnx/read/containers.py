@@ -26,6 +26,7 @@ class Kind:
     rank: int | None = None
     sequence: bool = False
     optional: bool = False
+    values: DType | None = None  # of a map, which is boxed like a sequence
 
     @staticmethod
     def declared(type_: pb.TypeProto) -> Kind:
@@ -35,7 +36,7 @@ class Kind:
             case "sequence_type":
                 return replace(Kind.declared(type_.sequence_type.elem_type), sequence=True)
             case "map_type":
-                return Kind(sequence=True)
+                return Kind(sequence=True, values=Kind.declared(type_.map_type.value_type).dtype)
             case "tensor_type" if type_.tensor_type.elem_type:
                 tensor = type_.tensor_type
                 return Kind(element_type(tensor.elem_type), len(tensor.shape.dim) if tensor.HasField("shape") else None)

@@ -112,7 +112,10 @@ _STANDARD = {
 
 _CLASSICAL = {
     "Binarizer": "threshold",
+    "CastMap": "cast_to map_form max_map",
     "CategoryMapper": "cats_int64s cats_strings default_int64 default_string",
+    "DictVectorizer": "int64_vocabulary string_vocabulary",
+    "FeatureVectorizer": "inputdimensions",
     "Imputer": "imputed_value_floats imputed_value_int64s replaced_value_float replaced_value_int64",
     "LabelEncoder": """classes_strings:1-1 default_float default_int64 default_string default_tensor keys_floats:2-
         keys_int64s:2- keys_strings:2- keys_tensor:2- values_floats:2- values_int64s:2- values_strings:2-
@@ -121,6 +124,9 @@ _CLASSICAL = {
     "LinearRegressor": "coefficients intercepts post_transform targets",
     "Normalizer": "norm",
     "OneHotEncoder": "cats_int64s cats_strings zeros",
+    "SVMClassifier SVMRegressor": "coefficients kernel_params kernel_type post_transform rho support_vectors",
+    "SVMClassifier": "classlabels_ints classlabels_strings prob_a prob_b vectors_per_class",
+    "SVMRegressor": "n_supports one_class",
     "Scaler": "offset scale",
     "TreeEnsemble": f"""{_NODES} aggregate_function leaf_targetids leaf_weights membership_values n_targets
         nodes_falseleafs nodes_splits nodes_trueleafs tree_roots""",
@@ -136,6 +142,7 @@ _MICROSOFT = {
     "Attention MultiHeadAttention QAttention": "mask_filter_value num_heads scale unidirectional",
     "Attention QAttention": "do_rotary past_present_share_buffer",
     "Attention": "qkv_hidden_sizes rotary_embedding_dim",
+    "CDist": "metric",
     "DequantizeLinear QuantizeLinear": "axis block_size output_dtype",
     "DynamicQuantizeLSTM": f"{_CELL} input_forget",
     "EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization": "epsilon",
@@ -147,6 +154,7 @@ _MICROSOFT = {
     "GroupQueryAttention": """causal do_rotary k_quant_type kv_num_heads local_window_size num_heads rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
     "MatMulNBits": "K N bits block_size weight_prepacked",
+    "MurmurHash3": "positive seed",
     "QGemm": "alpha transA transB",
     "QLinearAveragePool": f"{_WINDOW} ceil_mode channels_last count_include_pad",
     "QLinearConcat": "axis",
@@ -157,6 +165,7 @@ _MICROSOFT = {
     "QLinearSoftmax": "axis opset",
     "RotaryEmbedding": "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
     "SimplifiedLayerNormalization": "axis epsilon",
+    "Tokenizer": "mark mincharnum pad_value separators tokenexp",
     "Trilu": "upper",
 }
 

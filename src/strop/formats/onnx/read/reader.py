@@ -18,7 +18,7 @@ from strop.ir.spec import Spec
 from strop.ir.types import F32, OBJECT
 
 import_module("strop.formats.onnx.read.operators")
-import_module("strop.ops.objects")
+import_module("strop.ops.tokens")
 
 _NO_NAME = ("", "none", "-1", "unk", "unknown", "dynamic")  # what tools write for sizes that need not be equal
 

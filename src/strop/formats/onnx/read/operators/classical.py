@@ -38,11 +38,20 @@ def _softmax_of_nonzero(b: GraphBuilder, x: Value) -> Value:
     return b.where(abs(x) > 1e-7, b.softmax(b.where(abs(x) > 1e-7, x, -math.inf)), 0)
 
 
+def _probit(b: GraphBuilder, x: Value) -> Value:
+    """By Winitzki's approximation of the inverse error function, as in ONNX Runtime."""
+    a, centred = 0.147, 2 * x - 1
+    logarithm = b.map("log", (1 - centred) * (1 + centred))
+    middle = logarithm / 2 + 2 / (math.pi * a)
+    return b.map("sign", centred) * b.map("sqrt", 2 * (b.map("sqrt", middle * middle - logarithm / a) - middle))
+
+
 POST_TRANSFORMS: dict[str, Callable[[GraphBuilder, Value], Value]] = {
     "NONE": lambda b, x: x,
     "SOFTMAX": GraphBuilder.softmax,
     "LOGISTIC": lambda b, x: b.map("sigmoid", x),
     "SOFTMAX_ZERO": _softmax_of_nonzero,
+    "PROBIT": _probit,
 }
 
 
