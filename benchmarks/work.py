@@ -2,7 +2,7 @@
 
 import strop
 from benchmarks.cases import Case
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.files.model_file import ModelFile
 from strop.formats import read
 from strop.ir.dims import product, typical

@@ -19,3 +19,15 @@ class UnsupportedError(StropError):
 
 class InputError(StropError):
     """An input or an option does not suit the model."""
+
+
+class OtherCase(InputError):
+    """The inputs give another answer to a question that the model was built on. Private: a Session changes its case."""
+
+    def __init__(self, message: str, question: int = 0, answer: int = 0) -> None:
+        super().__init__(message)
+        self.question, self.answer = question, answer
+
+
+class SizesDiffer(InputError):
+    """Two axes of one name have different sizes. Private: a Session gives them two names."""

@@ -5,13 +5,13 @@ import pytest
 
 import strop
 from strop.ir.graph import random_key
+from strop.ir.shapes import bind_shapes
 from strop.ops.attention import Attention, RotaryEmbedding
 from strop.ops.base import Composite
 from strop.ops.composites import AveragePool
 from strop.ops.interpreter import Interpreter, verify
 from strop.ops.spatial import Window
 from strop.passes.composites import expand_composites
-from strop.runtime.feeds import bind_shapes
 from tests.formats.onnx.helpers import Fixed, Varying, one_node, real
 from tests.formats.openvino.nets import single
 from tests.formats.saving.graphs import built

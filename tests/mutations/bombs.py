@@ -140,13 +140,7 @@ BOMBS = {
     "a long Reshape target": ("RANK", _onnx("Reshape", ONE, Fixed(np.ones(5000, "int64")))),
     "a long target that is fed": ("GROWTH", _onnx("ConstantOfShape", np.broadcast_to(np.int64(1), 1 << 24))),
     "SplitToSequence": ("GROWTH", _onnx("SplitToSequence", np.broadcast_to(ONE, 1 << 30))),
-    "a size that squares": ("FORMULA_TERMS", lambda: _chain(_SIZE, "{b} = Mul({a}, {a})", 40)),
     "many padded axes": ("FORMULA_TERMS", lambda: _chain(_PADS, "", 0, f"float[{_AXES}] x")),
-    "quotients within quotients": (
-        "FORMULA_DEPTH",
-        lambda: _chain(_SIZE, "{b}h = Mul({a}, t) {b} = Div({b}h, s)", 400),
-    ),
-    "a formula that doubles": ("FORMULA_LENGTH", lambda: _chain(_SIZE, _DOUBLING, 40)),
     "subgraphs that double": ("GROWTH", lambda: _calls(30, 2)),
     "subgraphs within subgraphs": ("NESTING", lambda: _calls(40, 1)),
     "tables listed again and again": ("GROWTH", _aliased_tables),
@@ -172,4 +166,11 @@ BOMBS = {
             )
         ),
     ),
+}
+
+# These are harmless: a formula that grows long is left to the run.
+GROWING_FORMULAS = {
+    "a size that squares": lambda: _chain(_SIZE, "{b} = Mul({a}, {a})", 40),
+    "quotients within quotients": lambda: _chain(_SIZE, "{b}h = Mul({a}, t) {b} = Div({b}h, s)", 400),
+    "a formula that doubles": lambda: _chain(_SIZE, _DOUBLING, 40),
 }

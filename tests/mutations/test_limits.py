@@ -8,8 +8,9 @@ import pytest
 
 import strop
 from strop.files import limits
+from strop.ir import dims
 from tests.formats.onnx.helpers import Fixed, ints, one_node, parsed
-from tests.mutations.bombs import BOMBS, sparse_initializer
+from tests.mutations.bombs import BOMBS, GROWING_FORMULAS, sparse_initializer
 
 _COSTLY = ("GROWTH", "FOLDING", "NODES")
 
@@ -23,6 +24,12 @@ def test_a_bomb_is_refused(name):
     with pytest.raises(strop.ModelError, match=rf"the model: .* over the limit of .* STROP_MAX_{limit} sets the limit"):
         strop.load(data)
     assert time.process_time() - start < 10  # of work, with room for a slow machine: without the limit it takes hours
+
+
+@pytest.mark.parametrize("name", GROWING_FORMULAS)
+def test_a_growing_formula_is_cut_short(name):
+    graph = strop.load(GROWING_FORMULAS[name]())
+    assert max(dims.length(dim) for node in graph.nodes for dim in node.op.dims()) <= dims.LONGEST_FORMULA
 
 
 @pytest.mark.slow

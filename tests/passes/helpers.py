@@ -3,6 +3,7 @@
 import numpy as np
 
 from strop.ir.dims import as_symbol
+from strop.ir.shapes import bind_shapes
 from strop.ir.types import integer_range, is_float, is_integer, working_type
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Cast
@@ -13,7 +14,6 @@ from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Normalize, Softmax
 from strop.ops.spatial import ConvTranspose, Resize, Window
 from strop.passes import integer_forms, lower, optimize
-from strop.runtime.feeds import bind_shapes
 
 SIZES = {"n": 2, "h": 6, "w": 7, "t": 9}
 

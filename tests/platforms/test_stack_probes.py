@@ -8,6 +8,7 @@ import pytest
 
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.link import link
+from strop.backends.cpu.codegen.memory import stack_array
 from strop.backends.cpu.codegen.module import Module
 from strop.backends.cpu.targets import TARGETS
 from strop.ir.types import I64
@@ -42,7 +43,7 @@ def nested_functions(module, frames):
     inner = None
     for size in reversed(frames):
         f = Function(module.target, [I64] * 4, I64)
-        room = f.stack(I64, size // 8)
+        room = stack_array(f, I64, size // 8)
         for i, parameter in enumerate(f.parameters):
             (room + i).store_atomic(parameter)
         a, b, c, d = ((room + i).load_atomic() for i in range(4))

@@ -9,8 +9,8 @@ import numpy as np
 
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
+from strop.ir.shapes import bind_shapes
 from strop.ir.types import Array, show_shape
-from strop.runtime.feeds import bind_shapes
 from strop.runtime.pool import Pool
 from strop.runtime.program import Step
 from strop.runtime.runner import Runner

@@ -11,7 +11,7 @@ from strop.aot import sources
 from strop.aot.folder import c_compiler, link_shared, staged
 from strop.aot.platforms import Platform, platform_named
 from strop.backends.cpu.library import Library, compile_library
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import InputError, UnsupportedError
 from strop.ir.graph import Graph
 from strop.session import open_graph

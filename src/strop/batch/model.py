@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from strop.batch.independence import Rows, Tracer
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.builder.substitution import substituted
 from strop.errors import InputError, StropError
 from strop.files.model_file import ModelFile

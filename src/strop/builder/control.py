@@ -153,7 +153,8 @@ def branch(
     if len(first.results) != len(second.results):
         raise ModelError(f"the branches give {len(first.results)} and {len(second.results)} results")
     if any(x.rank != y.rank for x, y in zip(first.results, second.results, strict=True)):
-        raise b.needs(condition, "the rank of a branch's result")
+        taken = b.assume(b.dims(b.cast(condition, I64), low=0)[0], "the rank of a branch's result")
+        return list(then() if taken else otherwise())
 
     count = len(first.results)
     assigned = [name for name, now in b._state.items() if any(x.state.get(name, now) is not now for x in branches)]
@@ -197,11 +198,13 @@ def loop(
     *,
     limit: Dim | None = None,
     go: Operand = True,
+    peels: bool = False,
 ) -> list[Value]:
     """Repeats `body(iteration, *carried)` while it says to go on, at most `limit` times.
 
     `iteration` is a symbolic integer. Gives the last carried values, then each stacked value with a new first axis.
-    The body is built again whenever it turns out to change a size or a variable.
+    The body is built again whenever it turns out to change a size or a variable. With `peels`, the first
+    iteration may change the rank of a value.
     """
     go, limit = _condition(b, go), None if limit is None else dims.maximum(limit, 0)
     always = go.data is not None and bool(go.data)
@@ -223,6 +226,8 @@ def loop(
             state = dict(b._state)
         if len(step.carried) != len(initial):
             raise ModelError(f"the loop carries {len(initial)} values, but its body gives {len(step.carried)}")
+        if peels and any(x.rank != y.rank for x, y in zip(carried, step.carried, strict=True)):
+            return _first_trip_apart(b, body, initial, limit, go, step.stacked)
         for x, y in zip(carried, step.carried, strict=True):
             _require_alike(x.type, y.type, "a value changes its type from one iteration to the next")
         settled = [
@@ -244,6 +249,27 @@ def loop(
     outputs = b.emit(op, [go, *initial, *(b._state[name] for name in assigned), *scope.captures])
     b._state.update(zip(assigned, outputs[len(initial) : op.carried], strict=True))
     return [*outputs[: len(initial)], *outputs[op.carried :]]
+
+
+def _first_trip_apart(
+    b: GraphBuilder,
+    body: Callable[..., Step],
+    initial: list[Value],
+    limit: Dim | None,
+    go: Value,
+    stacked: Sequence[Value],
+) -> list[Value]:
+    (runs,) = b.dims(b.cast(go, I64), low=0)
+    if not b.assume(runs * (1 if limit is None else dims.positive(limit)), "the rank of a loop's result"):
+        shapes = ([0, *(size if isinstance(size, int) else 0 for size in x.shape)] for x in stacked)
+        return [*initial, *(b.full(shape, 0, x.dtype) for x, shape in zip(stacked, shapes, strict=True))]
+    first, count = body(0, *initial), len(initial)
+    rest = None if limit is None else limit - 1
+    results = b.loop(lambda i, *carried: body(i + 1, *carried), first.carried, limit=rest, go=first.go)
+    stacks = []
+    for head, tail in zip(first.stacked, results[count:], strict=True):
+        stacks.append(b.concat([b.unsqueeze(head, 0), b.reshape(tail, [tail.shape[0], *head.shape])]))
+    return [*results[:count], *stacks]
 
 
 def while_loop(

@@ -7,29 +7,44 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder import arithmetic, control, layers, movement, narrow, random, selection, symbolic
+from strop.builder import (
+    arithmetic,
+    cases,
+    control,
+    formulas,
+    layers,
+    movement,
+    narrow,
+    random,
+    selection,
+    sizes,
+    symbolic,
+)
 from strop.builder.budget import Budget
 from strop.builder.scope import Scope
 from strop.errors import InputError, ModelError, UnsupportedError
 from strop.files import limits
 from strop.ir import dims
+from strop.ir.case import Case
 from strop.ir.dims import MAX_SIZE, Dim, Expr, Symbol
+from strop.ir.facts import Facts
 from strop.ir.graph import Graph, Node, Value, Variable
 from strop.ir.spec import Spec
 from strop.ir.types import F32, I64, OBJECT, Array, DType, Quantization, TensorType, is_float
 from strop.ops.base import Composite, Op, Rules
-from strop.ops.elementwise import Cast, Require
+from strop.ops.elementwise import Cast, Elementwise, Require
 from strop.ops.foreign import Callback
 from strop.ops.indexing import Gather, GatherElements, GatherND
 from strop.ops.interpreter import compute, infer
-from strop.ops.movement import Concat, View
+from strop.ops.linear import MatMul
+from strop.ops.movement import Concat, Reshape, View
 from strop.ops.quantized import Dequantize, check_quantization
 from strop.ops.sizes import Dims
 
@@ -39,34 +54,21 @@ _FREE_TO_FOLD = 1 << 16  # elements; a larger constant is made only from inputs 
 _LONGEST_SOURCE = 1000  # characters; a nested node's source repeats the names of all those around it
 
 
-class NeedsInputs(UnsupportedError):
-    """The graph's structure depends on the values of some inputs, or on their shapes.
-
-    It carries what can be said of the model all the same. The reader fills in `outputs`, as the file declares them.
-    """
-
-    inputs: tuple[Spec, ...] = ()
-    outputs: tuple[Spec, ...] = ()
-    metadata: dict[str, str]
-
-    def __init__(self, message: str, values: Iterable[str] = (), shapes: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.values, self.shapes = frozenset(values), frozenset(shapes)
-
-
 class GraphBuilder:
     """`layout` is that of images, where a layer is not told another.
 
-    `shapes` and `values` override what `input` is told: they fix an input's shape, or make it a constant.
+    `shapes` overrides what `input` is told. `case` answers the questions of `builder/cases.py`.
     `keeps_composites` is for readers and users: a rewrite must not bring a composite back by accident.
     """
+
+    _shortens_formulas = True
 
     def __init__(
         self,
         *,
         layout: layers.Layout = "NCHW",
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
-        values: Mapping[str, Array] | None = None,
+        case: Case | None = None,
         keeps_composites: bool = False,
     ) -> None:
         layers.channel_axis(layout)  # refuses an unknown one now
@@ -74,14 +76,16 @@ class GraphBuilder:
         self.metadata: dict[str, str] = {}
         self.source = ""
         self.budget = Budget()
-        self._shapes, self._values = dict(shapes or {}), dict(values or {})
+        self.overridable: tuple[Spec, ...] = ()
+        self._shapes, self._case = dict(shapes or {}), case
+        self._answers: list[int] = []
+        self._tensor_sizes: set[Dim] = set()
         self._scope = Scope()
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
         self._named: dict[str, Value] = {}
         self._symbols: dict[str, Symbol] = {}
         self._binders: dict[Symbol, Node] = {}
-        self._bound: dict[tuple[Value, int], Dim] = {}  # by the scalar, and the least that it may be
         self._stands_for: dict[Value, Value] = {}
         self._small_constants: dict[tuple[TensorType, bytes], Value] = {}
         self._variables: dict[str, tuple[Array | None, Value]] = {}
@@ -100,16 +104,15 @@ class GraphBuilder:
         if name in self._inputs:
             raise ModelError(f"there are two inputs named {name!r}")
         limits.RANK.check(len(shape), f"the rank of input {name!r}")
-        fixed = self._values.get(name)
-        wanted = self._shapes.get(name, shape) if fixed is None else fixed.shape
+        wanted = self._shapes.get(name, shape)
         if len(wanted) != len(shape):
             raise InputError(f"input {name!r} has {len(shape)} dimensions, so it cannot have shape {list(wanted)}")
-        sizes = tuple(self._input_size(dim, f"{name}.{axis}", axis) for axis, dim in enumerate(wanted))
+        given = tuple(self._input_size(dim, f"{name}.{axis}", axis) for axis, dim in enumerate(wanted))
         with self.at(f"input {name!r}"):
-            type_ = check_quantization(Rules(), TensorType(np.dtype(dtype), sizes, quantization))
+            type_ = check_quantization(Rules(), TensorType(np.dtype(dtype), given, quantization))
             self.budget.tensor(type_)
         self._inputs[name] = value = self._parameter(type_, name)
-        return self.name(value if fixed is None else self.constant(fixed, dtype, quantization=quantization), name)
+        return self.name(value, name)
 
     def _input_size(self, dim: Dim | str | None, default_name: str, axis: int) -> Dim:
         if isinstance(dim, Expr):
@@ -145,8 +148,8 @@ class GraphBuilder:
                 raise ModelError(f"{x} belongs to another builder")
             return x
         if isinstance(x, Expr) or (isinstance(x, list | tuple) and any(isinstance(dim, Expr) for dim in x)):
-            sizes: Any = (x,) if isinstance(x, Expr) else tuple(x)
-            value = self.add(Dims(sizes, () if isinstance(x, Expr) else (len(x),), I64))
+            listed: Any = (x,) if isinstance(x, Expr) else tuple(x)
+            value = self.add(Dims(listed, () if isinstance(x, Expr) else (len(x),), I64))
             return value if dtype is None or np.dtype(dtype) == I64 else self.add(Cast(np.dtype(dtype)), value)
         return self.constant(x, dtype)  # type: ignore[arg-type]
 
@@ -174,6 +177,8 @@ class GraphBuilder:
             variables=tuple(Variable(name, *start, self._state[name]) for name, start in self._variables.items()),
             named=dict(self._named),
             metadata=dict(self.metadata),
+            answers=tuple(self._answers),
+            overridable=self.overridable,
         )
 
     def at(self, source: str) -> AbstractContextManager[None]:
@@ -202,7 +207,15 @@ class GraphBuilder:
         """For conditions on sizes: `with b.rules() as rules: rules.equal(a, b, "the lengths")`."""
         rules = Rules(self.source or "the graph")
         yield rules
-        self._scope.guards.update(dict.fromkeys(rules.guards))
+        for guard in rules.guards:
+            if guard not in self._scope.guards:
+                self._scope.add_guard(guard)
+                if self._shortens_formulas:
+                    self.facts.learn(guard)
+
+    @property
+    def facts(self) -> Facts:
+        return self._scope.facts
 
     def add(self, op: Op, *inputs: Value) -> Value:
         (result,) = self.emit(op, inputs)
@@ -220,6 +233,11 @@ class GraphBuilder:
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The results of `op`: constants if they can be known now, or those of an equal earlier node, or new ones."""
         inputs = self._dequantized(op, tuple(inputs))
+        if self._shortens_formulas:
+            op = formulas.simplified_op(self, op)
+            inputs = formulas.aligned(self, inputs) if isinstance(op, Elementwise | MatMul) else inputs
+            if isinstance(op, Reshape) and op.shape == inputs[0].shape:
+                return inputs
         if (known := self._scope.shared.get((op, inputs))) is None:
             with self.rules() as rules:
                 types = infer(op, rules, (value.type for value in inputs))
@@ -227,6 +245,8 @@ class GraphBuilder:
                 for size in {size for type_ in types for size in type_.shape} - {s for x in inputs for s in x.shape}:
                     rules.at_least(size, 0, "a size")
             known = narrow.folded(self, op, inputs) or self._fold(op, inputs, types) or self._create(op, inputs, types)
+            if self._shortens_formulas:
+                known = tuple(formulas.shortened(self, x) for x in known)
             if not isinstance(op, Callback) and any(value.data is None for value in known):
                 self._scope.shared[op, inputs] = known
         else:
@@ -260,7 +280,8 @@ class GraphBuilder:
             array = self.evaluated(op, arrays, result, shape)
             return (self.constant(array, result.dtype, quantization=result.quantization),)
         try:
-            elements = symbolic.follow(op, inputs, result)
+            with self.rules() as rules:
+                elements = symbolic.follow(op, inputs, result, self.facts, rules)
         except InputError as error:
             raise ModelError(str(error)) from None
         return None if elements is None else self.emit(Dims(tuple(elements), shape, result.dtype), ())
@@ -300,10 +321,10 @@ class GraphBuilder:
             self._stands_for[scope.captures[outer]] = outer
         return scope.captures[outer]
 
-    def symbol(self, stem: str, low: int = 0) -> Symbol:
+    def symbol(self, stem: str, low: int = 0, typical: int = 64) -> Symbol:
         """A new symbol, for an operator to bind."""
         name = next(name for n in range(len(self._symbols), MAX_SIZE) if (name := f"{stem}{n}") not in self._symbols)
-        self._symbols[name] = Symbol(name, low)
+        self._symbols[name] = Symbol(name, low, typical=typical)
         return self._symbols[name]
 
     def operands(self, *operands: Operand) -> list[Value]:
@@ -315,8 +336,8 @@ class GraphBuilder:
         return [self.tensor(x, dtype) for x in operands]
 
     def given_rank(self, name: str) -> int | None:
-        """The rank that `shapes` or `values` gives an input, for a file that declares none."""
-        shape = self._values[name].shape if name in self._values else self._shapes.get(name)
+        """The rank that `shapes` gives an input, for a file that declares none."""
+        shape = self._shapes.get(name)
         return None if shape is None else len(shape)
 
     def afford(self, size: int, what: str) -> None:
@@ -335,45 +356,6 @@ class GraphBuilder:
         """For a reader to enter a function or a body."""
         return self.budget.nested()
 
-    def array(self, value: Value, what: str = "this input") -> Array:
-        """The value's elements, for something that decides the graph's structure, such as axes."""
-        if (value := narrow.widened_constant(self, value)).data is None:
-            raise self.needs(value, what)
-        return value.data
-
-    def needs(self, value: Value, what: str) -> UnsupportedError:
-        """The error that makes a Session build the graph anew for each case of what `value` depends on."""
-        values: set[str] = set()
-        sizes: set[Symbol] = set()
-        inputs = {parameter: name for name, parameter in self._inputs.items()}
-        pending, seen = [value], set()
-        while pending:
-            if (current := pending.pop()) in seen or current.data is not None:
-                continue
-            seen.add(current)
-            if current in inputs:
-                values.add(inputs[current])
-            elif current in self._stands_for:
-                pending.append(self._stands_for[current])
-            elif current.node is None:
-                return UnsupportedError(f"{what} must not change from one iteration or run to the next")
-            else:
-                sizes |= current.node.symbols
-                binders = [self._binders[symbol] for symbol in current.node.symbols if symbol in self._binders]
-                pending += [operand for node in (current.node, *binders) for operand in node.inputs]
-        shapes = {name for name, x in self._inputs.items() if sizes & dims.symbols(*x.shape)} - values
-        causes = [
-            f"the {kind} of {name!r}"
-            for kind, names in (("value", values), ("shape", shapes))
-            for name in sorted(names)
-        ]
-        if not causes:
-            return UnsupportedError(f"{what} must be a constant")
-        message = f"{what} depends on {' and '.join(causes)}, so only a Session can open this model"
-        error = NeedsInputs(message, values, shapes)
-        error.inputs, error.metadata = tuple(Spec.of(name, x.type) for name, x in self._inputs.items()), self.metadata
-        return error
-
     def reshape_as_saved(self, x: Value, shape: Sequence[Dim], constant_name: str) -> Value:
         """`reshape` to a target that a file holds as a constant. A reader's builder adapts it to new input shapes."""
         return self.reshape(x, shape)
@@ -387,8 +369,12 @@ class GraphBuilder:
         """real = scale × (stored − zero_point), with one pair for the tensor or one for each index of `axis`."""
         return Quantization.of(scale, zero_point, axis)
 
-    dims = movement.as_dims
-    one_dim = movement.one_dim
+    assume = cases.assume
+    array = cases.array
+    without_ones = cases.without_ones
+
+    dims = sizes.as_dims
+    one_dim = sizes.one_dim
     cast = movement.cast
     saturating_cast = movement.saturating_cast
     widened = movement.widened
@@ -404,7 +390,7 @@ class GraphBuilder:
     transpose = movement.transpose
     move_axis = movement.move_axis
     expand = movement.expand
-    broadcast_shape = movement.broadcast_shape
+    broadcast_shape = formulas.broadcast_shape
     alike = movement.alike
     tile = movement.tile
     narrow = movement.narrow

@@ -44,9 +44,8 @@ def _transformed(b: GraphBuilder, x: Complex, bins: Dim) -> tuple[Value, Value]:
 
 
 def _parts(b: GraphBuilder, x: Value) -> Complex:
+    x = b.reshape(x, [*x.shape[:-1], b.assume(x.shape[-1], "whether the signal is complex")])
     if x.shape[-1] not in (1, 2):
-        if not isinstance(x.shape[-1], int):
-            raise b.needs(b.tensor(x.shape[-1]), "whether the signal is complex")
         raise ModelError(f"the last axis of a signal must have size 1 or 2, got {x.shape[-1]}")
     x = b.cast(x, F64)
     return x[..., 0], x[..., 1] if x.shape[-1] == 2 else None

@@ -19,8 +19,7 @@ def channels_first(b: GraphBuilder, x: Value) -> Value:
 
 
 def filter_size(b: GraphBuilder, weights: Value) -> tuple[int, ...]:
-    if (sizes := dims.known(weights.shape[2:])) is None:
-        raise b.needs(b.tensor(weights.shape[2:]), "the size of the filter")
+    sizes = tuple(b.assume(size, "the size of the filter") for size in weights.shape[2:])
     if min(sizes, default=0) < 1:
         raise ModelError(f"the weights {weights.type} hold no filter")
     return sizes

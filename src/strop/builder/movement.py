@@ -1,36 +1,32 @@
-"""Rearranging and indexing tensors, and passing between tensors and symbolic sizes."""
+"""Rearranging and indexing tensors."""
 
 from __future__ import annotations
 
 import operator
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder import symbolic
+from strop.builder.sizes import as_shape
 from strop.errors import ModelError
 from strop.files import limits
 from strop.ir import dims
-from strop.ir.dims import MAX_SIZE, Dim, Expr, Shape, clamp, maximum, minimum, positive, product
+from strop.ir.dims import MAX_SIZE, Dim, clamp, maximum, minimum, positive, product
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, is_half, is_integer, show_shape, working_type
 from strop.ops.base import replaced
-from strop.ops.elementwise import Cast, Map
+from strop.ops.elementwise import Cast
 from strop.ops.indexing import Combine, Gather, GatherElements, GatherND, ScatterND
 from strop.ops.movement import Concat, Expand, Pad, PadMode, Reshape, Slice, Transpose
-from strop.ops.sizes import Bind, Iota
+from strop.ops.sizes import Iota
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder, Operand
-
-
-def as_shape(sizes: Iterable[Any]) -> Shape:
-    return tuple(size if isinstance(size, Expr) else int(size) for size in sizes)
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -55,54 +51,6 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 def _from_end(index: Dim, size: Dim) -> Dim:
     return index + size * positive(-index)
-
-
-def _joined_parts(x: Value) -> Iterator[Value]:
-    """What a vector was concatenated from, however deeply, but for the empty parts."""
-    pending = [x]
-    while pending:
-        if isinstance((part := pending.pop()).op, Concat):
-            pending += [inner for inner in reversed(part.operands) if inner.size != 0]
-        else:
-            yield part
-
-
-def as_dims(b: GraphBuilder, x: Value, *, low: int | None = None) -> Shape:
-    """The elements of a small integer tensor as symbolic integers.
-
-    Those that only a run can tell are bound then: below `low` is an error, and without it they saturate at ±2³¹.
-    """
-    if not is_integer(x.dtype):
-        raise ModelError(f"sizes and indices must be integers, got {x.dtype.name}")
-    b.budget.foresee(x.size if isinstance(x.size, int) else 0)
-    known = symbolic.content(x) if x.data is None else x.data
-    if known is not None:
-        sizes = as_shape(known.ravel())
-        if low is not None and (least := min((n for n in sizes if isinstance(n, int)), default=low)) < low:
-            raise ModelError(f"a size must be at least {low}, got {least}")
-        return sizes
-    if isinstance(x.op, Concat) and x.rank == 1:  # some parts may be known
-        return tuple(size for part in _joined_parts(x) for size in b.dims(part, low=low))
-    if not isinstance(count := x.size, int):
-        raise b.needs(b.tensor(count), "the rank")
-    flat = b.cast(b.reshape(x, [count]), I64)
-    if low is None:
-        flat = b.add(Map("min"), b.add(Map("max"), flat, b.tensor(-MAX_SIZE)), b.tensor(MAX_SIZE))
-    return tuple(_bind(b, b.subscript(flat, i), -MAX_SIZE if low is None else low) for i in range(count))
-
-
-def _bind(b: GraphBuilder, scalar: Value, low: int) -> Dim:
-    if (scalar, low) not in b._bound:
-        b.emit(Bind(symbol := b.symbol("n", low)), [scalar])
-        b._bound[scalar, low] = symbol.dim
-    return b._bound[scalar, low]
-
-
-def one_dim(b: GraphBuilder, x: Value, what: str, *, low: int | None = None) -> Dim:
-    """`dims` of a tensor that must hold one number."""
-    if isinstance(x.size, int) and x.size != 1:
-        raise ModelError(f"{what} must be one number, got {x.type}")
-    return b.dims(x if x.size == 1 else b.reshape(x, ()), low=low)[0]
 
 
 def cast(b: GraphBuilder, x: Operand, dtype: npt.DTypeLike) -> Value:
@@ -201,11 +149,6 @@ def expand(b: GraphBuilder, x: Value, shape: Sequence[Dim]) -> Value:
     return x if as_shape(shape) == x.shape else b.add(Expand(as_shape(shape)), x)
 
 
-def broadcast_shape(b: GraphBuilder, *shapes: Sequence[Dim]) -> Shape:
-    with b.rules() as rules:
-        return rules.broadcast(*map(as_shape, shapes))
-
-
 def alike(b: GraphBuilder, values: Sequence[Value]) -> list[Value]:
     """The values, which must have one shape."""
     if not values:
@@ -252,7 +195,7 @@ def slice_axis(
         (given,) = as_shape([given])
         if isinstance(given, int) and abs(given) >= MAX_SIZE and not isinstance(size, int):
             return high if given > 0 else low
-        return clamp(_from_end(given, size), low, high)
+        return b.facts.simplified(clamp(b.facts.simplified(_from_end(given, size)), low, high))
 
     start, stop = end(start, back * high), end(stop, size - back * (size + 1))
     sign = 1 - 2 * back
@@ -317,12 +260,14 @@ def pad(
     """As `numpy.pad`, except that a negative amount crops."""
     if not len(before) == len(after) == x.rank:
         raise ModelError(f"padding must cover all {x.rank} axes")
+    shape = tuple(map(dims.total, zip(as_shape(before), x.shape, as_shape(after), strict=True)))
     for axis, (front, back) in enumerate(zip(as_shape(before), as_shape(after), strict=True)):
         x = b.narrow(x, axis, -minimum(front, 0), x.shape[axis] + minimum(front, 0) + minimum(back, 0))
     before, after = (tuple(maximum(size, 0) for size in as_shape(side)) for side in (before, after))
     if not any((*before, *after)):
         return x
-    return b.add(Pad(before, after, mode), x, b.reshape(b.operands(x, fill)[1], ()))
+    padded = b.add(Pad(before, after, mode), x, b.reshape(b.operands(x, fill)[1], ()))
+    return b.reshape(padded, shape)  # the same sizes, where min(n, 0) + max(n, 0) is n again
 
 
 def gather(b: GraphBuilder, x: Value, indices: Operand, axis: int = 0) -> Value:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import numpy.typing as npt
 
-from strop.builder.movement import as_shape
+from strop.builder.sizes import as_shape
 from strop.errors import ModelError
 from strop.files import limits
 from strop.ir.dims import Dim

@@ -25,7 +25,7 @@ def reshaped(b: GraphBuilder, x: Value, shape: Value, name: str, *, zero_copies:
     """To the sizes in the tensor that the file calls `name`. With `zero_copies`, 0 keeps the size that an axis has."""
     if shape.data is None:
         known = symbolic.content(shape)
-        if known is None or not all(map(_is_plain, known.ravel())):
+        if known is None or not all(_is_plain(b, size) for size in known.ravel()):
             return b.reshape(x, _target_at_run_time(b, x, shape, zero_copies))
     written = b.dims(shape)
     if zero_copies and 0 in written[x.rank :]:
@@ -71,16 +71,18 @@ def start_within(start: Dim, step: Dim, size: Dim) -> Dim:
     return start if dims.at_least(step, 0) else dims.maximum(start, -size)
 
 
-def _is_plain(size: Dim) -> bool:
+def _is_plain(b: GraphBuilder, size: Dim) -> bool:
     """Whether a size can be taken as written: a formula is not meant as −1 if only an empty input makes it so."""
-    return isinstance(size, int) or dims.at_least(dims.substitute(size, {s: s.dim + 1 for s in dims.symbols(size)}), 0)
+    if isinstance(size, int) or b.facts.at_least(size, 0):
+        return True
+    return dims.at_least(dims.substitute(size, {s: s.dim + 1 for s in dims.symbols(size)}), 0)
 
 
 def _target_at_run_time(b: GraphBuilder, x: Value, shape: Value, zero_copies: bool) -> Shape:
     """Any element may turn out to be 0 or −1, but for those that are known."""
-    if not isinstance(rank := shape.size, int):
-        raise b.needs(b.tensor(rank), "the rank")
+    rank = b.assume(shape.size, "the rank")
     limits.RANK.check(rank, "the rank of a tensor")
+    shape = b.reshape(shape, [rank])
     written, shape = b.dims(shape, low=-1), b.cast(shape, I64)
     if zero_copies:
         shape = b.where(b.map("equal", shape, 0), b.tensor((x.shape + (0,) * rank)[:rank], I64), shape)

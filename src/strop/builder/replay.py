@@ -53,6 +53,8 @@ class Replayer(GraphBuilder):
     Each subgraph is replayed by a shallow copy of this object, with its own `old`, `new`, `extras` and nodes.
     """
 
+    _shortens_formulas = False  # a copy keeps its types
+
     def __init__(self, graph: Graph) -> None:
         self._start(graph)
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from strop.ir import dims
-from strop.ir.dims import Dim, Expr, at_least, differs, positive
+from strop.ir.dims import Dim, Expr, differs, positive
+from strop.ir.facts import Facts
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, I32, I64, OBJECT, Array, DType, TensorType
-from strop.ops.base import Op
+from strop.ops.base import Op, Rules
 from strop.ops.elementwise import Cast, Map, Where
 from strop.ops.indexing import Gather
 from strop.ops.movement import Concat, Pad, View
@@ -21,11 +22,6 @@ from strop.ops.sizes import Dims
 MOST_ELEMENTS = 64
 _MOST_TERMS = 256
 _DTYPES = (I64, I32, BOOL)
-
-
-def _by_positive(divide: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    """Division is followed only where it cannot fail."""
-    return lambda a, b: divide(a, b) if at_least(b, 1) else None
 
 
 def _toward_zero(a: Dim, b: Dim) -> Dim:
@@ -39,12 +35,18 @@ def _multiply(a: Dim | None, b: Dim | None) -> Dim | None:
     return a * b
 
 
-def _fits(size: Dim | None, dtype: DType) -> bool:
+def fits(size: Dim | None, dtype: DType) -> bool:
     """Whether it was followed, and without numbers that the tensor's own arithmetic would wrap around."""
     numbers = [size.constant, *size.terms.values()] if isinstance(size, Expr) else [size]
     return all(n is not None and abs(n) <= 2 ** (8 * dtype.itemsize - 1) - (n > 0) for n in numbers)
 
 
+_DIVISIONS: dict[str, Callable[..., Dim | None]] = {
+    "div": _toward_zero,
+    "floor_div": operator.floordiv,
+    "mod": operator.mod,
+    "rem": lambda a, b: a - b * _toward_zero(a, b),
+}
 _ON_INTEGERS: dict[str, Callable[..., Dim | None]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -53,10 +55,7 @@ _ON_INTEGERS: dict[str, Callable[..., Dim | None]] = {
     "abs": lambda a: dims.maximum(a, -a),
     "min": dims.minimum,
     "max": dims.maximum,
-    "div": _by_positive(_toward_zero),
-    "floor_div": _by_positive(operator.floordiv),
-    "mod": _by_positive(operator.mod),
-    "rem": _by_positive(lambda a, b: a - b * _toward_zero(a, b)),
+    **_DIVISIONS,
     "equal": lambda a, b: 1 - differs(a, b),
     "less": lambda a, b: positive(b - a),
     "less_equal": lambda a, b: positive(b - a + 1),
@@ -70,7 +69,12 @@ _ON_BOOLS: dict[str, Callable[..., Dim | None]] = {
 }
 
 
-def _small(type_: TensorType) -> bool:
+def total_function(name: str, dtype: DType) -> Callable[..., Dim | None] | None:
+    """An elementwise function on sizes, if it cannot fail."""
+    return None if name in _DIVISIONS else (_ON_BOOLS if dtype == BOOL else _ON_INTEGERS).get(name)
+
+
+def is_small(type_: TensorType) -> bool:
     shape = dims.known(type_.shape)
     return type_.dtype in _DTYPES and not type_.quantization and shape is not None and math.prod(shape) <= MOST_ELEMENTS
 
@@ -81,16 +85,22 @@ def content(value: Value) -> Array | None:
         elements = np.empty(len(op.values), OBJECT)
         elements[:] = op.values
         return elements.reshape(op.shape)
-    return value.data.astype(I64).astype(OBJECT) if value.data is not None and _small(value.type) else None
+    return value.data.astype(I64).astype(OBJECT) if value.data is not None and is_small(value.type) else None
 
 
-def follow(op: Op, inputs: Sequence[Value], result: TensorType) -> list[Dim] | None:
+def follow(op: Op, inputs: Sequence[Value], result: TensorType, facts: Facts, rules: Rules) -> list[Dim] | None:
     """The elements of an operator's result, if they follow from what is known of its inputs."""
-    if not inputs or not _small(result) or next(op.dims(), None) is not None:
+    if not inputs or not is_small(result) or next(op.dims(), None) is not None:
         return None
     contents = [elements for value in inputs if (elements := content(value)) is not None]
     if len(contents) < len(inputs):
         return None
+    if isinstance(op, Map) and op.function in _DIVISIONS:
+        divisors = contents[1].ravel()
+        if not all(facts.at_least(divisor, 1 if isinstance(divisor, int) else 0) for divisor in divisors):
+            return None
+        for divisor in divisors:
+            rules.guard(divisor - 1, False, "an integer is divided by zero")
     functions = _ON_BOOLS if inputs[0].dtype == BOOL else _ON_INTEGERS
     found: Any
     match op:
@@ -111,4 +121,6 @@ def follow(op: Op, inputs: Sequence[Value], result: TensorType) -> list[Dim] | N
         case _:
             return None
     sizes = list(np.asarray(found, OBJECT).ravel())
-    return sizes if all(_fits(size, result.dtype) for size in sizes) else None
+    if not all(fits(size, result.dtype) for size in sizes):
+        return None
+    return sizes if all(dims.length(facts.simplified(size)) <= dims.LONGEST_FORMULA for size in sizes) else None

@@ -31,7 +31,7 @@ def inspect(
     """Show a model's inputs, outputs, metadata, operators and parameters."""
     # Not at the top, so that the other commands start without the readers.
     from strop.analysis.description import describe_graph, describe_spec
-    from strop.builder.core import NeedsInputs
+    from strop.builder.cases import NeedsInputs
 
     known: Graph | NeedsInputs
     try:

@@ -36,9 +36,6 @@ STEPS_PER_NODE = 100
 FOLDING = Limit("STROP_MAX_FOLDING", 1 << 26)  # bytes computed at load time, beyond BYTES_PER_BYTE for each stored
 BYTES_PER_BYTE = 64
 MADE_UP = Limit("STROP_MAX_MADE_UP", 1 << 31)  # bytes of weights for a network that has none
-# Of the formula for a size that varies:
-FORMULA_TERMS = Limit("STROP_MAX_FORMULA_TERMS", 1000)  # once it is multiplied out
-FORMULA_DEPTH = Limit("STROP_MAX_FORMULA_DEPTH", 150)  # of quotients, minima and maxima within each other
-FORMULA_LENGTH = Limit("STROP_MAX_FORMULA_LENGTH", 1_000_000)  # in symbols and numbers, once it is written out
+FORMULA_TERMS = Limit("STROP_MAX_FORMULA_TERMS", 1000)  # of the number of elements, once its formula is multiplied out
 EXPANSION = Limit("STROP_MAX_EXPANSION", 100)  # how many times larger than its archive a model may be
 TENSOR = Limit("STROP_MAX_TENSOR", 1 << 36)  # bytes

@@ -14,9 +14,9 @@ from strop.files import nnpackage
 from strop.files.model_file import FileLike, ModelFile
 from strop.formats.common.retrace import FileBuilder
 from strop.formats.identify import HEAD, identify, matches
+from strop.ir.case import Case
 from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Graph
-from strop.ir.types import Array
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -30,10 +30,10 @@ def read(
     file: ModelFile,
     *,
     shapes: Shapes | None = None,
-    values: Mapping[str, Array] | None = None,
+    case: Case | None = None,
     signature: str | None = None,
 ) -> Graph:
-    """`values` makes inputs constant. Errors name the file."""
+    """Errors name the file."""
     shapes = {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
     try:
         if matches(rb"PK\x03\x04", file.head(HEAD)) and (packed := nnpackage.in_zip(file.data)) is not None:
@@ -41,7 +41,7 @@ def read(
         reader = import_module(f"strop.formats.{identify(file.head(HEAD))}.read")
         with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
             return FileBuilder.from_reader(
-                lambda builder: reader.read(file, builder, signature), shapes, values, lambda: file.size
+                lambda builder: reader.read(file, builder, signature), shapes, case, lambda: file.size
             )
     except MemoryError as error:
         raise ModelError(f"{file.name}: there is not enough memory to read it") from error

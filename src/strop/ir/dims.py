@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 MAX_SIZE = 2**31 - 1  # of one axis
+LONGEST_FORMULA = 128  # by `length`. A longer one is computed by a run, and gets a symbol
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
+Bounds: TypeAlias = tuple[float, float]
 Kind: TypeAlias = Literal["floordiv", "min", "max"]
 
 _serials = itertools.count()
@@ -23,8 +25,9 @@ _serials = itertools.count()
 class Atom:
     """A factor of a polynomial. Equal atoms are the same object."""
 
-    __slots__ = ("__weakref__", "high", "low", "serial", "symbols")
+    __slots__ = ("__weakref__", "high", "length", "low", "serial", "symbols")
     symbols: frozenset[Symbol]
+    length: int
 
     def __init__(self, low: float, high: float) -> None:
         self.serial = next(_serials)
@@ -43,7 +46,7 @@ class Symbol(Atom):
     def __init__(self, name: str, low: float = 0, high: float = MAX_SIZE, typical: int = 64) -> None:
         super().__init__(low, high)
         self.name, self.typical = name, typical
-        self.symbols = frozenset([self])
+        self.symbols, self.length = frozenset([self]), 1
 
     def __repr__(self) -> str:
         return self.name
@@ -58,16 +61,8 @@ class Call(Atom):
     __slots__ = ("a", "b", "kind")
 
     def __init__(self, kind: Kind, a: Dim, b: Dim) -> None:
-        (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-        if kind != "floordiv":
-            pick = min if kind == "min" else max
-            super().__init__(pick(a_low, b_low), pick(a_high, b_high))
-        elif isinstance(b, int):
-            super().__init__(*(x if math.isinf(x) else x // b for x in (a_low, a_high)))
-        elif b_low >= 0:
-            super().__init__(min(a_low, 0), max(a_high, 0))
-        else:
-            super().__init__(-max(-a_low, a_high), max(-a_low, a_high))
+        super().__init__(*call_bounds(kind, bounds(a), bounds(b)))
+        self.length = 1 + length(a) + length(b)
         self.kind, self.a, self.b = kind, a, b
         self.symbols = symbols(a) | symbols(b)
 
@@ -78,6 +73,19 @@ class Call(Atom):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _intern, (self.kind, self.a, self.b)
+
+
+def call_bounds(kind: Kind, a: Bounds, b: Bounds) -> Bounds:
+    """A range that holds the result, for operands in these ranges."""
+    (a_low, a_high), (b_low, b_high) = a, b
+    if kind != "floordiv":
+        pick = min if kind == "min" else max
+        return pick(a_low, b_low), pick(a_high, b_high)
+    if b_low == b_high > 0:
+        return a_low if math.isinf(a_low) else a_low // b_low, a_high if math.isinf(a_high) else a_high // b_low
+    if b_low >= 0:
+        return min(a_low, 0), max(a_high, 0)
+    return -max(-a_low, a_high), max(-a_low, a_high)
 
 
 def _as_operand(dim: Dim) -> str:
@@ -216,8 +224,13 @@ def as_symbol(dim: Dim) -> Symbol | None:
     return atom if isinstance(dim, Expr) and isinstance(atom := dim.atom, Symbol) else None
 
 
-def bounds(dim: Dim) -> tuple[float, float]:
-    """A range that holds every value of `dim`."""
+def length(dim: Dim) -> int:
+    """How many symbols, quotients, minima and maxima the formula has when it is written out."""
+    return 0 if isinstance(dim, int) else sum(atom.length for monomial in dim.terms for atom in monomial)
+
+
+def bounds(dim: Dim, of_atom: Callable[[Atom], Bounds] | None = None) -> Bounds:
+    """A range that holds every value of `dim`. `of_atom` may know narrower ranges than the atoms do."""
     if isinstance(dim, int):
         return dim, dim
     low: float = dim.constant
@@ -226,13 +239,14 @@ def bounds(dim: Dim) -> tuple[float, float]:
         least: float = factor
         most = least
         for atom in monomial:
-            corners = [a * b if a and b else 0 for a in (least, most) for b in (atom.low, atom.high)]
+            ends = of_atom(atom) if of_atom else (atom.low, atom.high)
+            corners = [a * b if a and b else 0 for a in (least, most) for b in ends]
             least, most = min(corners), max(corners)
         low, high = low + least, high + most
     return low, high
 
 
-def at_least(a: Dim, b: Dim, effort: int = 3) -> bool:
+def at_least(a: Dim, b: Dim, effort: int = 3, bounds: Callable[[Dim], Bounds] = bounds) -> bool:
     """Whether a ≥ b can be proved."""
     gap = a - b
     low, high = bounds(gap)
@@ -245,9 +259,9 @@ def at_least(a: Dim, b: Dim, effort: int = 3) -> bool:
     rest = gap - call.dim * factor
     if call.kind != "floordiv":
         combine = any if (call.kind == "max") == (factor > 0) else all
-        return combine(at_least(rest + x * factor, 0, effort - 1) for x in (call.a, call.b))
+        return combine(at_least(rest + x * factor, 0, effort - 1, bounds) for x in (call.a, call.b))
     if isinstance(d := call.b, int):  # a - d < d * (a // d) ≤ a
-        return at_least(rest * d + (call.a - (d - 1 if factor > 0 else 0)) * factor, 1 - d, effort - 1)
+        return at_least(rest * d + (call.a - (d - 1 if factor > 0 else 0)) * factor, 1 - d, effort - 1, bounds)
     return False
 
 

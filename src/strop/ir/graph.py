@@ -54,7 +54,10 @@ class Operation:
         return _dims_in(self)
 
     def substituted(self, values: Mapping[Symbol, Dim]) -> Self:
-        result: Self = _substituted(self, values)
+        return self.with_dims(lambda dim: substitute(dim, values))
+
+    def with_dims(self, change: Callable[[Expr], Dim]) -> Self:
+        result: Self = _with_dims(self, change)
         return result
 
 
@@ -68,14 +71,14 @@ def _dims_in(item: Any) -> Iterator[Expr]:
         yield from _dims_in(tuple(getattr(item, f.name) for f in fields(item)))
 
 
-def _substituted(item: Any, values: Mapping[Symbol, Dim]) -> Any:
+def _with_dims(item: Any, change: Callable[[Expr], Dim]) -> Any:
     if next(_dims_in(item), None) is None:
         return item
     if isinstance(item, Expr):
-        return substitute(item, values)
+        return change(item)
     if isinstance(item, tuple):
-        return tuple(_substituted(part, values) for part in item)
-    return replace(item, **{f.name: _substituted(getattr(item, f.name), values) for f in fields(item)})
+        return tuple(_with_dims(part, change) for part in item)
+    return replace(item, **{f.name: _with_dims(getattr(item, f.name), change) for f in fields(item)})
 
 
 class Owner(Protocol):
@@ -198,7 +201,8 @@ class Node:
 class Guard:
     """A condition on sizes that could not be proved: `dim` must be zero if `exact`, else not negative.
 
-    `message` has a `{}` for each of `details`, which are filled in when the guard fails.
+    `message` has a `{}` for each of `details`, which are filled in when the guard fails. A guard with a `question`
+    checks that one of the graph's `answers`, and its first detail is the true answer.
     """
 
     dim: Dim
@@ -206,6 +210,7 @@ class Guard:
     source: str = field(compare=False)
     message: str = field(compare=False)
     details: Shape = field(compare=False, default=())
+    question: int | None = None
 
     def holds(self, value: int) -> bool:
         return value == 0 if self.exact else value >= 0
@@ -243,6 +248,8 @@ class Graph:
     variables: tuple[Variable, ...] = ()
     named: dict[str, Value] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    answers: tuple[int, ...] = ()  # that it was built on: see builder/cases.py
+    overridable: tuple[Spec, ...] = ()  # constants of the file that a feed may replace
     pruned: bool = False  # dead code has gone once, so every guard that is left belongs to a node that was needed
 
     @property

@@ -7,12 +7,21 @@ from dataclasses import dataclass
 import numpy.typing as npt
 
 from strop.errors import InputError
+from strop.ir.dims import Dim, length
 from strop.ir.types import Array, DType, Quantization, TensorType, show_shape
+
+_LONGEST_SHOWN = 12  # symbols, quotients, minima and maxima
+
+
+def _shown(dim: Dim, name: str) -> int | str:
+    if isinstance(dim, int):
+        return dim
+    return str(dim) if length(dim) <= _LONGEST_SHOWN else name
 
 
 @dataclass(frozen=True)
 class Spec:
-    """An input or an output. A dimension that varies is a string: its name, or a formula over such names.
+    """An input or an output. A dimension that varies is a string: its name, or a short formula over such names.
 
     `shape` is None only for an output whose rank an input decides.
     """
@@ -24,7 +33,7 @@ class Spec:
 
     @staticmethod
     def of(name: str, type_: TensorType) -> Spec:
-        shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in type_.shape)
+        shape = tuple(_shown(dim, f"{name}.{axis}") for axis, dim in enumerate(type_.shape))
         return Spec(name, type_.dtype, shape, type_.quantization)
 
     def quantize(self, real: npt.ArrayLike) -> Array:

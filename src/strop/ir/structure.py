@@ -72,7 +72,8 @@ def without_dead_code(graph: Graph) -> Graph:
     """Keep the nodes that the results need, through values or through the sizes that those nodes bind."""
     needed = set(graph.sinks)
     # A rewrite may leave a size without a use, but the model still fails where that size is wrong.
-    sizes = {s for guard in graph.guards for s in symbols(guard.dim, *guard.details)} if graph.pruned else set()
+    kept = [guard for guard in graph.guards if graph.pruned or guard.question is not None]
+    sizes = {s for guard in kept for s in symbols(guard.dim, *guard.details)}
     any_binds = any(node.op.binds for node in graph.nodes)
     live: list[Node] = []
     lost: set[Symbol] = set()

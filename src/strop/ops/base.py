@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from strop.errors import ModelError
 from strop.ir.axes import Order
-from strop.ir.dims import Call, Dim, Shape, at_least, differs, maximum, positive
+from strop.ir.dims import Call, Dim, Shape, at_least, differs, maximum, minimum, positive
 from strop.ir.graph import Guard, Operation, Value
 from strop.ir.types import Array, Category, DType, TensorType, category, show_shape
 
@@ -23,7 +23,19 @@ PYTHON_STEP = 4096  # one turn of a loop in Python, as the number of elements th
 
 def _either(a: Dim, b: Dim) -> Dim:
     """The broadcast of two sizes, of which either may be 1."""
-    return maximum(a, b) * positive(a * b)
+    return maximum(a, b) * positive(minimum(a, b))
+
+
+def _covers(size: Dim, part: Dim) -> bool:
+    """Whether `size` is the broadcast of the two. The greater is, unless it is 1 and the other is 0."""
+    return differs(size, 1) == 1 or (at_least(size, part) and _empty_only_with(part, size)) or _absorbed(part, size)
+
+
+def _empty_only_with(part: Dim, size: Dim) -> bool:
+    if at_least(part, 1) or at_least(part, size):
+        return True
+    call = None if isinstance(part, int) else part.atom
+    return isinstance(call, Call) and call.kind == "min" and all(_empty_only_with(x, size) for x in (call.a, call.b))
 
 
 def _absorbed(part: Dim, size: Dim) -> bool:
@@ -97,10 +109,10 @@ class Rules:
             return b if a == 1 else a
         if isinstance(b, int) or (not isinstance(a, int) and differs(b, 1) == 1):
             size = b
-        elif differs(a, 1) == 1 or at_least(a, b) or _absorbed(b, a):
+        elif _covers(a, b):
             size = a
         else:
-            size = b if at_least(b, a) or _absorbed(a, b) else _either(a, b)
+            size = b if _covers(b, a) else _either(a, b)
         self.stretches(a, size)
         self.stretches(b, size)
         return size

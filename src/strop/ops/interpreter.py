@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from strop.errors import InputError, ModelError
+from strop.errors import InputError, ModelError, OtherCase
 from strop.ir.dims import Symbol, as_symbol, evaluate, symbols
 from strop.ir.graph import Graph, Guard, Node, Value
 from strop.ir.structure import check_structure
@@ -83,8 +83,9 @@ class Interpreter:
             if not unbound.isdisjoint(symbols(guard.dim, *guard.details)):
                 waiting.append(guard)
             elif not guard.holds(evaluate(guard.dim, self.sizes)):
-                details = (evaluate(dim, self.sizes) for dim in guard.details)
-                raise InputError(f"{guard.source}: {guard.message.format(*details)}")
+                details = [evaluate(dim, self.sizes) for dim in guard.details]
+                message = f"{guard.source}: {guard.message.format(*details)}"
+                raise InputError(message) if guard.question is None else OtherCase(message, guard.question, details[0])
         return waiting
 
     def _node(self, node: Node, inputs: list[Array]) -> list[Array]:

@@ -214,6 +214,7 @@ class Rewriter(Replayer):
                 if i not in kept:  # a constant moves inside, and any other will do for what is not read
                     b.new[old] = b.constant(0) if x.data is None else b.new_constant(x)
             graphs[name] = b.run().closed()
+        self.changed |= len(kept) < len(arguments)
         self.changed |= any(b.changed or len(b.old.nodes) < len(op.graphs[name].nodes) for name, b in inner.items())
         return replace(op, **graphs), (condition, *(arguments[i] for i in sorted(kept)))
 

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from strop.ir.dims import Dim, Symbol, known
+from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.weights import Weights
 
@@ -67,6 +68,7 @@ class Failure:
 
     source: str
     message: str
+    question: int | None = None  # as a guard's
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class Program:
     objects: tuple[object, ...]  # constant strings and the like. Generated code holds indices into this table
     steps: tuple[Step, ...]  # the cache leaves them out
     metadata: dict[str, str]
+    answers: tuple[int, ...]
+    overridable: tuple[Spec, ...]
 
     @property
     def calls_user(self) -> bool:

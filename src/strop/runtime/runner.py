@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from strop.errors import InputError
+from strop.errors import InputError, OtherCase
 from strop.ir import dims
 from strop.ir.boxes import unboxed
+from strop.ir.shapes import bind_shapes
 from strop.ir.spec import Spec
 from strop.ir.types import I64, OBJECT, Array, DType
 from strop.runtime.callbacks import CallPython, PythonContext
 from strop.runtime.cancel import Cancel
-from strop.runtime.feeds import NO_MEMORY, as_input, bind_shapes
+from strop.runtime.feeds import NO_MEMORY, as_input
 from strop.runtime.memory import address_of, copied_from
 from strop.runtime.outputs import Out, check_shape, is_direct
 from strop.runtime.pool import Pool
@@ -62,6 +63,7 @@ class Runner:
         self.inputs = tuple(Spec.of(x.name, x.type) for x in program.inputs)
         self.outputs = tuple(Spec.of(x.name, x.type) for x in program.outputs)
         self.state, self._weights = program.state, program.weights.table()
+        self.answers, self.overridable = program.answers, program.overridable
         self._code = Executable(program.image)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t)(self._code.address + program.entry)
         self._pool = Pool.of(threads, program) if threads > 1 else None
@@ -183,7 +185,8 @@ class Runner:
             cancel.check()
         failure = self.program.failures[status - Status.FIRST_FAILURE]
         details = call.words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
-        raise InputError(f"{failure.source}: {failure.message.format(*details)}")
+        message = f"{failure.source}: {failure.message.format(*details)}"
+        raise InputError(message) if failure.question is None else OtherCase(message, failure.question, details[0])
 
 
 def _plan(

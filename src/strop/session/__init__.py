@@ -6,17 +6,20 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, cast
 
 import numpy as np
 
-from strop.errors import InputError, StropError, UnsupportedError
+from strop.errors import InputError, ModelError, SizesDiffer, StropError
+from strop.files.model_file import ModelFile
 from strop.ir.spec import Spec
 from strop.ir.types import Array
 from strop.runtime.cancel import Cancel
 from strop.runtime.feeds import in_order
 from strop.runtime.outputs import Out, by_position, fill
 from strop.session import wrong_calls
+from strop.session.choosing import open_model
+from strop.session.loosening import Loosener
 from strop.session.opening import Backend, Config, failures_explained
 from strop.session.options import Options, Shapes
 from strop.session.sources import source_of
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
     from strop.session.specialising import Specialiser
 
 # These are made anew where a pickle is loaded.
-_NOT_PICKLED = ("_backend", "_config", "_state", "_specialises", "from_cache")
+_NOT_PICKLED = ("_backend", "_config", "_state", "_specialises", "_loosener", "from_cache")
 
 
 class Session:
@@ -76,21 +79,11 @@ class Session:
         self._open(config, seed, {}, exclusive=source is not model)
 
     def _open(self, config: Config, seed: int | None, variables: dict[str, Array], *, exclusive: bool = False) -> None:
-        backend: Backend | Specialiser
-        try:
-            backend, self.from_cache = config.open(exclusive=exclusive)
-        except UnsupportedError as error:
-            from strop.builder.core import NeedsInputs
-            from strop.session.specialising import Specialiser
-
-            if not isinstance(error, NeedsInputs) or config.options.outputs is not None:
-                raise
-            backend, self.from_cache = Specialiser(config, error), False
-        finally:
-            config.release_files()
+        backend, self.from_cache = open_model(config, exclusive=exclusive)
         self._config: Config | None = config
         self._backend: Any = backend  # None once closed
-        self._seed, self._specialises = seed, hasattr(backend, "case")
+        self._seed, self._specialises = seed, not hasattr(backend, "state")
+        self._loosener = Loosener(config, (*backend.inputs, *backend.overridable))
         self.inputs, self.outputs, self.metadata = backend.inputs, backend.outputs, dict(backend.metadata)
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         self._state = SessionState(seed)
@@ -107,7 +100,7 @@ class Session:
         if refused:
             raise wrong_calls.extra_arguments_of_run(self._input_names)
         if timeout is None and out is None:
-            results = self._run(in_order(feeds, self._input_names), None)
+            results = self._run_feeds(feeds, None, None)
             names = self._output_names
             return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))  # noqa: B905, it is slow
         with (cancel := Cancel()).timeout(timeout):
@@ -145,17 +138,42 @@ class Session:
 
     def _named(self, feeds: Mapping[str, Any], out: Any, cancel: Cancel | None) -> dict[str, Array]:
         given = None if out is None else by_position(out, self.outputs)
-        results = self._run(in_order(feeds, self._input_names), cancel, given)
+        results = self._run_feeds(feeds, cancel, given)
         if given:
             fill(given, results, self.outputs)
         return dict(zip(self._output_names, results, strict=False))
 
+    def _run_feeds(self, feeds: Mapping[str, Any], cancel: Cancel | None, out: Out | None) -> list[Array]:
+        try:
+            inputs = in_order(feeds, self._input_names)
+        except InputError:
+            backend = self._backend or self._refuse()
+            replaced = [x.name for x in backend.overridable if isinstance(feeds, Mapping) and x.name in feeds]
+            if not replaced:
+                raise
+            in_order(feeds, [*self._input_names, *replaced])
+            return self._run_loosened(feeds, cancel, out)
+        return self._run(inputs, cancel, out)
+
     def _run(self, inputs: Sequence[Any], cancel: Cancel | None, out: Out | None = None) -> list[Array]:
         state = self._state  # before the back end, since `close` clears them in the other order
         backend: Backend = self._backend or self._refuse()
-        if self._specialises:
-            backend = backend.case(inputs)  # type: ignore[attr-defined]
-        return state.run(backend, inputs, cancel, out) if backend.state else backend.run(inputs, None, cancel, out)
+        try:
+            if self._specialises or backend.state:
+                return _run_on(state, backend, inputs, cancel, out)
+            return backend.run(inputs, None, cancel, out)
+        except SizesDiffer as differing:
+            if not (self._config and isinstance(self._config.source, ModelFile)):
+                raise
+            try:
+                return self._run_loosened(dict(zip(self._input_names, inputs, strict=True)), cancel, out)
+            except (InputError, ModelError):
+                raise differing from None  # the names were right, and they tell best what is wrong
+
+    def _run_loosened(self, feeds: Mapping[str, Any], cancel: Cancel | None, out: Out | None) -> list[Array]:
+        state = self._state
+        loosener: Loosener = vars(self).get("_loosener") or self._refuse()
+        return loosener.run(feeds, lambda backend, inputs: _run_on(state, backend, inputs, cancel, out))
 
     def _refuse(self) -> NoReturn:
         raise StropError("the session is closed")
@@ -190,6 +208,7 @@ class Session:
     def close(self) -> None:
         """Frees the model's memory and threads, as far as clones do not use them. A run in progress goes on."""
         self._backend = self._config = None
+        vars(self).pop("_loosener", None)
         self._state = SessionState(None)
 
     def __copy__(self) -> Self:
@@ -218,6 +237,15 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {list(self.inputs)} -> {list(self.outputs)}>"
+
+
+def _run_on(
+    state: SessionState, backend: Backend | Specialiser, inputs: Sequence[Any], cancel: Cancel | None, out: Out | None
+) -> list[Array]:
+    if not hasattr(backend, "state"):  # `out` is filled afterwards, since a wrong case has other shapes
+        return backend.run(inputs, lambda case: _run_on(state, case, inputs, cancel, None))
+    backend = cast(Backend, backend)
+    return state.run(backend, inputs, cancel, out) if backend.state else backend.run(inputs, None, cancel, out)
 
 
 def open_graph(model: object, shapes: Shapes | None, signature: str | None) -> Graph:

@@ -38,6 +38,8 @@ class Backend(Protocol):
     outputs: tuple[Spec, ...]
     metadata: dict[str, str]
     state: tuple[State, ...]
+    answers: tuple[int, ...]
+    overridable: tuple[Spec, ...]
 
     def run(
         self, given: Sequence[Any], state: Variables | None, cancel: Cancel | None = None, out: Out | None = None

@@ -10,8 +10,8 @@ import numpy as np
 
 from strop.errors import InputError
 from strop.files.model_file import ModelFile
-from strop.ir.types import Array
-from strop.runtime.feeds import bind_shapes
+from strop.ir.case import Case
+from strop.ir.shapes import bind_shapes
 from strop.session.sources import GraphSource
 
 if TYPE_CHECKING:
@@ -22,12 +22,10 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
 @dataclass(frozen=True)
 class Options:
-    """`values` turn inputs into constants."""
-
     shapes: Shapes = field(default_factory=dict)
     outputs: tuple[str, ...] | None = None
     signature: str | None = None
-    values: Mapping[str, Array] = field(default_factory=dict)
+    case: Case | None = None
 
     @staticmethod
     def of(shapes: Shapes | None, outputs: Sequence[str] | None, signature: str | None) -> Options:
@@ -37,8 +35,8 @@ class Options:
 
     @property
     def key(self) -> object:
-        values = sorted((name, x.dtype.name, x.shape, x.tolist()) for name, x in self.values.items())
-        return sorted(map(repr, self.shapes.items())), values, self.outputs, self.signature
+        answers = self.case.answers if self.case else None
+        return sorted(map(repr, self.shapes.items())), answers, self.outputs, self.signature
 
     def graph(self, source: ModelFile | GraphSource) -> Graph:
         from strop.ir.structure import without_dead_code
@@ -46,7 +44,7 @@ class Options:
         if isinstance(source, ModelFile):
             from strop.formats import read
 
-            graph = read(source, shapes=self.shapes, values=self.values, signature=self.signature)
+            graph = read(source, shapes=self.shapes, case=self.case, signature=self.signature)
         else:
             graph = _with_shapes(source.graph, self.shapes)
         return without_dead_code(graph if self.outputs is None else _with_outputs(graph, self.outputs))

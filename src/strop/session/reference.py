@@ -8,11 +8,12 @@ from typing import Any
 from strop.errors import InputError
 from strop.ir.boxes import unboxed
 from strop.ir.graph import Graph
+from strop.ir.shapes import bind_shapes
 from strop.ir.types import Array
 from strop.ops.interpreter import Interpreter
 from strop.passes import defined_arithmetic
 from strop.runtime.cancel import Cancel
-from strop.runtime.feeds import NO_MEMORY, as_input, bind_shapes
+from strop.runtime.feeds import NO_MEMORY, as_input
 from strop.runtime.outputs import Out, check_shape
 from strop.runtime.program import State
 from strop.runtime.variables import Variables
@@ -23,6 +24,7 @@ class ReferenceRunner:
         self.graph = _own_copy(graph)
         self._rewritten, self.metadata = defined_arithmetic(self.graph), graph.metadata
         self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.answers, self.overridable = graph.answers, graph.overridable
         self.state = tuple(map(State.of, self._rewritten.variables))
 
     def run(

@@ -1,21 +1,26 @@
-"""Runs a model whose structure depends on its inputs (on axes, say), by building it anew for each case."""
+"""Runs a model whose structure depends on its inputs, by compiling each case that occurs: see builder/cases.py."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
-from strop.builder.core import NeedsInputs
-from strop.errors import InputError, ModelError
+from strop.builder.cases import NeedsInputs
+from strop.errors import InputError, ModelError, OtherCase
 from strop.files.model_file import ModelFile
+from strop.ir.case import Case
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.feeds import as_input
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.session.opening import Backend, Config
 
+Answers: TypeAlias = tuple[int, ...]
+Ranks: TypeAlias = tuple[int, ...]  # of the inputs that declare none
+
 _MOST_CASES = 32
+_GUESSES = (1, 0, 2, 3, 4)  # a wrong guess is put right by a run, but the model must first be readable with it
 
 
 def _as_array(spec: Spec, given: Any) -> Array:
@@ -25,9 +30,10 @@ def _as_array(spec: Spec, given: Any) -> Array:
 
 class Specialiser:
     def __init__(self, config: Config, need: NeedsInputs) -> None:
-        self._config, self.inputs, self.outputs, self.metadata = config, need.inputs, need.outputs, need.metadata
-        self._values, self._shapes = set(need.values), set(need.shapes)
-        self._cases: dict[object, Backend] = {}
+        self._config, self.inputs, self.outputs = config, need.inputs, need.outputs
+        self.metadata, self.overridable = need.metadata, need.overridable
+        self._unranked = [x.name for x in self.inputs if x.shape is None and x.name not in config.options.shapes]
+        self._cases: list[tuple[Ranks, Backend]] = []  # the one that ran last comes last
         self._mutex = ForkSafeLock()
         self._keep_files()
 
@@ -36,31 +42,47 @@ class Specialiser:
         if isinstance(self._config.source, ModelFile):
             self._config.source.keep_data()
 
-    def case(self, given: Sequence[Any]) -> Backend:
+    def run(self, given: Sequence[Any], attempt: Callable[[Backend], list[Array]]) -> list[Array]:
+        """Attempts the case that ran last. Each attempt that fails tells the true answer to one more question."""
         feeds = {spec.name: _as_array(spec, x) for spec, x in zip(self.inputs, given, strict=True)}
-        yield_while_held(self._mutex.lock)
-        with self._mutex.lock:
-            return self._case(feeds)
-
-    def _case(self, feeds: dict[str, Array]) -> Backend:
+        known: Answers = ()
+        tried = set()
         while True:
-            values = {name: feeds[name].copy() for name in sorted(self._values)}
-            shapes = {name: feeds[name].shape for name in sorted(self._shapes)}
-            key = (*((name, x.shape, str(x.tolist())) for name, x in values.items()), *shapes.items())
-            if key in self._cases:
-                return self._cases[key]
-            options = replace(self._config.options, values=values, shapes={**self._config.options.shapes, **shapes})
+            tried.add(known)
+            yield_while_held(self._mutex.lock)
+            with self._mutex.lock:
+                backend = self._case(known, feeds)
             try:
-                backend, _ = replace(self._config, options=options).open()
-            except NeedsInputs as need:
-                if need.values <= self._values and need.shapes <= self._shapes:
-                    raise
-                self._values |= need.values
-                self._shapes |= need.shapes
-                continue
+                return attempt(backend)
+            except OtherCase as other:
+                known = (*backend.answers[: other.question], other.answer)
+                if known in tried:
+                    raise InputError(str(other)) from None
+
+    def _case(self, known: Answers, feeds: dict[str, Array]) -> Backend:
+        ranks = tuple(feeds[name].ndim for name in self._unranked)
+        for i, (its_ranks, backend) in reversed(list(enumerate(self._cases))):
+            if its_ranks == ranks and backend.answers[: len(known)] == known:
+                del self._cases[i]
+                break
+        else:
+            backend = self._opened(known, feeds)
+        self._cases = [*self._cases[1 - _MOST_CASES :], (ranks, backend)]
+        return backend
+
+    def _opened(self, known: Answers, feeds: dict[str, Array]) -> Backend:
+        options = self._config.options
+        shapes = {**options.shapes, **{name: [None] * feeds[name].ndim for name in self._unranked}}
+        errors = []
+        for guess in _GUESSES:
+            case = Case(known, feeds, guess)
+            try:
+                backend, _ = replace(self._config, options=replace(options, shapes=shapes, case=case)).open()
             except ModelError as error:  # with these inputs
-                raise InputError(str(error)) from None
-            self._keep_files()
-            if len(self._cases) == _MOST_CASES:
-                del self._cases[next(iter(self._cases))]
-            self._cases[key] = backend
+                errors.append(error)
+                if not case.has_guessed:
+                    break
+            else:
+                self._keep_files()
+                return backend
+        raise InputError(str(errors[0]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from strop.backends.cpu.targets import Target
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import InputError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.runtime.cache import Cache

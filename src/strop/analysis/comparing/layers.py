@@ -7,11 +7,11 @@ from strop.analysis.comparing.measures import real
 from strop.analysis.description import operator_name
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
+from strop.ir.shapes import bind_shapes
 from strop.ir.structure import Uses, without_dead_code
 from strop.ir.types import F64, I32, OBJECT, Array
 from strop.ops.movement import View
 from strop.ops.quantized import Dequantize, Quantize
-from strop.runtime.feeds import bind_shapes
 from strop.session import Session
 
 MOST_BYTES = 256 << 20  # of one model's tensors at a time

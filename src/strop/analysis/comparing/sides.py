@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from strop.analysis.comparing.inputs import axis_order
 from strop.analysis.comparing.measures import real
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import InputError
 from strop.files.model_file import ModelFile
 from strop.formats import read

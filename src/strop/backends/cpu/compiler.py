@@ -17,6 +17,7 @@ from strop.ir.graph import Graph
 from strop.ops.attention import Attention
 from strop.ops.reduction import Normalize
 from strop.passes import defined_arithmetic, lower, optimize, recognise_attention
+from strop.passes.precomputing import precomputed
 from strop.runtime.program import Program, Tensor
 from strop.runtime.system import allowed_cores
 from strop.runtime.weights import WeightStore
@@ -28,7 +29,7 @@ _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 def lowered(graph: Graph) -> Graph:
     """The graph after the passes that are the same for every CPU."""
     graph = defined_arithmetic(graph, keeps=lambda op, *inputs: isinstance(op, Normalize | Attention))
-    return lower(optimize(recognise_attention(graph)))
+    return lower(optimize(precomputed(recognise_attention(graph))))
 
 
 def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
@@ -73,4 +74,6 @@ def compile_graph(graph: Graph, target: Target, store: WeightStore) -> Program:
         objects=tuple(assembly.objects),
         steps=tuple(assembly.steps),
         metadata=graph.metadata,
+        answers=graph.answers,
+        overridable=graph.overridable,
     )

@@ -127,9 +127,8 @@ class Frame(Function):
 
     def check(self, guard: Guard) -> None:
         value = self.index(guard.dim)
-        self.fail_if(
-            value.differs(0) if guard.exact else value < 0, Failure(guard.source, guard.message), guard.details
-        )
+        failure = Failure(guard.source, guard.message, guard.question)
+        self.fail_if(value.differs(0) if guard.exact else value < 0, failure, guard.details)
 
     def check_size(self, shape: Shape) -> None:
         key = ("size", frozenset(Counter(dim for dim in shape if not dims.at_least(_SHORT, dim)).items()))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from strop.builder.budget import Budget
 from strop.errors import ModelError
 from strop.files import limits
-from strop.ir.dims import Atom, Call, Dim, bounds
+from strop.ir.dims import Dim, bounds
 from strop.ir.types import Array, TensorType, show_shape
 from strop.ops.base import Op
 
@@ -26,7 +26,6 @@ class FileBudget(Budget):
         self._expected, self._most_bytes = limits.NODES.value, limits.TENSOR.value
         self._steps = self._allowed_steps = self._allocated = self._allowed_bytes = self._made_up = self._depth = 0
         self._seen: set[tuple[int, tuple[Dim, ...]]] = set()
-        self._measures: dict[Atom, tuple[int, int]] = {}
 
     def visit(self, source: str) -> None:
         self._steps += _STEPS_PER_REVISIT if source in self._sources else 1
@@ -45,8 +44,6 @@ class FileBudget(Budget):
     def step(self, op: Op, results: Sequence[TensorType]) -> None:
         self._steps += 1
         self.foresee(0)
-        for dim in op.dims():
-            self._measure(dim)
         for type_ in results:
             self.tensor(type_)
 
@@ -57,7 +54,6 @@ class FileBudget(Budget):
         terms = 1
         for dim in type_.shape:
             if not isinstance(dim, int):
-                self._measure(dim)
                 terms *= len(dim.terms) + bool(dim.constant)
                 if max(map(abs, (dim.constant, *dim.terms.values()))) > _LARGEST_COEFFICIENT:
                     raise ModelError(f"the size {dim} does not fit in 64 bits")
@@ -67,25 +63,6 @@ class FileBudget(Budget):
         if size > self._most_bytes:
             limits.TENSOR.check(size, f"the size in bytes of a tensor of shape {show_shape(type_.shape)}")
         self._seen.add(key)
-
-    def _measure(self, dim: Dim) -> tuple[int, int]:
-        """How many symbols and numbers a formula has when it is written out, and how deep its brackets go."""
-        if isinstance(dim, int):
-            return 1, 0
-        parts = [self._measure_atom(atom) for monomial in dim.terms for atom in monomial]
-        length, depth = sum(length for length, _ in parts), max(depth for _, depth in parts)
-        limits.FORMULA_TERMS.check(len(parts), "the number of factors in the formula for a size")
-        limits.FORMULA_LENGTH.check(length, "the length of the formula for a size")
-        limits.FORMULA_DEPTH.check(depth, "the depth of the formula for a size")
-        return length, depth
-
-    def _measure_atom(self, atom: Atom) -> tuple[int, int]:
-        if not isinstance(atom, Call):
-            return 1, 0
-        if atom not in self._measures:
-            a, b = self._measure(atom.a), self._measure(atom.b)
-            self._measures[atom] = a[0] + b[0], max(a[1], b[1]) + 1
-        return self._measures[atom]
 
     def allocate(self, size: int, what: str) -> None:
         self._allocated += max(size, 0)

@@ -16,14 +16,16 @@ import numpy.typing as npt
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
-from strop.builder.movement import as_shape, axis_of
+from strop.builder.movement import axis_of
+from strop.builder.sizes import as_shape
 from strop.builder.symbolic import MOST_ELEMENTS
 from strop.errors import InputError, ModelError, StropError
 from strop.formats.common.budget import FileBudget
 from strop.formats.common.reshape_targets import Changes, adapted_target
+from strop.ir.case import Case
 from strop.ir.dims import Dim, Shape, symbols
 from strop.ir.graph import Graph, Node, Value
-from strop.ir.types import F32, Array, Quantization, show_shape
+from strop.ir.types import F32, Quantization, show_shape
 from strop.ops.base import Op
 from strop.ops.linear import MatMul
 from strop.ops.movement import Reshape, Transpose
@@ -56,9 +58,9 @@ class FileBuilder(GraphBuilder):
         self,
         *,
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
-        values: Mapping[str, Array] | None = None,
+        case: Case | None = None,
     ) -> None:
-        super().__init__(shapes=shapes, values=values, keeps_composites=True)
+        super().__init__(shapes=shapes, case=case, keeps_composites=True)
         self._keeps_saved_sizes = self._retracing = False
         self._saved_inputs: dict[str, Shape] = {}
         self._saved_reshapes: dict[tuple[str, str, int], tuple[Shape, Shape]] = {}
@@ -73,14 +75,14 @@ class FileBuilder(GraphBuilder):
         cls,
         read: Callable[[Self], object],
         shapes: Mapping[str, Sequence[int | str | None]] | None,
-        values: Mapping[str, Array] | None,
+        case: Case | None,
         stored: Callable[[], int] = lambda: 0,
     ) -> Graph:
         """The graph that `read` builds, within the limits for files of `stored()` bytes.
 
         It is called a second time only if `shapes` changes a static size.
         """
-        first, second = cls(shapes=shapes, values=values), cls(shapes=shapes, values=values)
+        first, second = cls(shapes=shapes, case=case), cls(shapes=shapes, case=case)
         first.budget, second.budget = FileBudget(stored), FileBudget(stored)
         first._keeps_saved_sizes = True
         try:

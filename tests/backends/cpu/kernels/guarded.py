@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from strop.ir import dims
-from strop.runtime.feeds import bind_shapes
+from strop.ir.shapes import bind_shapes
 from strop.runtime.memory import address_of, copied_from
 from strop.runtime.pool import Pool
 from strop.runtime.program import Call, Status

@@ -13,9 +13,9 @@ from strop.backends.cpu import compiler
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.targets import TARGETS
 from strop.ir import dims
+from strop.ir.shapes import bind_shapes
 from strop.ir.types import Quantization
 from strop.ops.spatial import Window
-from strop.runtime.feeds import bind_shapes
 from strop.runtime.program import Call
 from strop.runtime.weights import WeightStore
 from tests.backends.cpu.codegen.arm import require_tools

@@ -71,9 +71,23 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """A tensor that is split along an axis. `sizes` has one for each part, or is the size of all but the last."""
+
+    whole: Value
+    axis: int
+    count: Dim
+    sizes: Value | Dim
+    keeps_axis: bool
+
+
+@dataclass(frozen=True)
 class Boxed:
+    """A sequence that has its `parts` can be read without its box, which is then dead code."""
+
     value: Value
     kind: Kind
+    parts: Parts | None = None
 
 
 Item: TypeAlias = Value | list[Value] | Boxed | None

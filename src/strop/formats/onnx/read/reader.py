@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from strop.builder import GraphBuilder
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
@@ -39,6 +39,8 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     constants = {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     # An input with an initializer is a constant, unless `shapes` names it.
     inputs = [x for x in graph.input if x.name not in constants or b.given_rank(readable(x.name)) is not None]
+    taken = {x.name for x in inputs}
+    b.overridable = tuple(_declared(x) for x in graph.input if x.name not in taken)
     try:
         _require_ranks(b, [_declared(info) for info in inputs])
         results = scope.run(graph, {info.name: _input(b, info) for info in inputs})
@@ -81,8 +83,8 @@ def _declared(info: pb.ValueInfoProto) -> Spec:
 def _require_ranks(b: GraphBuilder, inputs: list[Spec]) -> None:
     if unranked := [spec.name for spec in inputs if spec.shape is None and b.given_rank(spec.name) is None]:
         message = f"input {unranked[0]!r} declares no rank, so give its shape with `shapes`, or open it with a Session"
-        error = NeedsInputs(message, shapes=unranked)
-        error.inputs, error.metadata = tuple(inputs), b.metadata
+        error = NeedsInputs(message)
+        error.inputs, error.metadata, error.overridable = tuple(inputs), b.metadata, b.overridable
         raise error
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
 from strop.builder import GraphBuilder
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
 from strop.files import limits
 from strop.files.model_file import ModelFile
@@ -104,7 +104,7 @@ def _outputs(network: Network, version: int) -> dict[str, Spec]:
 def _require_ranks(b: GraphBuilder, inputs: Iterable[Spec]) -> None:
     inputs = tuple(inputs)
     if unranked := [spec.name for spec in inputs if spec.shape is None and b.given_rank(spec.name) is None]:
-        error = NeedsInputs(f"give the shape of {unranked[0]!r}, which has no rank, or use a Session", shapes=unranked)
+        error = NeedsInputs(f"give the shape of {unranked[0]!r}, which has no rank, or use a Session")
         error.inputs, error.metadata = inputs, b.metadata
         raise error
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from strop.builder import GraphBuilder
-from strop.builder.core import NeedsInputs
+from strop.builder.cases import NeedsInputs
 from strop.errors import InputError, ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.formats.tflite.read import constants

@@ -56,7 +56,7 @@ def loop(b: GraphBuilder, node: Node, trips: Item, condition: Item, *initial: It
     if isinstance(limit, int) and limit >= MAX_SIZE:  # exporters' way to write a while loop
         limit = None
     go = condition is None or as_tensor(condition, "the condition")
-    results = b.loop(step, _crossing(b, initial, kinds), limit=limit, go=go)
+    results = b.loop(step, _crossing(b, initial, kinds), limit=limit, go=go, peels=True)
     return *map(as_item, results, kinds), *results[count:]
 
 

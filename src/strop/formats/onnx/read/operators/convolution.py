@@ -44,6 +44,10 @@ def windows_over(node: Node, sizes: Sequence[int], lengths: Sequence[Dim]) -> li
 def convolved(b: GraphBuilder, node: Node, x: Value, weights: Value) -> Value:
     """Of a channels-last image with weights in ONNX's order."""
     windows = windows_over(node, filter_size(b, weights), x.shape[1:-1])
+    with b.rules() as rules:  # as in ONNX Runtime. That no later axis is empty keeps the formulas for sizes simple
+        for window, length in zip(windows, x.shape[1:-1], strict=True):
+            message = f"a window of {window.span} does not fit an axis of size {{}}"
+            rules.guard(window.count(length) - 1, False, message, length)
     return b.convolve(x, b.transpose(weights, [*range(2, weights.rank), 1, 0]), windows, groups=node.get("group", 1))
 
 

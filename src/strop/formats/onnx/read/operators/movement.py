@@ -46,9 +46,7 @@ def flatten(b: GraphBuilder, node: Node, x: Value) -> Value:
 def squeeze(b: GraphBuilder, node: Node, x: Value, axes: Value | None = None) -> Value:
     if chosen := node.axes(axes):
         return b.squeeze(x, chosen)
-    if unsure := [size for size in x.shape if not isinstance(size, int) and dims.differs(size, 1) != 1]:
-        raise b.needs(b.tensor(unsure), "which axes have size 1")
-    return b.reshape(x, [size for size in x.shape if size != 1])
+    return b.without_ones(x, range(x.rank))
 
 
 @operator("Unsqueeze")
@@ -80,7 +78,32 @@ def concat(b: GraphBuilder, node: Node, first: Value, *others: Value) -> Value:
     parts = [first, *others]
     # Exporters write an empty vector for "nothing yet", whatever the rank of the others.
     parts = [x for x in parts if x.shape != (0,)] or [first]
-    return b.concat(parts, node.get("axis", 1) if node.version < 4 else node["axis"])
+    axis = axis_of(node.get("axis", 1) if node.version < 4 else node["axis"], parts[0].rank)
+    return b.concat(_with_any_empty_parts(b, parts, axis), axis)
+
+
+def _with_any_empty_parts(b: GraphBuilder, parts: list[Value], axis: int) -> list[Value]:
+    """ONNX Runtime lets an empty part have any sizes. Here it takes those of the part that is least likely empty."""
+    others = [replaced(x.shape, axis, 0) for x in parts]
+    if len(set(others)) == 1 or len(set(map(len, others))) > 1:
+        return parts
+
+    def is_filled(x: Value) -> bool:
+        return b.facts.at_least(x.shape[axis], 1)
+
+    def certainty(x: Value) -> tuple[bool, bool, int]:
+        return is_filled(x), x.size != 0, sum(isinstance(size, int) for size in x.shape)
+
+    model = max(reversed(parts), key=certainty)
+    fitted = []
+    for x in parts:
+        shape = x.shape if is_filled(x) else replaced(model.shape, axis, x.shape[axis])
+        with b.rules() as rules:
+            for old, new in zip(x.shape, shape, strict=True):
+                gap = (old - new) * dims.positive(x.shape[axis])
+                rules.guard(gap, True, "the axes that are not joined must agree, got {} and {}", new, old)
+        fitted.append(b.reshape(x, shape))
+    return fitted
 
 
 @operator("Split")

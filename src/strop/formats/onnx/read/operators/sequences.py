@@ -5,12 +5,14 @@ from dataclasses import replace
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
 from strop.errors import InputError, ModelError
-from strop.formats.onnx.read.containers import BOX, Boxed, Item, Kind, as_tensor, boxed
+from strop.formats.onnx.read.containers import BOX, Boxed, Item, Kind, Parts, as_tensor, boxed
 from strop.formats.onnx.read.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, I64
+from strop.ops.base import replaced
+from strop.ops.movement import Expand
 from strop.ops.objects import place_in_sequence
 
 _DYNAMIC = "where the structure is known only at run time"
@@ -34,6 +36,8 @@ def _known_position(position: Value, length: int, highest: int) -> int | None:
 def length_of(b: GraphBuilder, sequence: Item) -> Dim:
     if isinstance(sequence := _sequence(sequence), list):
         return len(sequence)
+    if sequence.parts:
+        return sequence.parts.count
     return b.dims(b.callback("sequence_length", [sequence.value], [(I64, [])])[0], low=0)[0]
 
 
@@ -44,7 +48,26 @@ def element_at(b: GraphBuilder, sequence: Item, position: Value) -> Value:
         if len({x.type for x in sequence}) == 1:
             return b.gather(b.stack(sequence), b.reshape(position, ()))
     box = boxed(b, sequence)
+    if box.parts:
+        return _part_at(b, box.parts, b.one_dim(position, "the position"))
     return b.callback("sequence_at", [box.value, position], [box.kind.tensor()])[0]
+
+
+def _part_at(b: GraphBuilder, parts: Parts, position: Dim) -> Value:
+    index = position + parts.count * dims.positive(-position)
+    with b.rules() as rules:
+        for room in (index, parts.count - 1 - index):
+            rules.guard(room, False, "position {} is outside a sequence of {}", position, parts.count)
+    length = parts.whole.shape[parts.axis]
+    if isinstance(parts.sizes, Value):
+        (size,), (end,) = (b.dims(x[index], low=0) for x in (parts.sizes, b.cumulate("add", parts.sizes, 0)))
+        start = end - size
+    else:
+        start = index * parts.sizes
+        is_even = b.facts.equal(parts.count * parts.sizes, length)
+        size = parts.sizes if is_even else dims.minimum(parts.sizes, length - start)
+    part = b.narrow(parts.whole, parts.axis, start, size)
+    return part if parts.keeps_axis else b.squeeze(part, parts.axis)
 
 
 def inserted(b: GraphBuilder, sequence: Item, x: Value, position: Value | None = None) -> Item:
@@ -95,15 +118,33 @@ def split_to_sequence(b: GraphBuilder, node: Node, x: Value, split: Value | None
     size, split = x.shape[axis], split or b.tensor(1)
     if split.rank and isinstance(split.size, int):
         return b.split(x, b.dims(split, low=0), axis)
-    if not split.rank:
+    if split.rank:
+        known = _listed_parts(b, x, axis, b.cast(split, I64))
+    else:
         chunk = b.one_dim(split, "the size of a part", low=1)
         if isinstance(count := dims.ceildiv(size, chunk), int):
             b.budget.foresee(count)
             parts = b.split(x, [dims.minimum(chunk, size - i * chunk) for i in range(count)], axis)
             return parts if keep else [b.squeeze(part, axis) for part in parts]
+        known = Parts(x, axis, count, chunk, keep)
         split = b.clip(size - b.iota(count) * chunk, high=chunk)
     (box,) = b.callback("sequence_split", [x, b.cast(split, I64)], [BOX], {"axis": axis, "keep": keep})
-    return Boxed(box, Kind(x.dtype, x.rank - (not keep), sequence=True))
+    return Boxed(box, Kind(x.dtype, x.rank - (not keep), sequence=True), known)
+
+
+def _listed_parts(b: GraphBuilder, x: Value, axis: int, sizes: Value) -> Parts:
+    repeated = sizes.operands[0].data if isinstance(sizes.op, Expand) else None
+    each = sizes if repeated is None or repeated.size != 1 else int(repeated.item())
+    if isinstance(each, Value):
+        total = b.require(b.sum(each), b.reduce("min", each) >= 0, "the size of a part must not be negative")
+        (length,) = b.dims(total, low=0)
+    else:
+        length = each * sizes.size
+    with b.rules() as rules:
+        rules.equal(length, x.shape[axis], "the sum of the parts and the size of the axis")
+    if isinstance(each, Value):
+        x = b.reshape(x, replaced(x.shape, axis, length))  # so that a run needs the sum, and checks it
+    return Parts(x, axis, sizes.size, each, keeps_axis=True)
 
 
 @operator("ConcatFromSequence", containers=True, python=_DYNAMIC)

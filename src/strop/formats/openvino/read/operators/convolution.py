@@ -44,8 +44,7 @@ def _ungrouped(b: GraphBuilder, n: Node, x: Value, weights: Value) -> tuple[Valu
     if not grouped:
         return weights, 1
     groups, each, *rest = weights.shape
-    if not isinstance(groups, int):
-        raise b.needs(b.tensor(groups), "the number of groups")
+    groups = b.assume(groups, "the number of groups")
     return b.reshape(weights, [groups * each, *rest]), groups
 
 

@@ -10,7 +10,7 @@ from strop.formats.openvino.read.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import F32
+from strop.ir.types import F32, I64
 
 _CODINGS: dict[str, Literal["corner", "center_size", "corner_size"]] = {
     "corner": "corner",
@@ -76,9 +76,8 @@ def _as_fractions(b: GraphBuilder, n: Node, priors: Value) -> Value:
 
 
 def _class_count(b: GraphBuilder, n: Node, scores: Value, priors: Dim) -> int:
-    if not isinstance(count := n.integer("num_classes", 0) or dims.product(scores.shape[1:]) // (priors or 1), int):
-        raise b.needs(b.tensor(count), "the number of classes")
-    return count
+    count = n.integer("num_classes", 0) or dims.product(scores.shape[1:]) // (priors or 1)
+    return b.assume(count, "the number of classes")
 
 
 @operator("DetectionOutput", ranks="1+ 1+ 3+")
@@ -128,7 +127,7 @@ def non_max_suppression(
     sigma: Value | None = None,
 ) -> list[Value]:
     """Every revision gives only the rows that it found, as in today's OpenVINO."""
-    if sigma and b.array(sigma, "the sigma of soft suppression").any():
+    if sigma and b.array(b.cast(~b.map("equal", sigma, 0), I64), "the sigma of soft suppression").any():
         raise UnsupportedError("soft suppression is not supported")
     centred, floor = n.keyword("box_encoding", "corner", "center") == "center", least_score or b.constant(0.0)
     just_below = b.cast(overlap or 0.0, F32) * (1 - 2.0**-24)  # an overlap that equals the threshold suppresses too

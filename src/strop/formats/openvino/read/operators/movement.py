@@ -30,10 +30,7 @@ def squeeze(b: GraphBuilder, n: Node, x: Value, axes: Value | None = None) -> Va
     """An axis whose size is not 1 stays. One whose size varies must be 1, unless `allow_axis_skip` says otherwise."""
     named = n.axes(axes) if axes else []
     chosen = [axis for axis in axes_of(named or None, x.rank) if dims.differs(x.shape[axis], 1) != 1]
-    unsure = [x.shape[axis] for axis in chosen if x.shape[axis] != 1]
-    if unsure and (not named or n.flag("allow_axis_skip")):
-        raise b.needs(b.tensor(unsure), "which axes have size 1")
-    return b.squeeze(x, chosen)
+    return b.without_ones(x, chosen) if not named or n.flag("allow_axis_skip") else b.squeeze(x, chosen)
 
 
 @operator("Unsqueeze")

@@ -117,9 +117,8 @@ def _assign_variable(b: GraphBuilder, n: Node) -> list[Item]:
         starts[name] = b.constant(_evaluated(b, value))
         return []
     if name not in starts:
-        if known(value.shape) is None:
-            raise b.needs(b.tensor(value.shape), "a variable's shape")
-        starts[name] = b.constant(_evaluated(b, b.full(value.shape, 0, value.dtype)))
+        shape = [b.assume(size, "a variable's shape") for size in value.shape]
+        starts[name] = b.constant(_evaluated(b, b.full(shape, 0, value.dtype)))
     b.variable(name, starts[name])
     b.assign(name, value)
     return []

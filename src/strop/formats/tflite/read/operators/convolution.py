@@ -40,8 +40,7 @@ def _convolved(b: GraphBuilder, n: Node, weights: Value, *, depthwise: bool = Fa
     x, inputs = n.ranked(0, weights.rank), weights.shape[-2]
     channels = weights.shape[-1] // (n.options["depthMultiplier"] or 1) if depthwise else inputs
     groups = (x.shape[-1] if isinstance(x.shape[-1], int) else channels) // (inputs or 1)
-    if not isinstance(groups, int):
-        raise b.needs(b.tensor(groups), "the number of groups")
+    groups = b.assume(groups, "the number of groups")
     product = partial(b.convolve, windows=_windows(n, weights.shape[:-2], x.shape[1:-1]), groups=max(groups, 1))
     if (q := weights.quantization) and is_hybrid(x, weights):
         asymmetric = depthwise or groups > 1 or bool(np.ptp(q.scale))  # LiteRT's choice of kernel decides

@@ -73,9 +73,7 @@ def _squeeze(b: GraphBuilder, n: Node) -> Value:
     axes = n.options["squeezeDims"]
     if isinstance(axes, np.ndarray) and axes.size:
         return b.squeeze(n[0], axes.tolist())
-    if not all(isinstance(size, int) for size in n[0].shape):
-        raise b.needs(b.tensor(n[0].shape), "the rank")
-    return b.reshape(n[0], [size for size in n[0].shape if size != 1])
+    return b.without_ones(n[0], range(n[0].rank))
 
 
 @lowers("CONCATENATION", moves=True)
