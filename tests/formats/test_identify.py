@@ -43,7 +43,6 @@ NOT_MODELS = [
     (b"\x89HDF\r\n\x1a\n" + bytes(20), "HDF5"),
     ((264).to_bytes(8, "little") + b'{"w":{"dtype":"F32"}}', "safetensors"),  # its first byte is also ONNX's
     (b"GGUF\x03\0\0\0", "GGUF"),
-    (b"\x14\0\0\0ORTM" + bytes(8), "ONNX Runtime's own format"),
     (written(lambda file: np.save(file, np.zeros(3))), "NumPy data"),
     (written(lambda file: np.savez(file, x=np.zeros(3))), "NumPy data"),
     (written(lambda file: Image.new("RGB", (2, 2)).save(file, "BMP")), "a picture"),

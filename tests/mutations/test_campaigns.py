@@ -11,7 +11,7 @@ pytest.importorskip("resource", reason="a campaign forks, and sets limits on its
 from tests.campaigns import seeds
 from tests.mutations.campaign import assert_survives
 
-FORMATS = ["onnx", "tflite", "caffe", "openvino", "tengine"]
+FORMATS = ["onnx", "ort", "tflite", "caffe", "openvino", "tengine"]
 FORMATS += [pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle")]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from strop.errors import InputError, ModelError
 from strop.files.containment import real
 
-_USUAL_SUFFIXES = (".onnx", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt")
+_USUAL_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt")
 _HUB_FORM = "a hub address has the form hf://owner/repo/file"
 
 # Where this process found each file that it took from the hub: kind of repository, repository, commit and name.

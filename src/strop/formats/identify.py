@@ -27,6 +27,7 @@ def _foreign(what: str, advice: str = "convert it to ONNX or TFLite") -> StropEr
 # Protocol buffers have no signature, so those formats come last.
 _SIGNATURES: list[tuple[bytes, str | StropError]] = [
     (rb".{4}(TFL3|CIR0)", "tflite"),
+    (rb".{4}ORTM", "onnx"),
     (rb"\Z", _not_a_model("empty")),
     (LFS_POINTER, _not_a_model(LFS_ADVICE)),
     (rb"/annex/objects/", _not_a_model("a git-annex pointer: run `git annex get`")),
@@ -45,7 +46,6 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
     (rb"\x80[\x02-\x05]", _foreign("a Python pickle", "export the model to ONNX")),
     (rb".{4}\0{4}\{\s*\"", _foreign("a safetensors file, with weights and no graph", "export the model to ONNX")),
     (rb"GGUF", _foreign("a GGUF file", "use an ONNX export of the model")),
-    (rb".{4}ORTM", _foreign("in ONNX Runtime's own format", "use the ONNX file that it was made from")),
     (rb".{4}ET\d\d", _foreign("an ExecuTorch program", "export the model with torch.onnx.export")),
     (rb"7767517\s", _foreign("an ncnn model")),
     (rb"\x08\x01\x12[\x80-\xff]", _foreign("a TensorFlow SavedModel")),

@@ -81,12 +81,15 @@ class Quantization:
 
     With no axis, both parameters are scalars. With an axis they are vectors along it. With a block size too, they
     have the tensor's rank, and each entry along the axis serves `block` neighbours.
+
+    Constant 4-bit weights in blocks may have a code book, `levels`. Then real = scale × levels[stored].
     """
 
     scale: Array
     zero_point: Array
     axis: int | None = None
     block: int | None = None
+    levels: tuple[float, ...] | None = None
 
     @staticmethod
     def of(
@@ -116,7 +119,7 @@ class Quantization:
         if self.axis is None:
             return self
         scale, zero_point = (x.transpose(order) if self.block else x for x in (self.scale, self.zero_point))
-        return Quantization(scale, zero_point, order.index(self.axis), self.block)
+        return Quantization(scale, zero_point, order.index(self.axis), self.block, self.levels)
 
     def quantize(self, real: npt.ArrayLike, dtype: DType) -> Array:
         """Divide in float32, round ties to even, add the zero point and saturate. NaN gives the lowest value."""
@@ -130,10 +133,12 @@ class Quantization:
     def dequantize(self, stored: npt.ArrayLike) -> Array:
         stored = np.asarray(stored)
         scale, zero_point = self.parameters(stored.shape)
+        if self.levels:
+            return np.asarray(np.array(self.levels, F32)[stored.astype(U8)] * scale)
         return np.asarray((stored.astype(I64 if stored.itemsize > 4 else I32) - zero_point).astype(F32) * scale)
 
     def _key(self) -> tuple[object, ...]:
-        return self.axis, self.block, self.scale.shape, self.scale.tobytes(), self.zero_point.tobytes()
+        return self.axis, self.block, self.levels, self.scale.shape, self.scale.tobytes(), self.zero_point.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Quantization) and self._key() == other._key())

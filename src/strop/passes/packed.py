@@ -35,7 +35,7 @@ def _reshaped_quantization(q: Quantization, before: Shape, after: Shape) -> Quan
     if q.block:
         shape = known(q.scale.shape[q.axis] if i == axis else size for i, size in enumerate(after))
         assert shape
-        return Quantization(q.scale.reshape(shape), q.zero_point.reshape(shape), axis, q.block)
+        return Quantization(q.scale.reshape(shape), q.zero_point.reshape(shape), axis, q.block, q.levels)
     merged = known(fine.sizes[i] for i in fine.after[axis])
     assert merged
     own = [size if i in run else 1 for i, size in zip(fine.after[axis], merged, strict=True)]

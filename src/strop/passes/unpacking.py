@@ -27,7 +27,7 @@ def _real(b: Rewriter, stored: Value, scale: Value, zero_point: Value) -> Value:
 def gather_before_dequantize(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | None:
     if isinstance(table.op, Cast) and (rows := gather_before_dequantize(b, op, table.operands[0], indices)):
         return b.again(table, rows)
-    if not (found := packed(table)):
+    if not (found := packed(table)) or found[1].levels:
         return None
     stored, q = found
     if q.axis is None:

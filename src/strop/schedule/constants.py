@@ -19,6 +19,7 @@ class Blocks:
     scale_dtype: DType
     zero_point: int | None  # None if it varies
     zero_point_dtype: DType
+    levels: tuple[float, ...] | None = None  # the code book, if there is one
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ def of_weights(x: Value) -> Content:
 def _blocks(q: Quantization) -> Blocks:
     low, high = int(q.zero_point.min()), int(q.zero_point.max())
     zero_point_dtype = np.result_type(np.min_scalar_type(low), np.min_scalar_type(high))
-    return Blocks(q.block, _narrowest(q.scale) if q.block else F32, low if low == high else None, zero_point_dtype)
+    scale_dtype = _narrowest(q.scale) if q.block else F32
+    return Blocks(q.block, scale_dtype, low if low == high else None, zero_point_dtype, q.levels)
 
 
 def _narrowest(data: Array) -> DType:

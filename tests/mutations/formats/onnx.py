@@ -1,6 +1,14 @@
 """ONNX models from the tests of single operators and of control flow, with their messages altered."""
 
-from tests.formats.onnx import test_classical, test_control, test_microsoft, test_operators, test_quantized
+from tests.formats.onnx import (
+    test_classical,
+    test_contrib,
+    test_control,
+    test_features,
+    test_microsoft,
+    test_operators,
+    test_quantized,
+)
 from tests.formats.onnx.helpers import parsed
 from tests.mutations.protobufs import mutated
 
@@ -16,6 +24,8 @@ _CASES = [
     *test_quantized.EXACT,
     *test_quantized.ROUNDED,
     *test_classical.CASES,
+    *test_features.CASES,
+    *test_contrib.CASES,
 ]
 _PROGRAMS = ["WHILE", "GROWING", "SCAN", "COLLECTING", "KNOWN_SEQUENCE", "MAYBE", "FUNCTIONS"]
 

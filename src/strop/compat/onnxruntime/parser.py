@@ -7,8 +7,10 @@ from strop.compat.onnxruntime.values import OrtValue
 from strop.errors import ModelError
 from strop.files.model_file import ModelFile
 from strop.formats.identify import identify
-from strop.formats.onnx.proto import parse, pb, readable
+from strop.formats.onnx.ort import parse
+from strop.formats.onnx.proto import pb, readable
 
+_ORIGINAL = "the model without the initializers from the options"
 _NO_VERSION = 2**63 - 1
 _FIRST_WITH_OVERRIDES = 4  # earlier IR versions had to list every initializer as an input
 _TYPE_NAMES = {number: name.lower() for name, number in pb.TensorProto.DataType.items()}
@@ -59,7 +61,7 @@ def _names_used(graph: pb.GraphProto) -> Iterator[str]:
 
 def with_initializers(file: ModelFile, values: Mapping[str, OrtValue]) -> tuple[bytes, dict[str, bytes]]:
     """The model with these values as external data, which may pass protobuf's 2 GB, and that data by its file name."""
-    model, side_files = parse(file.data), dict[str, bytes]()
+    model, side_files = parse(file.data, _ORIGINAL), {_ORIGINAL: bytes(file.data)}
     for tensor in model.graph.initializer:
         if (value := values.get(readable(tensor.name))) is None:
             continue

@@ -74,6 +74,7 @@ class Operator:
     lower: Callable[..., Any]
     attributes: str = ""  # the known ones, between spaces; "axis:1-6" is known only in the versions 1 to 6
     ranks: str = ""  # of the first inputs, between spaces, each in the notation of `check_rank`
+    gaps: bool = False  # whether those that `lower` takes as `*inputs` may be left out too
     most_inputs: float | None = None  # where the parameters of `lower` do not say it
     newest: float = math.inf  # the last version whose meaning is known
 
@@ -134,7 +135,7 @@ class Operator:
     def check_inputs(self, inputs: Sequence[Any]) -> None:
         optional, _ = self._parameters
         for index, x in enumerate(inputs):
-            if x is None and not (index < len(optional) and optional[index]):
+            if x is None and not (optional[index] if index < len(optional) else self.gaps):
                 raise ModelError(f"input {index} is missing")
         for index, (x, form) in enumerate(zip(inputs, self.ranks.split(), strict=False)):
             if x is not None:

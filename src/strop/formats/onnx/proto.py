@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 else:
     pb = _generated_module()
 
-__all__ = ["parse", "pb", "readable"]
+__all__ = ["WORTH_MAPPING", "parse", "pb", "readable", "refer"]
 
-_WORTH_MAPPING = 1024  # bytes
+WORTH_MAPPING = 1024  # bytes
 _LENGTH_PREFIXED = 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 # For each message, the fields (by number) through which it can hold a tensor.
@@ -45,10 +45,10 @@ _HOLDERS = {
 _PLAIN_DATA = (4, 9, 10)  # float_data, raw_data and double_data are all little-endian arrays on the wire
 
 
-def parse(data: memoryview) -> "pb.ModelProto":
-    """Large tensors come out as external data without a location, whose offset points into `data`."""
+def parse(data: memoryview, location: str = "") -> "pb.ModelProto":
+    """Large tensors come out as external data whose offset points into `data`. No `location` means the model itself."""
     try:
-        model = pb.ModelProto.FromString(_without_weights(data, 0, len(data), "model"))
+        model = pb.ModelProto.FromString(_without_weights(data, 0, len(data), "model", location))
     except (DecodeError, IndexError, RecursionError):
         raise ModelError("it is not an ONNX model, or it is cut short, damaged or nested too deeply") from None
     if not model.HasField("graph"):
@@ -86,24 +86,24 @@ def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, in
         length = value if tag & 7 == _LENGTH_PREFIXED else 0
         if content + length > end or tag & 7 not in (0, _LENGTH_PREFIXED) or tag < 8:
             raise DecodeError
-        if length >= _WORTH_MAPPING:
+        if length >= WORTH_MAPPING:
             yield tag >> 3, at, content, content + length
         at = content + length
 
 
-def _without_weights(data: memoryview, start: int, end: int, message: str) -> bytes:
+def _without_weights(data: memoryview, start: int, end: int, message: str, location: str) -> bytes:
     if message == "tensor":
-        return _tensor_by_reference(data, start, end)
+        return _tensor_by_reference(data, start, end, location)
     parts: list[bytes | memoryview] = []
     for number, field, content, field_end in _large_fields(data, start, end):
         if number in _HOLDERS[message]:
-            inner = _without_weights(data, content, field_end, _HOLDERS[message][number])
+            inner = _without_weights(data, content, field_end, _HOLDERS[message][number], location)
             parts += [data[start:field], _varint(number << 3 | _LENGTH_PREFIXED), _varint(len(inner)), inner]
             start = field_end
     return b"".join([*parts, data[start:end]])
 
 
-def _tensor_by_reference(data: memoryview, start: int, end: int) -> bytes:
+def _tensor_by_reference(data: memoryview, start: int, end: int, location: str) -> bytes:
     arrays = [field for field in _large_fields(data, start, end) if field[0] in _PLAIN_DATA]
     if len(arrays) != 1:
         return bytes(data[start:end])
@@ -111,8 +111,15 @@ def _tensor_by_reference(data: memoryview, start: int, end: int) -> bytes:
     tensor = pb.TensorProto.FromString(b"".join([data[start:field], data[field_end:end]]))
     if tensor.float_data or tensor.double_data or tensor.data_location == tensor.EXTERNAL:
         return bytes(data[start:end])
+    refer(tensor, location, content, field_end - content)
+    return tensor.SerializeToString()
+
+
+def refer(tensor: "pb.TensorProto", location: str, offset: int, length: int) -> None:
+    """Makes the tensor's elements external data."""
     tensor.data_location = tensor.EXTERNAL
     del tensor.external_data[:]
-    tensor.external_data.add(key="offset", value=str(content))
-    tensor.external_data.add(key="length", value=str(field_end - content))
-    return tensor.SerializeToString()
+    if location:
+        tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="offset", value=str(offset))
+    tensor.external_data.add(key="length", value=str(length))

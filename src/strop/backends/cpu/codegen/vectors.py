@@ -274,6 +274,22 @@ def from_lanes(scalars: Sequence[Vec]) -> Vec:
     return vector
 
 
+def looked_up(table: Vec, indices: Vec) -> Vec:
+    """`table[index]` for each lane. The table's length is a power of two, and the indices' higher bits are ignored.
+
+    From 8 lanes on, LLVM makes one permutation of this, provided that the table is no wider than a vector.
+    """
+    if table.lanes > indices.lanes >= 8:
+        half = table.lanes // 2
+        low, high = (looked_up(table.shuffle(range(start, start + half)), indices) for start in (0, half))
+        return ((indices << 8 * indices.dtype.itemsize - half.bit_length()) < 0).select(high, low)
+    indices = indices & table.lanes - 1
+    places = [indices[lane] for lane in range(indices.lanes)]
+    return from_lanes(
+        [table.f.pure(f"extractelement {table.typed}, {i.typed}", table.dtype, 1, table, i) for i in places]
+    )
+
+
 def joined(a: Vec, b: Vec) -> Vec:
     """The concatenation of two vectors. `b` must not have more lanes than `a`."""
     return a.shuffle(range(a.lanes + b.lanes), b.resized(a.lanes)) if a.lanes > 1 else from_lanes([a, b])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.casts import cast
 from strop.backends.cpu.codegen.memory import Pointer
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.codegen.vectors import Vec, looked_up
 from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer
 from strop.backends.cpu.kernels.kernel import Kernel
@@ -89,7 +89,7 @@ class Compressed(Panels):
         assert weights.content.blocks
         self.codes, self.scales, *self.zero_points = (k.packed(weights.buffer, format_) for format_ in formats)
         self.nibbles, self.zero_point = formats[0].nibbles, weights.content.blocks.zero_point or 0
-        self.lowest = integer_range(weights.content.narrowest)[0]
+        self.lowest, self.levels = integer_range(weights.content.narrowest)[0], weights.content.blocks.levels
         self.by_block = PanelLayout(layout.depth[:1], layout.column, layout.lanes, layout.width, 1)
         self.decoding: dict[int, tuple[Vec, Vec]] = {}  # the scale and the offset for each vector of the panel
 
@@ -108,6 +108,8 @@ class Compressed(Panels):
             codes = both >> 4 if column else both & 15
         else:
             codes = self.codes[self.layout.offset(panel, depth, column) + lane].to(I32)
+        if self.levels:
+            return looked_up(self.k.constants(self.levels, F32), codes) * self.decoding[column][0]
         return codes.to(F32).multiply_add(*self.decoding[column])
 
 

@@ -41,9 +41,9 @@ _COUNT, _SIZE = _between(1), _between(0)
 
 # Any other attribute is an integer.
 _NAMES = {
-    _COUNT: """K N bits blocksize group hidden_size kv_num_heads max_gram_length max_map min_gram_length mincharnum
-        n_targets num_groups num_heads num_outputs num_scan_inputs offset_group output_height output_width q_num_heads
-        size targets""",
+    _COUNT: """K N bits blocksize channels group hidden_size kv_num_heads max_gram_length max_map min_gram_length
+        mincharnum n_targets num_groups num_heads num_outputs num_scan_inputs offset_group output_height output_width
+        q_num_heads size step targets""",
     _SIZE: "batch_dims block_size max_skip_count n_supports rotary_embedding_dim sample_size sampling_ratio",
     _between(0, 1): "causal center_point_box layout storage_order",
     _between(-1, 1 << 62): "left_window_size local_window_size right_window_size",
@@ -58,7 +58,7 @@ _NAMES = {
         value_string""",
     _INTEGER | _STRING: "aggregate_function post_transform to",
     _COUNT.listed(): "dilations kernel_shape pooled_shape qkv_hidden_sizes strides",
-    _SIZE.listed(): """class_ids inputdimensions leaf_targetids ngram_counts ngram_indexes nodes_featureids
+    _SIZE.listed(): """border class_ids inputdimensions leaf_targetids ngram_counts ngram_indexes nodes_featureids
         output_padding output_shape split target_ids tree_roots vectors_per_class""",
     _between(0, 1).listed(): "directions scan_input_directions scan_output_directions",
     _INTEGER.listed(): """axes cats_int64s class_nodeids class_treeids classlabels_int64s classlabels_ints ends
@@ -82,10 +82,14 @@ _NAMES = {
 _FORMS = {name: form for form, names in _NAMES.items() for name in names.split()}
 _EXCEPTIONS = {
     ("ConstantOfShape", "value"): _ELEMENT,
+    ("Conv", "block_size"): _COUNT,
+    ("Crop", "scale"): _SIZE.listed(),
     ("GatherBlockQuantized", "block_size"): _COUNT,
     ("ImageScaler", "bias"): _NUMBER.listed(),
+    ("MatMulBnb4", "block_size"): _COUNT,
     ("MatMulNBits", "block_size"): _COUNT,
     ("Pad", "value"): _NUMBER,
+    ("ReorderInput", "block_size"): _COUNT,
     ("RotaryEmbedding", "num_heads"): _SIZE,
     ("Scaler", "scale"): _NUMBER.listed(),
     ("TreeEnsemble", "nodes_modes"): _VECTOR,

@@ -5,7 +5,7 @@ An attribute has a range of opsets only where the lowering would ignore it outsi
 
 from strop.formats.common.registry import by_name
 
-NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1}
+NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1, "com.microsoft.nchwc": 1}
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
 _CELL = "activation_alpha activation_beta activations clip direction hidden_size layout"
@@ -16,7 +16,7 @@ _NODES = """nodes_falsenodeids nodes_featureids nodes_missing_value_tracks_true 
 
 _STANDARD = {
     "Add And Div Equal Greater Less Mul Or Pow Sub Xor": "axis:1-6 broadcast:1-6",
-    "Affine HardSigmoid ScaledTanh": "alpha beta",
+    "Affine HardSigmoid ParametricSoftplus ScaledTanh": "alpha beta",
     "AffineGrid": "align_corners",
     "ArgMax ArgMin": "axis keepdims select_last_index",
     "Attention": """is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale
@@ -38,6 +38,7 @@ _STANDARD = {
     "ConstantOfShape": "value",
     "Conv ConvInteger QLinearConv": f"{_WINDOW} group",
     "ConvTranspose": f"{_WINDOW} group output_padding output_shape",
+    "Crop": "border scale",
     "CumProd CumSum": "exclusive reverse",
     "DFT": "axis inverse onesided",
     "DeformConv": "dilations group kernel_shape offset_group pads strides",
@@ -88,6 +89,7 @@ _STANDARD = {
     "RoiAlign": "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
     "RotaryEmbedding": "interleaved num_heads rotary_embedding_dim",
     "STFT": "onesided",
+    "Scale": "scale",
     "Scan": """body directions:1-8 num_scan_inputs scan_input_axes:9- scan_input_directions:9- scan_output_axes:9-
         scan_output_directions:9-""",
     "ScatterElements": "axis reduction",
@@ -143,6 +145,8 @@ _MICROSOFT = {
     "Attention QAttention": "do_rotary past_present_share_buffer",
     "Attention": "qkv_hidden_sizes rotary_embedding_dim",
     "CDist": "metric",
+    "ConvTransposeWithDynamicPads": "auto_pad dilations group kernel_shape output_padding strides",
+    "CropAndResize": "extrapolation_value mode",
     "DequantizeLinear QuantizeLinear": "axis block_size output_dtype",
     "DynamicQuantizeLSTM": f"{_CELL} input_forget",
     "EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization": "epsilon",
@@ -153,8 +157,12 @@ _MICROSOFT = {
     "GridSample": "align_corners mode padding_mode",
     "GroupQueryAttention": """causal do_rotary k_quant_type kv_num_heads local_window_size num_heads rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
+    "MatMulBnb4": "K N block_size quant_type transB",
     "MatMulNBits": "K N bits block_size weight_prepacked",
     "MurmurHash3": "positive seed",
+    "NhwcMaxPool": f"{_WINDOW} ceil_mode",
+    "Pad": "mode",
+    "QEmbedLayerNormalization": "epsilon",
     "QGemm": "alpha transA transB",
     "QLinearAveragePool": f"{_WINDOW} ceil_mode channels_last count_include_pad",
     "QLinearConcat": "axis",
@@ -166,7 +174,20 @@ _MICROSOFT = {
     "RotaryEmbedding": "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
     "SimplifiedLayerNormalization": "axis epsilon",
     "Tokenizer": "mark mincharnum pad_value separators tokenexp",
+    "TransposeMatMul": "alpha transA transB",
     "Trilu": "upper",
+    "UnfoldTensor": "dim size step",
+}
+
+# `blocked.prepare` adds `block_size`.
+_NCHWC = {
+    "AveragePool": f"{_WINDOW} block_size ceil_mode count_include_pad",
+    "Conv": f"{_WINDOW} activation activation_params block_size group",
+    "GlobalAveragePool GlobalMaxPool": "block_size",
+    "MaxPool": f"{_WINDOW} block_size ceil_mode storage_order",
+    "ReorderInput": "block_size channels_last",
+    "ReorderOutput": "block_size channels channels_last",
+    "Upsample": "block_size coordinate_transformation_mode mode scales",
 }
 
 # Attributes that no lowering reads, by the reason why they cannot change a result.
@@ -192,15 +213,13 @@ _WITHOUT_EFFECT = {
     # They describe training.
     "Dropout": "is_test ratio:1-11",
     "ai.onnx.ml.LinearClassifier": "multi_class",
+    "com.microsoft.MatMulBnb4": "training_mode",
     # They count only beside an input or an output that is refused.
     "com.microsoft.GroupQueryAttention": "k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon qk_output",
 }
 
-_READ = {
-    domain + name: attributes
-    for domain, rows in (("", _STANDARD), ("ai.onnx.ml.", _CLASSICAL), ("com.microsoft.", _MICROSOFT))
-    for name, attributes in by_name(rows).items()
-}
+_DOMAINS = {"": _STANDARD, "ai.onnx.ml.": _CLASSICAL, "com.microsoft.": _MICROSOFT, "com.microsoft.nchwc.": _NCHWC}
+_READ = {domain + name: known for domain, rows in _DOMAINS.items() for name, known in by_name(rows).items()}
 _IGNORED = by_name(_WITHOUT_EFFECT)
 
 

@@ -9,11 +9,14 @@ from strop.builder.cases import NeedsInputs
 from strop.errors import ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.formats.common.registry import refuse_signature
-from strop.formats.onnx.proto import parse, pb, readable
+from strop.formats.onnx.ort import parse
+from strop.formats.onnx.proto import pb, readable
+from strop.formats.onnx.read import blocked
 from strop.formats.onnx.read.containers import Boxed, Item, Kind, as_value
 from strop.formats.onnx.read.known import NEWEST_OPSETS
 from strop.formats.onnx.read.scope import Scope
 from strop.formats.onnx.read.survey import Survey, opsets_of
+from strop.formats.onnx.tensors import to_array
 from strop.ir.spec import Spec
 from strop.ir.types import F32, OBJECT
 
@@ -35,6 +38,7 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     b.budget.expect(survey.count(graph.node, scope.opsets) + len(graph.input) + len(graph.output))
     if survey.missing:
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(survey.missing))}")
+    blocked.prepare(graph, lambda tensor: to_array(b, tensor, file))
     b.metadata.update(_metadata(model))
     constants = {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     # An input with an initializer is a constant, unless `shapes` names it.

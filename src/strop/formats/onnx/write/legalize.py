@@ -251,7 +251,9 @@ def index_type(b: Rewriter, op: Op, x: Value, indices: Value, *updates: Value) -
 @_DECOMPOSING.on(Quantize, Dequantize)
 def wide_quantization(b: Rewriter, op: Quantize | Dequantize, x: Value) -> Value | None:
     q, dtype = op.quantization, op.dtype if isinstance(op, Quantize) else x.dtype
-    if dtype.itemsize < 4 or (dtype == I32 and isinstance(op, Dequantize) and not q.zero_point.any()):
+    if (dtype.itemsize < 4 and not q.levels) or (
+        dtype == I32 and isinstance(op, Dequantize) and not q.zero_point.any()
+    ):
         return None
     return decompositions.quantization_by_arithmetic(b, op, x) if x.data is None else b.constant(q.dequantize(x.data))
 

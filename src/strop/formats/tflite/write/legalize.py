@@ -168,6 +168,8 @@ def pad(b: Rewriter, op: Pad, x: Value, fill: Value) -> Value | None:
 @_DECOMPOSING.on(Quantize, Dequantize)
 def other_quantization(b: Rewriter, op: Quantize | Dequantize, x: Value) -> Value | None:
     q, dtype = op.quantization, op.dtype if isinstance(op, Quantize) else x.dtype
+    if q.levels and x.data is not None:
+        return b.constant(q.dequantize(x.data))
     if x.data is not None or (q.axis is None and (dtype in (I8, U8) or (dtype == I16 and not q.zero_point))):
         return None
     return decompositions.quantization_by_arithmetic(b, op, x)

@@ -54,6 +54,7 @@ _ACTIVATIONS: dict[str, Callable[[GraphBuilder, Node, Value], Value]] = {
     "HardSwish": lambda b, n, x: b.hard_swish(x),
     "LeakyRelu": lambda b, n, x: b.leaky_relu(x, n.get("alpha", 0.01)),
     "Mish": lambda b, n, x: x * b.map("tanh", b.softplus(x)),
+    "ParametricSoftplus": lambda b, n, x: b.softplus(x * n["beta"]) * n["alpha"],
     "Reciprocal": lambda b, n, x: 1 / x,
     "ScaledTanh": lambda b, n, x: b.map("tanh", x * n["beta"]) * n["alpha"],
     "Selu": _selu,

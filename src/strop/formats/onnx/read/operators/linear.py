@@ -29,7 +29,7 @@ def gemm(b: GraphBuilder, node: Node, x: Value, y: Value, c: Value | None = None
     return b.restore_type(result + scaled(b.cast(c, result.dtype), beta) if c and beta else result, x.dtype)
 
 
-@operator("com.microsoft.FusedMatMul")
+@operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value:
     x, y = (
         transposed(b, b.move_axis(v, 0, -2) if node.get(f"transBatch{side}") else v, node.get(f"trans{side}"))

@@ -49,6 +49,11 @@ def max_pool(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]:
     return (y, _places_of_maxima(b, node, x, y, windows)) if node.wants(1) else (y,)
 
 
+@operator("com.microsoft.NhwcMaxPool", ranks="3+")
+def max_pool_channels_last(b: GraphBuilder, node: Node, x: Value) -> Value:
+    return b.pool("max", x, _windows(node, x)[0])
+
+
 def _places_of_maxima(b: GraphBuilder, node: Node, x: Value, y: Value, windows: Sequence[Window]) -> Value:
     """The position in the flattened input of the first maximum under each window."""
     lengths, first = x.shape[2:], images.places_of_maxima(b, x, y, windows)

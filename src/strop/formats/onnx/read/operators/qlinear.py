@@ -8,6 +8,7 @@ from strop.builder.images import channels_first, channels_last
 from strop.errors import ModelError
 from strop.formats.onnx.read.operators.convolution import convolved
 from strop.formats.onnx.read.operators.elementwise import scaled
+from strop.formats.onnx.read.operators.fused import embed_layer_norm
 from strop.formats.onnx.read.operators.linear import transposed
 from strop.formats.onnx.read.operators.pooling import averaged
 from strop.formats.onnx.read.operators.quantized import Parameters, dequantized, quantized
@@ -154,3 +155,17 @@ def where(b: GraphBuilder, node: Node, condition: Value, *inputs: Value) -> Valu
     counted(inputs, 8, "inputs after the condition")
     (x, y), (scale, zero) = _from_triples(b, inputs[:6]), inputs[6:]
     return quantized(b, b.where(condition, x, y), Parameters(scale, zero), zero.dtype)
+
+
+@operator("com.microsoft.QEmbedLayerNormalization", ranks="2 2 2 2 2 1 1 2", gaps=True)
+def embed_and_normalize(
+    b: GraphBuilder, node: Node, tokens: Value, segments: Value | None = None, *inputs: Value | None
+) -> tuple[Value, ...]:
+    """The five tables and vectors of EmbedLayerNormalization, its mask, and then five scales and five zero points."""
+    rest = counted(inputs, 16, "inputs after the segments")
+    stored, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+    real = [
+        x and dequantized(b, x, Parameters(required(scale, 8 + i), zero))
+        for i, (x, scale, zero) in enumerate(zip(stored, scales, zeros, strict=True))
+    ]
+    return embed_layer_norm(b, node, tokens, segments, *real, mask)[:2]

@@ -4,6 +4,7 @@ In ONNX a quantized tensor is plain integers, with its parameters beside it. Con
 type for as long as one operator lasts; those known only at run time, and narrow floats, stay arithmetic.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -215,6 +216,32 @@ def matmul_n_bits(
     weights = dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
     y = b.restore_type(b.cast(x, F32) @ weights, x.dtype)
     return y + bias if bias else y
+
+
+# What the codes of bitsandbytes stand for. FP4 has a sign bit. NF4 has quantiles of the normal distribution.
+_FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+
+
+@operator("com.microsoft.MatMulBnb4", ranks="1+")
+def matmul_bitsandbytes(b: GraphBuilder, node: Node, x: Value, packed: Value, scales: Value) -> Value:
+    """The weights [N, K] are one run of codes, the high half of each byte first. Its blocks may cross rows."""
+    rows, depth, block = node["N"], node["K"], node["block_size"]
+    node.choice("transB", 1, {1: None})  # 0 serves the backward pass of training
+    levels = node.choice("quant_type", None, {0: _FP4, 1: _NF4})
+    stored, scale = b.array(packed, "the weights").ravel(), b.array(b.cast(scales, F32), "the scales").ravel()
+    if stored.dtype != U8 or stored.size * 2 < rows * depth or scale.size * block < rows * depth:
+        raise ModelError(f"{packed.type} and {scales.type} do not hold {rows} by {depth} weights in blocks of {block}")
+    b.afford(2 * stored.size, "the weights")
+    codes = np.stack([stored >> 4, stored & 15], -1).ravel()[: rows * depth].reshape(rows, depth)
+    run = math.gcd(block, depth)  # the longest that crosses neither a block nor a row
+    scale = scale[np.arange(0, rows * depth, run) // block].reshape(rows, -1)
+    quantization = Quantization(scale.T, np.broadcast_to(I32.type(0), scale.T.shape), 0, run, levels)
+    weights = b.dequantize(b.constant(codes.T.view(dtype_named("uint4")), quantization=quantization))
+    return b.restore_type(b.cast(x, F32) @ weights, x.dtype)
 
 
 @operator("com.microsoft.GatherBlockQuantized", ranks="1+ * 1+ 1+")
