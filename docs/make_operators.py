@@ -39,9 +39,9 @@ Where a specification and the format's own runtime differ, strop follows the run
 OPENVINO = """\
 Give the `.xml` file; its weights are the `.bin` file of the same name. Versions 10 and 11 (opsets 1 to 17) and the
 legacy versions 2 to 7 are read. Arithmetic on 16-bit floats is done in float32. FakeQuantize becomes an 8-bit type,
-which the integer kernels take, if it has at most 256 levels and zero is one of them. State must have a fixed size, so
-a stateful language model, whose cache grows, is refused. So are soft suppression and peepholes. A legacy file's int8
-`statistics` are ignored: it runs in float32.
+which the integer kernels take, if it has at most 256 levels and zero is one of them. State may grow, as a language
+model's cache does. Soft suppression and peepholes are refused. Each kind of suppression gives only the rows that it
+found. A legacy file's int8 `statistics` are ignored: it runs in float32.
 
 IR does not record which varying sizes are equal, and attention is fused only where they are known to be. Name them
 for a transformer: `shapes={"input_ids": ("batch", "tokens"), "attention_mask": ("batch", "tokens")}`."""
@@ -74,7 +74,7 @@ def tflite_sections() -> Iterator[str]:
     standard = {name for name in vars(BuiltinOperator) if name.isupper()}
     standard -= {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}  # codes, not operators
     missing = sorted(standard - tflite.BUILTINS.keys() - tflite.REFUSED.keys())
-    stable_hlo = {name: "part of the StableHLO set" for name in missing if name.startswith("STABLEHLO_")}
+    stable_hlo = {name: "LiteRT has no kernel for it" for name in missing if name.startswith("STABLEHLO_")}
     yield "## TFLite and Circle"
     yield from listed("Native", tflite.BUILTINS.keys() & standard)
     yield from listed("Native, in Circle only", tflite.BUILTINS.keys() - standard)

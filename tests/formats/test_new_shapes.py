@@ -120,6 +120,11 @@ def test_real_models_with_state_run_at_batch_2(models, name):
 
 
 @pytest.mark.parametrize("name", ["dtln_1", "dtln_quant_1"])
-def test_a_real_model_that_unpacks_its_batch_names_the_constant(models, name):
-    with pytest.raises(strop.InputError, match=r"\(UNPACK\): the constant 'num', its number of outputs, fixes axis 0"):
-        strop.load(models / f"tflite/{name}.tflite", shapes={"input_2": (2, 1, 257), "input_3": (2, 2, 128, 2)})
+def test_a_real_lstm_of_one_step_runs_at_batch_2(models, name):
+    """Its converter dropped the transposes between batch and time, since both were 1."""
+    single = strop.Session(path := models / f"tflite/{name}.tflite", backend="reference")
+    feeds = {x.name: np.random.default_rng(0).random((2, *x.shape[1:]), np.float32) for x in single.inputs}
+    both = strop.Session(path, shapes={key: x.shape for key, x in feeds.items()}, backend="reference").run(feeds)
+    each = [single.run({key: x[i : i + 1] for key, x in feeds.items()}) for i in range(2)]
+    for key, got in both.items():
+        np.testing.assert_allclose(got, np.concatenate([results[key] for results in each]), atol=1e-4)

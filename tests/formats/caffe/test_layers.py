@@ -7,7 +7,7 @@ import pytest
 import strop
 from strop.formats.caffe.read import OPERATORS
 from tests.builder.test_detection import scene
-from tests.formats.caffe.helpers import normal, one_layer, run
+from tests.formats.caffe.helpers import declared, layer, normal, one_layer, run, saved
 
 X, SMALL = (2, 4, 7, 9), (2, 4, 3, 5)
 
@@ -295,6 +295,58 @@ def test_an_average_counts_padding_and_not_overhang(engine, tmp_path):
 
 
 def test_every_layer_has_a_test():
-    elsewhere = {"Input", "MemoryData", "Silence", "DetectionOutput", "BatchReindex", "Filter", "Embed", "LSTM", "RNN"}
+    elsewhere = {
+        "BN",
+        "Input",
+        "MemoryData",
+        "Silence",
+        "DetectionOutput",
+        "BatchReindex",
+        "Filter",
+        "Embed",
+        "LSTM",
+        "RNN",
+    }
     elsewhere |= {"Split"}
     assert {case[0] for case in (*OPENCV, *NUMPY)} | elsewhere == OPERATORS.keys()
+
+
+def _unpooled(x, size, stride, pad):
+    """By loops, as Caffe and SegNet do: the first maximum of each window, and its place in the plane."""
+    counts = [-(-(n + 2 * pad - size) // stride) + 1 for n in x.shape[2:]]
+    mask, y = np.zeros((*x.shape[:2], *counts), np.float32), np.zeros_like(x)
+    for n, c, i, j in np.ndindex(mask.shape):
+        top, left = i * stride - pad, j * stride - pad
+        rows, columns = (
+            range(max(at, 0), min(at + size, end)) for at, end in zip((top, left), x.shape[2:], strict=True)
+        )
+        row, column = max(((r, k) for r in rows for k in columns), key=lambda place: x[n, c, *place])
+        mask[n, c, i, j], y[n, c, row, column] = row * x.shape[3] + column, x[n, c, row, column]
+    return mask, y
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "pad", "upsample"),
+    [
+        (2, 2, 0, "scale: 2 pad_out_h: true"),
+        (2, 2, 0, "scale_h: 2 scale_w: 2 pad_out_h: true"),
+        (3, 2, 1, "upsample_h: 7 upsample_w: 6"),
+    ],
+)
+def test_segnet_unpools_by_the_mask(size, stride, pad, upsample, backend, tmp_path):
+    x, scale, shift = normal((2, 3, 7, 6), (1, 3, 1, 1), (1, 3, 1, 1))
+    x = x.round()  # so that there are ties
+    pooling = f"pooling_param {{ kernel_size: {size} stride: {stride} pad: {pad} }}"
+    text = declared([x.shape]) + layer("Pooling", pooling, tops=["p", "mask"], name="pool")
+    text += layer("Upsample", f"upsample_param {{ {upsample} }}", ["p", "mask"], name="up")
+    text += layer("BN", "bn_param { bn_mode: INFERENCE }", ["y"], ["y"])
+    mask, y = _unpooled(x, size, stride, pad)
+    got = run(saved(tmp_path, text, {"it": [scale, shift]}), [x], backend, outputs=["mask", "y"])
+    np.testing.assert_array_equal(got[0], mask)
+    np.testing.assert_allclose(got[1], y * scale + shift, atol=1e-6)
+
+
+def test_a_global_pooling_has_a_mask(tmp_path):
+    (x,) = normal((2, 3, 4, 5))
+    _, mask = run(one_layer(tmp_path, "Pooling", "pooling_param { global_pooling: true }", [x], tops=2), [x])
+    np.testing.assert_array_equal(mask, x.reshape(2, 3, -1).argmax(2)[..., None, None])

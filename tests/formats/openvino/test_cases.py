@@ -1,11 +1,14 @@
 """Corners that engines get wrong, sizes that vary, and state."""
 
 import numpy as np
+import openvino
 import pytest
+from openvino import opset13 as ov
+from openvino.op.util import Variable, VariableInfo
 
 import strop
 from tests.formats.openvino.nets import Const, Net, floats, single
-from tests.formats.openvino.oracle import assert_alike, check, native_is_slow, rewritten, run_session
+from tests.formats.openvino.oracle import assert_alike, check, core, native_is_slow, rewritten, run_session
 
 
 @pytest.mark.parametrize(
@@ -109,13 +112,7 @@ def test_state_lasts_until_reset(start, backend, tmp_path):
 
 def test_state_grows_from_empty(backend, tmp_path):
     """As a decoder's cache does, with the batch of its inputs."""
-    import openvino
-    from openvino import opset13 as ov
-    from openvino.op.util import Variable, VariableInfo
-
-    info = VariableInfo()
-    info.data_shape, info.data_type, info.variable_id = openvino.PartialShape([-1, 2, -1, 4]), openvino.Type.f32, "keys"
-    x, variable = ov.parameter([-1, 2, -1, 4], np.float32, name="x"), Variable(info)
+    x, variable = ov.parameter([-1, 2, -1, 4], np.float32, name="x"), _variable("keys", [-1, 2, -1, 4])
     shape = ov.concat([ov.gather(ov.shape_of(x), [0], 0), ov.constant(np.int64([2, 0, 4]))], 0)
     keys = ov.concat([ov.read_value(ov.broadcast(ov.constant(np.float32(0)), shape), variable), x], 2)
     model = openvino.Model([ov.result(ov.relu(keys))], [ov.assign(keys, variable)], [x])
@@ -130,11 +127,54 @@ def test_state_grows_from_empty(backend, tmp_path):
     assert session(floats(2, 2, 1, 4)).shape == (2, 2, 1, 4)
 
 
-def test_state_needs_a_fixed_size(tmp_path):
-    path = accumulator(lambda net, x: [x], ("?", 3)).save(tmp_path)
-    with pytest.raises(strop.UnsupportedError, match=r"'total' starts with the shape .* give `shapes`"):
-        strop.load(path)
-    assert strop.load(path, shapes={"x1": (5, 3)}).outputs[0].shape == (5, 3)
+def test_state_takes_its_size_from_the_first_run(backend, tmp_path):
+    net = accumulator(lambda net, x: [x], ("?", 3))
+    check(net, tmp_path, backend, runs=[[floats(5, 3)] for _ in range(3)])
+    assert strop.load(net.save(tmp_path), shapes={"x1": (5, 3)}).outputs[0].shape == (5, 3)
+
+
+def _variable(name, shape):
+    info = VariableInfo()
+    info.data_shape, info.data_type, info.variable_id = openvino.PartialShape(shape), openvino.Type.f32, name
+    return Variable(info)
+
+
+def test_a_decoder_whose_beams_multiply(backend, tmp_path):
+    """As Optimum exports one: two caches that beams reorder, and keys that only the first step computes."""
+    x, memory = (ov.parameter([-1, 2, -1, 4], np.float32, name=name) for name in ("x", "memory"))
+    beams = ov.parameter([-1], np.int32, name="beams")
+    empty = ov.broadcast(np.float32(0), ov.concat([ov.gather(ov.shape_of(x), [0], 0), np.int64([2, 0, 4])], 0))
+    variables = [_variable(name, [-1, 2, -1, 4]) for name in ("keys", "values", "encoded")]
+    keys, values = (
+        ov.concat([ov.gather(ov.read_value(empty, variable), beams, 0), new], 2)
+        for variable, new in zip(variables, (ov.tanh(x), ov.sin(x)), strict=False)
+    )
+    encoded = ov.read_value(ov.cos(memory), variables[2])
+    y = ov.add(ov.scaled_dot_product_attention(x, keys, values), ov.reduce_mean(encoded, [2], keep_dims=True))
+    sinks = [ov.assign(value, variable) for value, variable in zip((keys, values, encoded), variables, strict=True)]
+    openvino.save_model(openvino.Model([ov.result(y)], sinks, [x, memory, beams]), path := tmp_path / "m.xml", False)
+    steps = [(1, 3, 5, [0]), (3, 1, 5, [0, 0, 0]), (3, 1, 2, [2, 0, 2])]
+    runs = [[floats(batch, 2, new, 4), floats(1, 2, heard, 4), np.int32(order)] for batch, new, heard, order in steps]
+    session = strop.Session(path, backend=backend)
+    request = (
+        core()
+        .compile_model(path, "CPU", {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"})
+        .create_infer_request()
+    )
+    for feeds in runs:
+        assert_alike(run_session(session, feeds), request.infer(feeds).to_tuple())
+
+
+@pytest.mark.parametrize("start", [None, np.ones((1, 2, 3), np.float32)])
+def test_state_grows_from_any_start(start, backend, tmp_path):
+    x, variable = ov.parameter([1, -1, 3], np.float32), _variable("rows", [1, -1, 3])
+    rows = ov.concat([ov.read_value(variable) if start is None else ov.read_value(start, variable), x], 1)
+    model = openvino.Model([ov.result(ov.relu(rows))], [ov.assign(rows, variable)], [x])
+    openvino.save_model(model, path := tmp_path / "m.xml", compress_to_fp16=False)
+    session, parts = strop.Session(path, backend=backend), [] if start is None else [start]
+    for length in (2, 1, 4):
+        parts.append(floats(1, length, 3))
+        np.testing.assert_array_equal(session(parts[-1]), np.concatenate(parts, 1).clip(0))
 
 
 @pytest.mark.parametrize(("type_", "low", "high", "mean"), [("f32", -1.0, 3.0, 1), ("i64", -2, 3, 0)])

@@ -70,7 +70,10 @@ class Graph:
             self.operators.append(item)
 
     def with_subgraphs(self):
-        called = [x for operator in self.operators for x in operator.options.values() if isinstance(x, Graph)]
+        options = [x for operator in self.operators for x in operator.options.values()]
+        called = [
+            x for option in options for x in (option if isinstance(option, tuple) else [option]) if isinstance(x, Graph)
+        ]
         return list(dict.fromkeys([self, *(inner for graph in called for inner in graph.with_subgraphs())]))
 
 
@@ -156,6 +159,13 @@ def _tensor(schema, model, graph, tensor):
     return made
 
 
+def _numbered(graphs, option):
+    """An option with each subgraph as its index. Several come as a tuple."""
+    if isinstance(option, tuple):
+        return [_numbered(graphs, x) for x in option]
+    return graphs.index(option) if isinstance(option, Graph) else option
+
+
 def _operator(schema, model, graphs, graph, operator):
     def numbers(tensors):
         return [-1 if x is None else graph.tensors.index(x) for x in tensors]
@@ -171,7 +181,7 @@ def _operator(schema, model, graphs, graph, operator):
     if operator.options:
         stem = next((stem for stem, users in _OPTIONS.items() if operator.name in users.split()), operator.name)
         wanted = f"{stem}Options".replace("_", "").lower()
-        fields = {key: graphs.index(x) if isinstance(x, Graph) else x for key, x in operator.options.items()}
+        fields = {key: _numbered(graphs, x) for key, x in operator.options.items()}
         for union, slot in ((schema.BuiltinOptions, "builtinOptions"), (schema.BuiltinOptions2, "builtinOptions2")):
             for name, tag in vars(union).items():
                 if name.lower() == wanted:

@@ -4,10 +4,20 @@ import pytest
 from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from strop.formats.tflite.read import BUILTINS, CUSTOM, REFUSED
-from tests.formats.tflite.cases import control, elementwise, layers, movement, quantized, recurrent, sparse
+from tests.formats.tflite.cases import (
+    audio,
+    control,
+    elementwise,
+    layers,
+    movement,
+    quantized,
+    recurrent,
+    sparse,
+    stablehlo,
+)
 from tests.formats.tflite.oracle import check
 
-FAMILIES = control, elementwise, layers, movement, quantized, recurrent, sparse
+FAMILIES = audio, control, elementwise, layers, movement, quantized, recurrent, sparse, stablehlo
 CASES = [case for family in FAMILIES for case in family.CASES]
 
 

@@ -16,7 +16,7 @@ class Changes:
 
 
 def _following_axis(
-    axis: int, source: Shape, target: Shape, free: int | None, changes: Changes, lost: bool
+    axis: int, source: Shape, now: Shape, target: Shape, free: int | None, changes: Changes, lost: bool
 ) -> int | None:
     """The axis of the target that must grow with an axis of the source, or None if that cannot be told.
 
@@ -32,6 +32,8 @@ def _following_axis(
         ones = [i for i, size in enumerate(source) if size == 1 and marks[i] == start]
         if len(ones) == len(inside):
             return inside[ones.index(axis)]
+        if len(inside) == 1 and sum(source[i] != now[i] for i in ones) == 1:
+            return inside[0]
         return free if free in around else 0 if axis == 0 and target else None
     if around:
         return None if lost and around[0] != free and any(target[j] == 1 for j in inside) else around[0]
@@ -53,7 +55,7 @@ def adapted_target(source: Shape, target: Shape, written: Shape, now: Shape, cha
     changes.sizes.update(source[axis] for axis in changed if source[axis] != 1)
     lost = lost and all(source[axis] != 1 for axis in changed)
     for axis in changed:
-        if (follower := _following_axis(axis, source, target, free, changes, lost)) is None:
+        if (follower := _following_axis(axis, source, now, target, free, changes, lost)) is None:
             return None
         result[follower] = result[follower] // source[axis] * now[axis]
     return tuple(-1 if axis == free else size for axis, size in enumerate(result))

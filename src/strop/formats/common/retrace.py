@@ -145,7 +145,7 @@ class FileBuilder(GraphBuilder):
         except ModelError:
             raise ModelError(f"{fault}, which does not suit {show_shape(x.shape)}") from None
         if source and target and result.shape[0] != x.shape[0]:
-            swallowed = source[0] == target[0]
+            swallowed = source[0] == target[0] and not self.was_batch(target[0], result.shape[0])
             if swallowed or self.was_batch(source[0], x.shape[0]):
                 self._merged[result] = _Merge(f"{self.source}: {fault}", x.shape[0], swallowed)
         return result

@@ -25,7 +25,7 @@ _COST_OF_AN_OBJECT = 64  # bytes
 
 def parse(data: memoryview, location: str = "") -> pb.ModelProto:
     """A model in either format. Large tensors come out as external data at `location`, which stands for `data`."""
-    if data[4:8] != b"ORTM":
+    if bytes(data[4:8]) != b"ORTM":
         return proto.parse(data, location)
     try:
         return _Parser(data, location).model()

@@ -37,6 +37,18 @@ def _suppression(opset, outputs=1, **attributes):
     return case(f"NonMaxSuppression-{opset}", *operands, outputs=outputs, **attributes)
 
 
+def _by_class(operator, *operands, **attributes):
+    usual = {"sort_result_type": "score", "sort_result_across_batch": False, "output_type": "i32", "nms_top_k": -1}
+    usual |= {"score_threshold": 0.3, "keep_top_k": -1, "background_class": -1, "normalized": True}
+    if operator == "MatrixNms-8":
+        usual |= {"decay_function": "linear", "gaussian_sigma": 2.0, "post_threshold": 0.3}
+    else:
+        usual |= {"iou_threshold": 0.2, "nms_eta": 1.0}
+    scale = 1 if attributes.get("normalized", True) else 6
+    operands = operands or (_boxes(2, 20) * scale, floats(2, 3, 20, low=0, high=1))
+    return case(operator, *operands, outputs=3, **usual | attributes)
+
+
 def _prior(opset=1, **attributes):
     return case(f"PriorBox-{opset}", [3, 4], [30, 50], **{"offset": 0.5, "variance": [0.1, 0.1, 0.2, 0.2]} | attributes)
 
@@ -117,6 +129,21 @@ CASES = [
         ]
     ),
     case("PSROIPooling", floats(2, 8, 7, 6), LISTED, output_dim=2, group_size=2, spatial_scale=0.5, mode="average"),
+    *(
+        _by_class(operator, **attributes)
+        for operator in ("MulticlassNms-9", "MatrixNms-8")
+        for attributes in (
+            {},
+            {"sort_result_type": "classid", "nms_top_k": 6, "keep_top_k": 7, "background_class": 1},
+            {"sort_result_type": "classid", "sort_result_across_batch": True, "normalized": False},
+            {"sort_result_across_batch": True, "keep_top_k": 4, "output_type": "i64"},
+            {"score_threshold": 2},
+        )
+    ),
+    _by_class("MulticlassNms-8", iou_threshold=0.7, nms_eta=0.6),
+    _by_class("MulticlassNms-8", iou_threshold=0),
+    _by_class("MulticlassNms-9", _boxes(3, 12), floats(3, 12, low=0, high=1), np.int32([5, 0, 7]), nms_top_k=4),
+    _by_class("MatrixNms-8", decay_function="gaussian", gaussian_sigma=1.5),
     _proposal(4, 2),
     _proposal(1, 1, nms_thresh=0.1),
     _proposal(

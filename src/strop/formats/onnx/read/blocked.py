@@ -71,7 +71,7 @@ def _structure(stored: Array, block: int) -> float:
 
 
 def _suits(stored: Array, mixes: bool, block: int) -> bool:
-    outputs, inputs = stored.shape[:2]
+    outputs, inputs = map(int, stored.shape[:2])
     return outputs % block == 0 and (inputs % block == 0 if mixes else inputs < block)
 
 

@@ -59,6 +59,10 @@ _READ = by_name(
         "LSTMCell LSTMSequence": "input_forget weights_format",
         "MVN": "across_channels eps eps_mode normalize_variance reduction_axes",
         "MatMul": "transpose_a transpose_b",
+        "MatrixNms MulticlassNms": """background_class keep_top_k nms_top_k normalized output_type score_threshold
+            sort_result_across_batch sort_result_type""",
+        "MatrixNms": "decay_function gaussian_sigma post_threshold",
+        "MulticlassNms": "iou_threshold nms_eta",
         "MaxPool": f"{_WINDOW} axis index_element_type kernel rounding_type",
         "NonMaxSuppression": "box_encoding output_type sort_result_descending",
         "NormalizeL2": "eps eps_mode",

@@ -51,12 +51,15 @@ class Translation:
     weights: Weights
     version: int
     variables: dict[str, Value] = field(default_factory=dict)  # what ReadValue gives
+    next_values: dict[str, Layer] = field(default_factory=dict)  # what feeds each variable's Assign
 
     def run(self, network: Network, arguments: Mapping[str, Value], *, named: bool = False) -> dict[str, Value]:
         """The results by their keys. With `named`, `Session(outputs=...)` can ask for each tensor."""
         if unfed := [layer for key, layer in network.parameters.items() if key not in arguments]:
             raise ModelError(f"nothing is given for {unfed[0].title}")
         values = {Source(layer): arguments[key] for key, layer in network.parameters.items()}
+        assigns = [layer for layer in network.layers if layer.type == "Assign" and layer.sources]
+        self.next_values |= {x.attributes.get("variable_id", ""): x.sources[0].layer for x in assigns}
         around = f"{self.b.source}, " if self.b.source else ""
         for layer in in_order(network):
             with self.b.at(around + layer.title):

@@ -47,7 +47,14 @@ _READ = by_name(
         "RNN": _RECURRENT,
         "SOFTMAX": "beta",
         "SQUEEZE": "squeezeDims",
+        "STABLEHLO_CASE": "branchSubgraphIndices",
         "STABLEHLO_COMPOSITE": "decompositionSubgraphIndex",
+        "STABLEHLO_GATHER": "collapsedSliceDims indexVectorDim offsetDims sliceSizes startIndexMap",
+        "STABLEHLO_PAD": "edgePaddingHigh edgePaddingLow interiorPadding",
+        "STABLEHLO_REDUCE_WINDOW": """baseDilations bodySubgraphIndex padding windowDilations windowDimensions
+            windowStrides""",
+        "STABLEHLO_SCATTER": """indexVectorDim insertedWindowDims scatterDimsToOperandDims
+            updateComputationSubgraphIndex updateWindowDims""",
         "STRIDED_SLICE": "beginMask ellipsisMask endMask newAxisMask offset shrinkAxisMask",
         "SVDF": f"{_RECURRENT} rank",
         "TRANSPOSE_CONV": _STRIDES,
@@ -55,6 +62,8 @@ _READ = by_name(
         "UNIDIRECTIONAL_SEQUENCE_RNN": f"{_RECURRENT} timeMajor",
         "VAR_HANDLE": "container sharedName",
         "WHILE": "bodySubgraphIndex condSubgraphIndex",
+        "AudioSpectrogram": "magnitude_squared stride window_size",
+        "Mfcc": "dct_coefficient_count filterbank_channel_count lower_frequency_limit upper_frequency_limit",
         "TFLite_Detection_PostProcess": """detections_per_class h_scale max_classes_per_detection max_detections
             nms_iou_threshold nms_score_threshold num_classes use_regular_nms w_scale x_scale y_scale""",
     }
@@ -77,6 +86,8 @@ _WITHOUT_EFFECT = by_name(
         "ADD SUB": "potScaleInt16",
         "SPARSE_TO_DENSE": "validateIndices",
         "STABLEHLO_COMPOSITE": "compositeAttributes compositeAttributesFormat name version",
+        "STABLEHLO_GATHER STABLEHLO_SCATTER": "indicesAreSorted",
+        "STABLEHLO_SCATTER": "uniqueIndices",
         # Circle's runtime does not read them.
         "GRU": f"{_ACTIVATION} returnSequences timeMajor",
     }
@@ -90,18 +101,19 @@ _MOST_INPUTS = {
         LESS_EQUAL LOGICAL_AND LOGICAL_OR MATRIX_SET_DIAG MAXIMUM MEAN MINIMUM MIRROR_PAD MUL MULTINOMIAL NOT_EQUAL POW
         PRELU REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
         REVERSE_SEQUENCE REVERSE_V2 RFFT2D RIGHT_SHIFT SEGMENT_SUM SPLIT SQUARED_DIFFERENCE SUB SUM TILE TOPK_V2
-        TRANSPOSE MaxUnpooling2D""",
+        TRANSPOSE MaxUnpooling2D Mfcc STABLEHLO_ADD STABLEHLO_AND STABLEHLO_GATHER STABLEHLO_MAXIMUM STABLEHLO_MINIMUM
+        STABLEHLO_MULTIPLY STABLEHLO_PAD STABLEHLO_REDUCE_WINDOW STABLEHLO_SHIFT_LEFT""",
     3: """BATCH_TO_SPACE_ND CONV_2D CONV_3D DEPTHWISE_CONV_2D DILATE DYNAMIC_UPDATE_SLICE FULLY_CONNECTED HASHTABLE_FIND
         HASHTABLE_IMPORT HASHTABLE_LOOKUP INSTANCE_NORM PAD PADV2 RANGE RMS_NORM ROPE SCATTER_ND SELECT SELECT_V2 SLICE
         SPACE_TO_BATCH_ND SPLIT_V UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM
-        Convolution2DTransposeBias TFLite_Detection_PostProcess""",
+        STABLEHLO_SCATTER Convolution2DTransposeBias TFLite_Detection_PostProcess""",
     4: "CONV_3D_TRANSPOSE ONE_HOT SPARSE_TO_DENSE STRIDED_SLICE TRANSPOSE_CONV",
     5: "EMBEDDING_LOOKUP_SPARSE NON_MAX_SUPPRESSION_V4 REDUCE_WINDOW RNN SVDF UNIDIRECTIONAL_SEQUENCE_RNN",
     6: "GRU NON_MAX_SUPPRESSION_V5",
     12: "BIDIRECTIONAL_SEQUENCE_RNN",
     24: "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM",
     48: "BIDIRECTIONAL_SEQUENCE_LSTM",
-    math.inf: "ADD_N CONCATENATION IF PACK STABLEHLO_COMPOSITE WHILE",
+    math.inf: "ADD_N CONCATENATION IF PACK STABLEHLO_CASE STABLEHLO_COMPOSITE WHILE",
 }
 
 # The newest that LiteRT 2.4 runs. Any other operator has only version 1.

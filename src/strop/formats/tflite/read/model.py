@@ -87,6 +87,12 @@ class Operator:
     unknown_options: list[str]  # the fields of its table of options that the schema has no name for
 
 
+def called_subgraphs(operator: Operator) -> list[int]:
+    listed = operator.options.get("branchSubgraphIndices")
+    single = [index for option, index in operator.options.items() if option.endswith("SubgraphIndex")]
+    return single if listed is None else [int(index) for index in listed]
+
+
 @dataclass(frozen=True, eq=False)
 class Subgraph:
     tensors: list[Tensor]

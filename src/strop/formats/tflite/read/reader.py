@@ -8,7 +8,7 @@ from strop.builder.cases import NeedsInputs
 from strop.errors import InputError, ModelError, UnsupportedError
 from strop.files.model_file import ModelFile
 from strop.formats.tflite.read import constants
-from strop.formats.tflite.read.model import Model, Signature, Subgraph, Tensor
+from strop.formats.tflite.read.model import Model, Signature, Subgraph, Tensor, called_subgraphs
 from strop.formats.tflite.read.parsing import parse
 from strop.formats.tflite.read.registry import REFUSED, lowering_of
 from strop.formats.tflite.read.translation import Translation
@@ -68,7 +68,7 @@ def _by_name(tensors: Sequence[Tensor], stem: str) -> dict[str, Tensor]:
 def _reachable(model: Model, entry: Subgraph) -> list[Subgraph]:
     found, others = [entry], {i: graph for i, graph in enumerate(model.subgraphs) if graph is not entry}
     for graph in found:
-        called = [i for op in graph.operators for option, i in op.options.items() if option.endswith("SubgraphIndex")]
+        called = [i for op in graph.operators for i in called_subgraphs(op)]
         found += [others.pop(i) for i in called if i in others]
     return found
 

@@ -200,13 +200,14 @@ BUILTINS = Registry(TfliteOperator, specification)
 CUSTOM = Registry(TfliteOperator, specification)
 lowers = BUILTINS.register
 
-# Built-in operators that are refused, and why. The StableHLO set is refused as a whole.
+# Built-in operators that are refused, and why. So are the StableHLO operators that LiteRT has no kernel for.
 REFUSED = {
     "CALL": "no converter writes it, and LiteRT does not run it",
     "CONCAT_EMBEDDINGS": "no converter writes it, and LiteRT does not run it",
     "DELEGATE": "it marks a delegate's part of a graph in memory",
     "LSH_PROJECTION": "it needs FarmHash",
     "SKIP_GRAM": "it splits text into words",
+    "STABLEHLO_RNG_BIT_GENERATOR": "it prescribes the generators of XLA",
     "ATTENTION": "Circle has not settled its meaning",
     "BCQ_FULLY_CONNECTED": "Circle does not define its bit order",
     "BCQ_GATHER": "Circle does not define its bit order",

@@ -2,7 +2,7 @@
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
-from strop.errors import ModelError
+from strop.errors import ModelError, UnsupportedError
 from strop.formats.caffe.read.registry import Layer, lowers
 from strop.formats.common.caffe_layers import channel_response_norm, running_norm
 from strop.ir.graph import Value
@@ -15,6 +15,14 @@ def _batch_norm(b: GraphBuilder, layer: Layer, x: Value) -> Value:
     if not layer["use_global_stats"]:
         return b.normalize(x, [0, *range(2, x.rank)], epsilon=layer["eps"])
     return running_norm(b, x, sums, float(b.array(count)), layer["eps"])
+
+
+@lowers("BN", "bn_param", learns=True, bn_mode="LEARN", scale_filler=dict, shift_filler=dict)
+def _folded_batch_norm(b: GraphBuilder, layer: Layer, x: Value) -> Value:
+    """SegNet's, once its script has folded the statistics into the scale and the shift."""
+    if layer["bn_mode"] != "INFERENCE":
+        raise UnsupportedError("bn_mode must be INFERENCE: run SegNet's compute_bn_statistics.py on the weights")
+    return b.scale(x, layer.blob(x.shape[1:2], "scale_filler"), layer.blob(x.shape[1:2], "shift_filler"))
 
 
 @lowers(

@@ -3,19 +3,24 @@
 from typing import Any
 
 from strop.builder import GraphBuilder
+from strop.builder.images import places_of_maxima
 from strop.builder.movement import axis_of
 from strop.builder.windows import per_axis, rounded_up, whole, windows_over
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.caffe.read.registry import Layer, lowers
 from strop.formats.common.caffe_layers import pooled
+from strop.formats.common.registry import check_rank
 from strop.ir import dims
 from strop.ir.graph import Value
+from strop.ir.types import I32
 from strop.ops.spatial import Window
 
 _SLIDING: dict[str, Any] = {"kernel_size": [int], "stride": [int], "pad": [int]}
 _SLIDING |= {f"{name}_{side}": int for name in ("kernel", "stride", "pad") for side in "hw"}
 _LINEAR: dict[str, Any] = {"num_output": 0, "bias_term": True, "weight_filler": dict, "bias_filler": dict, "axis": 1}
 _CONVOLUTION: dict[str, Any] = _SLIDING | _LINEAR | {"dilation": [int], "group": 1, "force_nd_im2col": None}
+_UNPOOLING: dict[str, Any] = {f"{name}_{side}": 0 for name in ("scale", "upsample") for side in "hw"}
+_UNPOOLING |= {"pad_out_h": False, "pad_out_w": False}
 
 
 def _sliding(layer: Layer, x: Value) -> list[list[int]]:
@@ -88,17 +93,20 @@ def _inner_product(b: GraphBuilder, layer: Layer, x: Value) -> Value:
     ceil_mode=True,  # a fork's spelling of round_mode
     **_SLIDING,
 )
-def _pooling(b: GraphBuilder, layer: Layer, x: Value) -> Value:
-    average = layer["pool"] == "AVE"
-    if len(layer.tops) > 1:
-        raise UnsupportedError("strop does not give the places of the maxima")
+def _pooling(b: GraphBuilder, layer: Layer, x: Value) -> list[Value]:
+    """A second top is the mask: where each maximum lies in its plane, as a float."""
+    average, masked = layer["pool"] == "AVE", len(layer.tops) > 1
+    if masked and average:
+        raise ModelError("only a pooling of maxima has a mask")
     if layer["global_pooling"]:
-        return (b.global_avg_pool if average else b.global_max_pool)(x, keep=True)
+        y = (b.global_avg_pool if average else b.global_max_pool)(x, keep=True)
+        return [y, b.cast(b.reshape(b.arg_reduce("max", b.flatten(x, 2), 2), y.shape), x.dtype)] if masked else [y]
     size, stride, padding = _sliding(layer, x)
     windows = windows_over(x.shape[2:], size, stride, padding)
     if layer["ceil_mode"] and layer["round_mode"] == "CEIL":
         windows = [rounded_up(w, n, start_inside=any(padding)) for w, n in zip(windows, x.shape[2:], strict=True)]
-    return pooled(b, x, windows, average=average)
+    y = pooled(b, x, windows, average=average)
+    return [y, b.cast(places_of_maxima(b, x, y, windows), x.dtype)] if masked else [y]
 
 
 @lowers("SPP", "spp_param", pyramid_height=0, pool=("MAX", "AVE"))
@@ -117,10 +125,24 @@ def _spatial_pyramid(b: GraphBuilder, layer: Layer, x: Value) -> Value:
     return levels[0] if len(levels) == 1 else b.concat(list(map(b.flatten, levels)), 1)
 
 
-@lowers("Upsample", "upsample_param", scale=2.0)
-def _upsample(b: GraphBuilder, layer: Layer, x: Value) -> Value:
-    """As networks converted from Darknet and PyTorch have it."""
-    return b.resize(x, scale=layer["scale"])
+@lowers("Upsample", "upsample_param", scale=2.0, **_UNPOOLING)
+def _upsample(b: GraphBuilder, layer: Layer, x: Value, mask: Value | None = None) -> Value:
+    """With a pooling's mask it is SegNet's. Without, it is that of networks converted from Darknet and PyTorch."""
+    if mask is None:
+        if any(layer[option] for option in _UNPOOLING):
+            raise ModelError("SegNet's options need a mask as the second bottom")
+        return b.resize(x, scale=layer["scale"])
+    x, mask = b.alike([x, mask])
+    check_rank(x, "4", "its input")
+    if not 0 < layer["scale"] <= dims.MAX_SIZE or layer["scale"] % 1:
+        raise ModelError(f"with a mask, the scale must be a positive whole number, got {layer['scale']}")
+    sides = zip("hw", x.shape[2:], strict=True)
+    size = [n * (layer[f"scale_{side}"] or int(layer["scale"])) - layer[f"pad_out_{side}"] for side, n in sides]
+    if layer["upsample_h"] and layer["upsample_w"]:
+        size = [layer["upsample_h"], layer["upsample_w"]]
+    planes = b.full([*x.shape[:2], dims.product(size)], 0, x.dtype)
+    planes = b.scatter_elements(planes, b.cast(b.flatten(mask, 2), I32), b.flatten(x, 2), 2)
+    return b.reshape(planes, [*x.shape[:2], *size])
 
 
 @lowers("Interp", "interp_param", height=0, width=0, zoom_factor=1, shrink_factor=1, pad_beg=0, pad_end=0)

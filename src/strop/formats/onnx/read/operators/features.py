@@ -42,7 +42,7 @@ def dictionary_vectorizer(b: GraphBuilder, node: Node, x: Item) -> Value:
 
 @operator("ai.onnx.ml.CastMap", python="always", containers=True)
 def cast_map(b: GraphBuilder, node: Node, x: Item) -> Value:
-    dtype = node.choice("cast_to", "TO_FLOAT", {"TO_FLOAT": F32, "TO_INT64": I64})
+    dtype: DType = node.choice("cast_to", "TO_FLOAT", {"TO_FLOAT": F32, "TO_INT64": I64})
     if node.keyword("map_form", "DENSE", "SPARSE") == "DENSE":
         return _values(b, x, None, dtype)
     b.afford(64 * node.get("max_map", 1), "the keys of its map")

@@ -164,8 +164,8 @@ def embed_and_normalize(
     """The five tables and vectors of EmbedLayerNormalization, its mask, and then five scales and five zero points."""
     rest = counted(inputs, 16, "inputs after the segments")
     stored, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
-    real = [
+    words, positions, kinds, scale, shift = [
         x and dequantized(b, x, Parameters(required(scale, 8 + i), zero))
         for i, (x, scale, zero) in enumerate(zip(stored, scales, zeros, strict=True))
     ]
-    return embed_layer_norm(b, node, tokens, segments, *real, mask)[:2]
+    return embed_layer_norm(b, node, tokens, segments, words, positions, kinds, scale, shift, mask)[:2]

@@ -1,9 +1,6 @@
-"""Branches, loops and state."""
+"""Branches and loops."""
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
@@ -15,7 +12,6 @@ from strop.formats.openvino.read.weights import carried, element_type
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim
 from strop.ir.graph import Value
-from strop.ir.types import show_shape
 from strop.ops.base import replaced
 
 
@@ -113,49 +109,3 @@ def loop(b: GraphBuilder, n: Node, trips: Value, go: Value, *others: Value) -> l
     endless = isinstance(count, int) and not 0 <= count < MAX_SIZE
     limit = None if endless else dims.maximum(count, 0) + dims.positive(-count) * MAX_SIZE
     return _iterated(b, n, (trips, go, *others), limit, go)
-
-
-@operator("ReadValue")
-def read_value(b: GraphBuilder, n: Node, initial: Value | None = None) -> Value:
-    name, variables = n.text("variable_id"), n.translation.variables
-    if name in variables:
-        return variables[name]
-    if not n.layer.outputs:
-        raise ModelError("it has no output")
-    shape = initial.shape if initial else n.layer.outputs[0].shape
-    if 0 in shape and initial:
-        variables[name] = _growing(b, name, initial)
-        return variables[name]
-    if (sizes := dims.known(shape)) is None or -1 in sizes or 0 in sizes:
-        raise UnsupportedError(
-            f"variable {name!r} starts with the shape {show_shape(shape)}, but state must start with a fixed size or"
-            " empty: give `shapes`"
-        )
-    initial = initial or zeros_like(b, n.layer.outputs[0])
-    b.afford(math.prod(sizes) * initial.dtype.itemsize, f"variable {name!r}")
-    b.variable(name, initial if initial.data is not None else b.constant(np.zeros(sizes, initial.dtype)))
-    variables[name] = b.read(name)
-    if initial.data is None:  # it is computed, so a flag says whether it still holds
-        b.variable(flag := f"{name} is set", b.constant(False))
-        variables[name] = b.where(b.read(flag), variables[name], initial)
-        b.assign(flag, b.constant(True))
-        b.assign(name, variables[name])
-    return variables[name]
-
-
-def _growing(b: GraphBuilder, name: str, initial: Value) -> Value:
-    """A variable that starts empty along one axis, as a cache of keys does. Its batch may be the inputs'."""
-    axis = initial.shape.index(0)
-    empty = np.zeros([size if isinstance(size, int) else 0 for size in initial.shape], initial.dtype)
-    b.variable(name, b.constant(empty), grows=axis)
-    held = b.move_axis(b.read(name), axis, 0)
-    shape = [held.shape[0], *initial.shape[:axis], *initial.shape[axis + 1 :]]
-    return b.move_axis(b.reshape(held, shape), 0, axis)
-
-
-@operator("Assign")
-def assign(b: GraphBuilder, n: Node, x: Value) -> Value:
-    if (name := n.text("variable_id")) not in n.translation.variables:
-        raise ModelError(f"nothing reads the variable {name!r}")
-    b.assign(name, x)
-    return x

@@ -1,6 +1,7 @@
 """The lowerings, a module for each family. Importing this package fills the registry."""
 
 from strop.formats.tflite.read.operators import (  # noqa: F401
+    audio,
     control,
     convolution,
     dense,
@@ -16,4 +17,5 @@ from strop.formats.tflite.read.operators import (  # noqa: F401
     reduction,
     shaping,
     spectral,
+    stablehlo,
 )

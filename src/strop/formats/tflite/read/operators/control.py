@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from strop.builder import GraphBuilder
 from strop.builder.control import Step
 from strop.errors import ModelError, UnsupportedError
-from strop.formats.tflite.read.model import Operator
+from strop.formats.tflite.read.model import Operator, called_subgraphs
 from strop.formats.tflite.read.operators.layers import plain
 from strop.formats.tflite.read.registry import Complex, Handle, Item, Node, lowers
 from strop.ir.dims import Dim, known
@@ -45,6 +45,29 @@ def _if(b: GraphBuilder, n: Node) -> list[Item]:
 
     results = b.branch(n[0], lambda: side("thenSubgraphIndex"), lambda: side("elseSubgraphIndex"))
     _require_same_resources(built[0], built[-1])
+    return _like(built[0], results)
+
+
+@lowers("STABLEHLO_CASE")
+def _case(b: GraphBuilder, n: Node) -> list[Item]:
+    """An index outside the branches takes the last."""
+    index, branches = b.reshape(n[0], ()), called_subgraphs(n.operator)
+    built: list[list[Item]] = []
+    if not branches:
+        raise ModelError("it has no branch")
+
+    def taken(number: int) -> list[Value]:
+        built.append(n.translation.call(branches[number], n.arguments[1:]))
+        _require_same_resources(built[0], built[-1])
+        return _values(built[-1])
+
+    def from_branch(number: int) -> list[Value]:
+        if number == len(branches) - 1:
+            return taken(number)
+        with b.nested():
+            return b.branch(b.map("equal", index, number), lambda: taken(number), lambda: from_branch(number + 1))
+
+    results = from_branch(0)
     return _like(built[0], results)
 
 

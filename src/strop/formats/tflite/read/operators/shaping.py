@@ -36,6 +36,9 @@ lower_all(_DIRECT, moves=True)
 @lowers("UNPACK", moves=True)
 def _unpack(b: GraphBuilder, n: Node) -> list[Value]:
     axis, count = axis_of(n.options["axis"], n[0].rank), len(n.operator.outputs)
+    if (axis, count) == (0, 1) and n[0].shape[1:2] == (1,) and b.was_batch(1, n[0].shape[0]):
+        # A recurrent layer of one step. Its transpose of batch and time moved nothing, so the converter dropped it.
+        return [b.squeeze(n[0], 1)]
     with b.rules() as rules:
         message = f"the constant 'num', its number of outputs, fixes axis {axis} at {count}, got {{}}"
         rules.guard(n[0].shape[axis] - count, True, message, n[0].shape[axis])
@@ -159,8 +162,14 @@ def _mirror_pad(b: GraphBuilder, n: Node) -> Value:
 
 @lowers("DILATE", moves=True)
 def _dilate(b: GraphBuilder, n: Node) -> Value:
-    x, fill = plain(b, n[0]), plain(b, n[2])
-    for axis, step in enumerate(n.dims(1, x.rank, low=1)):
+    return dilated(b, plain(b, n[0]), n.dims(1, n[0].rank, low=1), plain(b, n[2]))
+
+
+def dilated(b: GraphBuilder, x: Value, steps: Sequence[Dim], fill: Value) -> Value:
+    """With neighbours a step apart along each axis, and `fill` between them."""
+    for axis, step in enumerate(steps):
+        if step == 1:
+            continue
         gaps = replaced((0,) * (x.rank + 1), axis + 1, step - 1)
         spaced = b.pad(b.unsqueeze(x, axis + 1), [0] * len(gaps), gaps, fill=fill)
         spaced = b.reshape(spaced, replaced(x.shape, axis, x.shape[axis] * step))
