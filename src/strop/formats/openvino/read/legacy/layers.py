@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from strop.builder import GraphBuilder
 from strop.errors import UnsupportedError
-from strop.formats.openvino.read.operators import control, recurrent
+from strop.formats.openvino.read.operators import recurrent, state
 from strop.formats.openvino.read.registry import Node, also_legacy, legacy_layer
 from strop.ir.dims import product
 from strop.ir.graph import Value
@@ -118,4 +118,4 @@ def sequence(b: GraphBuilder, n: Node, x: Value, *states: Value) -> list[Value]:
 def memory(b: GraphBuilder, n: Node, x: Value | None = None) -> list[Value]:
     """One layer reads a variable, and another with the same id writes it."""
     n = n.recast(n.type, 0, {"variable_id": n.text("id")})
-    return [control.assign(b, n, x) if x else control.read_value(b, n)]
+    return [state.assign(b, n, x) if x else state.read_value(b, n)]
