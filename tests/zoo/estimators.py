@@ -49,7 +49,7 @@ def targets(kind, x):
     y = x @ [2, -1, 1, 0.5, 0] + np.sin(3 * x[:, 1])
     thirds = np.digitize(y, np.quantile(y, [1 / 3, 2 / 3]))
     return {
-        "number": y,
+        "number": y + 8,  # errors are relative, so a single prediction must not be near 0
         "amount": np.exp(y / 4),
         "numbers": np.stack([y, x[:, 3] - y / 2], 1),
         "two": (y > 0).astype(np.int64),

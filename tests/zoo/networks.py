@@ -1,6 +1,7 @@
 """Builds an architecture with random weights, and exports it. Only this file needs PyTorch and transformers."""
 
 import contextlib
+import gc
 import inspect
 import io
 import logging
@@ -17,6 +18,7 @@ from tests.zoo import exports
 from tests.zoo.architectures import SMALL, VOCABULARY
 
 torch.set_num_threads(1)
+gc.set_threshold(200_000)  # the exporters make millions of objects
 os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # ONNX has no operator for these assertions
 # No input packs several sequences into a row. The search for them uses an operator that TorchScript cannot export.
 transformers.masking_utils.find_packed_sequence_indices = lambda position_ids: None
