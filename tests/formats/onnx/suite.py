@@ -18,7 +18,7 @@ def node_cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def _plain(item):
+def plain(item):
     if isinstance(item, onnx.TensorProto):
         return numpy_helper.to_array(item)
     return item if item is None or isinstance(item, list) else np.asarray(item)
@@ -40,5 +40,5 @@ def check(case, backend):
     """Raises unless every output is as recorded, by the rule and the tolerances of ONNX's own runner."""
     prepared = onnx_backend.prepare(case.model, backend=backend, cache=False, seed=0)
     for inputs, outputs in case.data_sets:
-        for got, want in zip(prepared.run([_plain(x) for x in inputs]), outputs, strict=True):
-            _compare(got, _plain(want), case)
+        for got, want in zip(prepared.run([plain(x) for x in inputs]), outputs, strict=True):
+            _compare(got, plain(want), case)

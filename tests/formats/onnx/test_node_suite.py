@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import strop.ops.objects  # noqa: F401
-from strop import UnsupportedError
 from strop.formats.onnx import read as onnx_format
 from strop.ops.foreign import PYTHON_FUNCTIONS
 from tests.formats.onnx.suite import check, node_cases
@@ -23,9 +22,7 @@ def surprise(name):
     try:
         check(node_cases()[name], "native")
     except AssertionError:
-        return None if group and "refused" not in group else "its results differ"
-    except UnsupportedError as error:
-        return None if group and group.get("refused", "\0") in str(error) else str(error)
+        return None if group else "its results differ"
     except Exception as error:
         return repr(error)
     return "it passes, but is listed" if group else None
@@ -38,7 +35,7 @@ def test_a_sample():
 
 def test_the_list_leaves_enough():
     assert LISTED.keys() <= node_cases().keys()
-    assert len(node_cases()) - len(LISTED) >= 2100
+    assert len(node_cases()) - len(LISTED) >= 2191
 
 
 @pytest.mark.slow

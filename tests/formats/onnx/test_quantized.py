@@ -6,8 +6,10 @@ Its kernels can saturate 16-bit sums on AVX2, so the signed weights here keep to
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import strop
+from strop.formats.onnx.read.operators.packed import _LAYOUTS
 from tests.formats.onnx.helpers import Fixed, Varying, assert_as_onnxruntime, case, floats, one_node, real, run, whole
 
 
@@ -154,3 +156,14 @@ def test_inputs_and_outputs_stay_plain_integers():
 def test_n_bit_weights_stay_quantized():
     weights = [x for node in strop.load(n_bits(4).values[0]).nodes for x in node.inputs if x.data is not None]
     assert [(x.dtype.name, x.shape, x.quantization.block) for x in weights] == [("uint4", (72, 6), 32)]
+
+
+@pytest.mark.parametrize("layout", _LAYOUTS)
+def test_packed_blocks_as_the_reference(layout, backend):
+    elements, size, _ = _LAYOUTS[layout]
+    stored = whole(0, 256, 24 * size, dtype=np.uint8)
+    model, feeds = one_node("DequantizePacked", stored, opset=29, format=layout, shape=[24, elements])
+    with np.errstate(all="ignore"):  # some scales are not finite
+        (expected,) = ReferenceEvaluator(model).run(None, feeds)
+    finite = abs(expected) < 1e30
+    np.testing.assert_allclose(run(model, feeds, backend)[0][finite], expected[finite], rtol=1e-3, atol=1e-30)

@@ -48,9 +48,9 @@ _NAMES = {
     _between(0, 1): "causal center_point_box layout storage_order",
     _between(-1, 1 << 62): "left_window_size local_window_size right_window_size",
     _between(-MAX_SIZE): "k",
-    _NUMBER: """alpha beta bias clip cubic_coeff_a default_float epsilon extrapolation_value gamma height_scale high
-        lambd low mask_filter_value max mean min momentum replaced_value_float scale seed softcap spatial_scale
-        threshold value_float width_scale""",
+    _NUMBER: """alpha beta bias clip cubic_coeff_a decay_factor default_float epsilon extrapolation_value gamma
+        height_scale high lambd low mask_filter_value max mean min momentum norm_coefficient norm_coefficient_post
+        replaced_value_float scale seed softcap spatial_scale threshold value_float width_scale""",
     Form("a positive number", lambda x: _NUMBER.suits(x) and 0 < x < math.inf): "p",
     _STRING: """activation approximate auto_pad case_change_action cast_to coordinate_transformation_mode default_string
         delimiter direction equation format k_quant_type keep_aspect_ratio_policy kernel_type map_form metric mode

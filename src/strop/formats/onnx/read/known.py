@@ -5,7 +5,14 @@ An attribute has a range of opsets only where the lowering would ignore it outsi
 
 from strop.formats.common.registry import by_name
 
-NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1, "com.microsoft.nchwc": 1}
+NEWEST_OPSETS = {
+    "": 29,
+    "ai.onnx.ml": 5,
+    "ai.onnx.preview": 1,
+    "ai.onnx.preview.training": 1,
+    "com.microsoft": 1,
+    "com.microsoft.nchwc": 1,
+}
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
 _CELL = "activation_alpha activation_beta activations clip direction hidden_size layout"
@@ -179,6 +186,12 @@ _MICROSOFT = {
     "UnfoldTensor": "dim size step",
 }
 
+_TRAINING = {
+    "Adagrad": "decay_factor epsilon norm_coefficient",
+    "Adam": "alpha beta epsilon norm_coefficient norm_coefficient_post",
+    "Momentum": "alpha beta mode norm_coefficient",
+}
+
 # `blocked.prepare` adds `block_size`.
 _NCHWC = {
     "AveragePool": f"{_WINDOW} block_size ceil_mode count_include_pad",
@@ -218,7 +231,13 @@ _WITHOUT_EFFECT = {
     "com.microsoft.GroupQueryAttention": "k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon qk_output",
 }
 
-_DOMAINS = {"": _STANDARD, "ai.onnx.ml.": _CLASSICAL, "com.microsoft.": _MICROSOFT, "com.microsoft.nchwc.": _NCHWC}
+_DOMAINS = {
+    "": _STANDARD,
+    "ai.onnx.ml.": _CLASSICAL,
+    "ai.onnx.preview.training.": _TRAINING,
+    "com.microsoft.": _MICROSOFT,
+    "com.microsoft.nchwc.": _NCHWC,
+}
 _READ = {domain + name: known for domain, rows in _DOMAINS.items() for name, known in by_name(rows).items()}
 _IGNORED = by_name(_WITHOUT_EFFECT)
 
