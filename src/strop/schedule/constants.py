@@ -8,7 +8,7 @@ from strop.ir.graph import Value
 from strop.ir.types import F16, F32, I8, U32, Array, DType, Quantization, dtype_named, is_integer
 
 _FEWEST_NARROWED = 1 << 14  # elements; smaller float weights stay in the cache, where widening them only costs time
-_SAMPLE = 64
+_SAMPLE, _PIECE = 64, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,9 @@ def _narrowest(data: Array) -> DType:
         return I8 if data.min() >= -128 and data.max() <= 127 else data.dtype
     if data.dtype != F32:
         return data.dtype
-    parts = (data.flat[:_SAMPLE], data)  # most weights are told from the first few
+    flat = data.ravel("K")
+    parts = [flat[:_SAMPLE], *(flat[i : i + _PIECE] for i in range(0, flat.size, _PIECE))]  # most are told early
     with np.errstate(over="ignore"):
         if all((part.astype(F16) == part).all() for part in parts):
             return F16
-    return F32 if any((part.view(U32) << 16).any() for part in parts) else dtype_named("bfloat16")
+    return F32 if any(np.bitwise_or.reduce(part.view(U32)) & 0xFFFF for part in parts) else dtype_named("bfloat16")

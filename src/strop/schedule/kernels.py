@@ -5,23 +5,32 @@ It is a hashable value, and all that a back end gets to see of the kernel. So eq
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Node, Operation, Value
 from strop.ir.types import TensorType, is_float
+from strop.ops.movement import Slice
 from strop.ops.quantized import Reinterpret
 from strop.schedule import constants
-from strop.schedule.buffers import Buffer, Layout, Place
+from strop.schedule.buffers import Buffer, Layout, Part, Place, Reshaped
 from strop.schedule.constants import Content
 from strop.schedule.fusion import GATHERS, Group
 from strop.schedule.products import is_product, operands
 
 COPIES = "copies"  # the form of a kernel that only writes values to other places
 SMALL_COPY = 1 << 13  # elements; such copies share one kernel, on one thread
+_MANY_STEPS = 32  # an axis with room for so many of one slice or part may be that of an unrolled loop
+
+
+@functools.cache
+def _start_symbol(number: int, highest: int) -> Symbol:
+    return Symbol(f"start{number}", 0, highest)
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,11 @@ class KernelSpec:
 
 
 class Describer:
-    """Makes one description. Afterwards `buffers` has the buffer of each slot, and `nodes` the node of each term."""
+    """Makes one description. Afterwards `buffers` has the buffer of each slot, and `nodes` the node of each term.
+
+    The steps of an unrolled loop differ only in where they read and write. Those places become symbols, whose values
+    are in `starts`, so that all the steps share their kernels.
+    """
 
     def __init__(self, places: Mapping[Value, Place], constant: Callable[[Value], Buffer]) -> None:
         self._places, self._constant = places, constant
@@ -77,14 +90,15 @@ class Describer:
         self._numbers: dict[tuple[Value, Content | None], int] = {}
         self.buffers: dict[Buffer, int] = {}
         self.nodes: dict[int, Node] = {}
+        self.starts: dict[Symbol, int] = {}
 
     def add_group(self, group: Group, *, stored: bool) -> None:
         terms = tuple(self._computed(node) for node in (group.node, *group.epilogue))
         place = self._places[group.result]
-        self._stages.append(Stage(terms, self._slot(place.buffer) if stored else None, place.layout))
+        self._stages.append(Stage(terms, self._slot(place.buffer) if stored else None, self._layout(place.layout)))
 
     def add_copy(self, value: Value, place: Place) -> None:
-        self._stages.append(Stage((self._term(value),), self._slot(place.buffer), place.layout))
+        self._stages.append(Stage((self._term(value),), self._slot(place.buffer), self._layout(place.layout)))
 
     def spec(self, form: Hashable, keeping_subnormals: set[Node]) -> KernelSpec:
         keeps = not keeping_subnormals.isdisjoint(self.nodes.values())
@@ -92,6 +106,22 @@ class Describer:
 
     def _slot(self, buffer: Buffer) -> int:
         return self.buffers.setdefault(buffer, len(self.buffers))
+
+    def _start(self, start: Dim, count: Dim, length: Dim) -> Dim:
+        if not (isinstance(start, int) and isinstance(count, int) and isinstance(length, int)):
+            return start
+        if not 0 < count * _MANY_STEPS <= length or not 0 <= start <= length - count:
+            return start
+        self.starts[symbol := _start_symbol(len(self.starts), length - count)] = start
+        return symbol.dim
+
+    def _layout(self, layout: Layout) -> Layout:
+        if isinstance(layout, Reshaped):
+            return replace(layout, base=self._layout(layout.base))
+        if isinstance(layout, Part):
+            start = self._start(layout.start, layout.shape[layout.axis], layout.whole.shape[layout.axis])
+            return replace(layout, start=start)
+        return layout
 
     def _add(self, value: Value, term: Term, content: Content | None = None) -> int:
         self._numbers[value, content] = len(self._terms)
@@ -107,7 +137,7 @@ class Describer:
             return self._computed(value.node)
         if value.data is None:
             place = self._places[value]
-            return self._add(value, Stored(type_, self._slot(place.buffer), place.layout))
+            return self._add(value, Stored(type_, self._slot(place.buffer), self._layout(place.layout)))
         if content is None and _is_literal(value):
             return self._add(value, Scalar(type_, value.data.tobytes()))
         slot = self._slot(self._constant(value))
@@ -117,6 +147,8 @@ class Describer:
         inputs = tuple(self._term(x, _content(node, position, x)) for position, x in enumerate(operands(node)))
         (result,) = node.outputs
         op = Reinterpret(None) if isinstance(node.op, Reinterpret) else node.op
+        if isinstance(op, Slice) and node.inputs[0] in self._places and all(step == 1 for step in op.steps):
+            op = replace(op, starts=tuple(map(self._start, op.starts, op.shape, node.inputs[0].shape)))
         self.nodes[number := self._add(result, Computed(replace(result.type, quantization=None), op, inputs))] = node
         return number
 

@@ -161,7 +161,7 @@ class _RegionPlanner:
         overwrites = {}
         if slots := self._planner.overwritable_slots(spec):
             overwrites[self._places.of[result].buffer] = [buffers[slot] for slot in slots]
-        return Launch(spec, buffers, describer.nodes, result.type, why_stored, overwrites)
+        return Launch(spec, buffers, describer.nodes, describer.starts, result.type, why_stored, overwrites)
 
     def _why_stored(self, group: Group) -> str:
         """Why the group's result goes to memory, and not straight into the next kernel."""

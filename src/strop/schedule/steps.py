@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from strop.ir import dims
-from strop.ir.dims import Dim
+from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Guard, Node
 from strop.ir.types import TensorType
 from strop.schedule.buffers import Buffer
@@ -21,6 +21,7 @@ class Launch:
     kernel: KernelSpec
     buffers: list[Buffer]
     nodes: dict[int, Node]
+    starts: dict[Symbol, int]  # the kernel's own symbols: see Describer
     result: TensorType
     why_stored: str
     overwrites: dict[Buffer, list[Buffer]]  # for a result, the inputs whose memory it may take

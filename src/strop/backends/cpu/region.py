@@ -66,7 +66,7 @@ def _launch(f: Frame, launch: Launch, code: KernelCode, chunks: Dim, scratch: Po
             case SlotAddress():
                 words.cast(ADDRESS)[i] = f.address(launch.buffers[parameter.slot], parameter.format).address
             case Atom():
-                words[i] = parameter.dim
+                words[i] = dims.substitute(parameter.dim, launch.starts)
             case FailureStatus():
                 node, message = launch.nodes[parameter.term], parameter.message
                 origin = literal(origin_of_indices(node)) if message == BAD_INDEX else ""
