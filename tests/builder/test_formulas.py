@@ -92,3 +92,10 @@ def test_a_formula_that_keeps_growing_gets_names(backend):
         for i in range(12):
             want = np.concatenate([want[1 + i % 3 :: 2], want[:-2:3], want[-7:]])
         np.testing.assert_array_equal(session(x), want)
+
+
+def test_cost_models_expect_enough_samples_to_leave_many_frames():
+    b = strop.GraphBuilder()
+    x = b.conv(b.input("x", ["batch", 1, "samples"]), np.ones((1, 1, 400), np.float32), stride=320)
+    b.output("y", x)
+    assert [dims.typical(size) for size in b.graph().results[0].shape] == [1, 1, 204]

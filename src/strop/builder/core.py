@@ -168,6 +168,7 @@ class GraphBuilder:
     def graph(self) -> Graph:
         if unknown := sorted(self._shapes.keys() - self._inputs.keys()):
             raise InputError(f"there is no input {unknown[0]!r}. The model takes: {', '.join(map(repr, self._inputs))}")
+        formulas.choose_typical_lengths(self)
         return Graph(
             parameters=tuple(self._inputs.values()),
             nodes=tuple(self._scope.nodes),

@@ -18,6 +18,8 @@ from strop.ops.movement import Reshape
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder
 
+_ENOUGH_FRAMES, _LONGEST_TYPICAL = 128, 1 << 19
+
 
 def simplified(b: GraphBuilder, dim: Dim) -> Dim:
     """A size that a tensor has already stays as it is, so that tensors of equal sizes keep equal formulas."""
@@ -72,3 +74,17 @@ def _named(b: GraphBuilder, size: Dim) -> Dim:
     name = bind(b, b.tensor(size), least, dims.typical(size))
     b.facts.learn(Guard(name - size, True, "", ""))
     return name
+
+
+def choose_typical_lengths(b: GraphBuilder) -> None:
+    """Sound comes in far more samples than cost models would assume. That shows in layers that would be left empty."""
+    for x in b._inputs.values():
+        free = [symbol for size in x.shape[1:] if (symbol := dims.as_symbol(size))]
+        if len(free) != 1:
+            continue
+        (length,) = free
+        sizes = [size for size in b._tensor_sizes if dims.symbols(size) == {length}]
+        growing = [size for size in sizes if dims.evaluate(size, {length: _LONGEST_TYPICAL}) > _ENOUGH_FRAMES]
+        if any(dims.typical(size) == 1 for size in growing):
+            while any(dims.typical(size) < _ENOUGH_FRAMES for size in growing):
+                length.typical = min(2 * length.typical, _LONGEST_TYPICAL)

@@ -56,7 +56,14 @@ def _narrowest(data: Array) -> DType:
         return data.dtype
     flat = data.ravel("K")
     parts = [flat[:_SAMPLE], *(flat[i : i + _PIECE] for i in range(0, flat.size, _PIECE))]  # most are told early
-    with np.errstate(over="ignore"):
-        if all((part.astype(F16) == part).all() for part in parts):
-            return F16
+    if all(map(_fits_float16, parts)):
+        return F16
     return F32 if any(np.bitwise_or.reduce(part.view(U32)) & 0xFFFF for part in parts) else dtype_named("bfloat16")
+
+
+def _fits_float16(part: Array) -> bool:
+    """Eleven digits, no larger than the largest, and a multiple of the least. NumPy's own conversion is slow."""
+    if np.bitwise_or.reduce(part.view(U32), initial=0) & 0x1FFF or not np.abs(part).max(initial=0) <= 65504:
+        return False
+    steps = part * np.float32(2**24)
+    return bool((np.rint(steps) == steps).all())

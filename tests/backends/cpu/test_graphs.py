@@ -1,5 +1,6 @@
 """Whole graphs, between guard pages and with every target's tiling: random ones, extreme ones and real ones."""
 
+import itertools
 import random
 from collections import defaultdict
 from functools import partial
@@ -10,6 +11,8 @@ import pytest
 
 import strop
 from benchmarks.cases import recorded
+from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.targets import host_target
 from strop.builder import GraphBuilder
 from strop.ops.foreign import Callback
 from strop.ops.spatial import Window
@@ -153,3 +156,17 @@ def test_rewrites_end_on_an_empty_tensor():
     b = GraphBuilder()
     b.output("y", (b.input("x", [2, 0]) + 1) * 0.5)
     assert strop.Session(b.graph())(np.zeros((2, 0), np.float32)).shape == (2, 0)
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_kernels():
+    b, steps = strop.GraphBuilder(), 100
+    x, state, rows = b.input("x", [steps, 4, 8]), b.constant(np.zeros((4, 8), np.float32)), []
+    for t in range(steps):
+        state = b.tanh(state + x[t])
+        rows.append(state @ x[t, 0])
+    b.output("y", b.stack(rows))
+    assert len(generate(b.graph(), host_target(None)).kernels) < 8
+    data = np.random.default_rng(0).standard_normal((steps, 4, 8), np.float32)
+    states = list(itertools.accumulate(data, lambda h, item: np.tanh(h + item), initial=0))[1:]
+    want = [h @ item[0] for h, item in zip(states, data, strict=True)]
+    np.testing.assert_allclose(strop.Session(b.graph(), cache=False)(data), want, atol=1e-4)

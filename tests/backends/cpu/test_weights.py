@@ -14,6 +14,7 @@ from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
 from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
+from strop.schedule.constants import of_weights
 from tests.backends.cpu.kernels.cases import compiled, program_of
 
 SIDE = 768
@@ -159,3 +160,12 @@ def test_a_first_load_holds_the_weights_once(tmp_path, dtype, external):
     onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=external)
     peak, largest = subprocess.check_output([sys.executable, "-c", LOAD, path], text=True).split()
     assert float(largest) == 1 and int(peak) < 1.3 * layers * weights.nbytes
+
+
+@pytest.mark.parametrize("odd", [2.0**-24, 3 * 2.0**-25, 65504, 65536, 1 + 2.0**-10, 1 + 2.0**-11, np.inf, np.nan])
+def test_one_number_decides_whether_weights_fit_float16(odd):
+    data = np.full((200, 200), 1 + 2.0**-9, np.float32)
+    data[-1, 7] = odd
+    with np.errstate(over="ignore"):
+        fits = np.isfinite(odd) and float(np.float16(odd)) == odd
+    assert of_weights(strop.GraphBuilder().constant(data.T)).narrowest == (np.float16 if fits else np.float32)

@@ -14,6 +14,7 @@ from strop.schedule.elements import Load
 # Weights of this many bytes have one layout for any number of rows, so that all of a model's shapes share them.
 # A smaller filter gains too much from a tile that suits its image.
 _SHARED_MATRIX, _SHARED_FILTER = 1 << 17, 1 << 20
+_STRIP_BYTES, _SHORTEST_STRIP = 1 << 21, 16  # what a core can count on in the last cache; row tiles
 
 
 def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
@@ -24,11 +25,16 @@ def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
     width, tiles = tile.vectors * loops.lanes, loops.tiles(tile.rows)
     panels, row_tiles = dims.ceildiv(problem.columns, width), dims.typical(dims.ceildiv(loops.row.size, tile.rows))
     formats = _formats(loops, weights, target, width, dims.typical(tiles)) if weights else ()
+    block = None if nested else panels_per_block(target, panels, loops.column_bytes * width, tiles)
+    # Threads divide whichever is larger, the rows or the weights, and each reads all of the other.
+    by_rows = dims.typical(loops.row.size) >= dims.typical(problem.columns) and row_tiles >= 16
+    strip = max(_STRIP_BYTES // (tile.rows * max(dims.typical(loops.column_bytes), 1)), _SHORTEST_STRIP)
+    rereads_rows = weights and by_rows and block and block < dims.typical(panels)
     return Tuning(
         tile,
-        block=None if nested else panels_per_block(target, panels, loops.column_bytes * width, tiles),
-        # Threads divide whichever is larger, the rows or the weights, and each reads all of the other.
-        by_rows=dims.typical(loops.row.size) >= dims.typical(problem.columns) and row_tiles >= 16,
+        block=block,
+        by_rows=by_rows,
+        strip=strip if rereads_rows and not dims.at_least(2 * strip * tile.rows, loops.row.size) else None,
         fetches_ahead=len(formats) == 1 and formats[0].size >= target.level1 and not nested and row_tiles > 1,
         formats=formats,
         in_place=_is_readable_in_place(loops, dims.typical(tiles)),

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+import strop
 from tests.backends.cpu.kernels.cases import CHANNELS, LENGTHS, Case
 from tests.campaigns import seeds
 
@@ -68,3 +70,14 @@ def test_batches_of_unrelated_symbols_broadcast_at_run_time():
 def test_empty_matrices(sizes, constant):
     c = Case(3)
     c.check(c.input(sizes[:2]) @ c.operand(sizes[1:], constant=constant) + 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_rows_go_in_strips(threads):
+    rng, b = np.random.default_rng(0), strop.GraphBuilder()
+    weights = rng.standard_normal((2048, 128), np.float32)
+    b.output("y", b.input("x", [1, "n", 2048]) @ weights)
+    session = strop.Session(b.graph(), threads=threads, cache=False)
+    for rows in (1, 255, 256, 257, 1031):
+        x = rng.standard_normal((1, rows, 2048), np.float32)
+        np.testing.assert_allclose(session(x), x @ weights, atol=1e-3)

@@ -60,13 +60,22 @@ class Product:
         k.divisible = k.divisible and not isinstance(self.panels, Copied)
         if self.blocks == 1 or self.tuning.by_rows:
             for index, start, stop in k.runs([*batch, self.row_tiles], self.cycles):
-                for block in k.range(self.blocks):
-                    self._block(binding(self.batch, index), start, stop, block)
+                for first, last in self._strips(start, stop):
+                    for block in k.range(self.blocks):
+                        self._block(binding(self.batch, index), first, last, block)
             return
         # The loop over blocks is outermost if all of the batch shares the weights, which then stay in the cache.
         place = 0 if self.one_matrix else len(batch)
         for index, start, stop in k.runs([*batch[:place], self.blocks, *batch[place:], self.row_tiles], self.cycles):
             self._block(binding(self.batch, (*index[:place], *index[place + 1 :])), start, stop, index[place])
+
+    def _strips(self, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
+        """Runs of row tiles that stay in the cache while all the blocks of weights meet them."""
+        if (strip := self.tuning.strip) is None:
+            yield start, stop
+            return
+        for first in self.k.range(start, stop, strip):
+            yield first, dims.minimum(first + strip, stop)
 
     def _block(self, at: At, start: Dim, stop: Dim, block: Dim) -> None:
         first = block * self.block

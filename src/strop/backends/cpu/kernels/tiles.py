@@ -32,6 +32,7 @@ class Tuning:
     tile: Tile
     block: int | None  # panels that meet all rows before the next ones do; None for all
     by_rows: bool  # whether threads divide the rows, and not the weights
+    strip: int | None  # if they do, the row tiles that meet all weights before the next ones do; None for all
     fetches_ahead: bool
     formats: tuple[Format, ...]
     in_place: bool
