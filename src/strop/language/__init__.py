@@ -1,0 +1,1 @@
+"""Language models: checkpoints, one decoder for all families, and generating text."""
