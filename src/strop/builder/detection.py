@@ -11,6 +11,7 @@ import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
+from strop.builder.selection import select_boxes
 from strop.errors import ModelError
 from strop.ir.dims import Dim, minimum
 from strop.ir.graph import Value
@@ -177,11 +178,11 @@ def selected_boxes(
     """
     p, q = b.split(b.cast(boxes, F32), 2, -1)
     corners = [p - q / 2, p + q / 2] if centred else [b.map("min", p, q), b.map("max", p, q)]
-    scores, order = b.top_k(scores, scores.shape[2])
-    ranked = b.gather_nd(b.concat(corners, -1), order[..., None], batch_axes=1)
-    candidates = scores > b.reshape(least_score, ()) if least_score else b.full(scores.shape, True)
-    kept = b.nonzero(b.suppress(ranked, candidates, overlap, limit))
-    return b.concat([kept[:, :2], b.gather_nd(order, kept)[:, None]], 1)
+    candidates = scores > b.reshape(least_score, ()) if least_score else True
+    most = b.one_dim(b.tensor(limit), "the limit")
+    found = select_boxes(b, b.concat(corners, -1)[:, None], scores, candidates, most, overlap)
+    kept = b.nonzero(found >= 0)
+    return b.concat([kept[:, :2], b.gather_nd(found, kept)[:, None]], 1)
 
 
 def _at_most(limit: int, count: Dim) -> Dim:

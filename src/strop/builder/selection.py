@@ -10,8 +10,9 @@ from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F32, I64, is_integer
+from strop.ir.types import BOOL, F32, I32, I64, is_integer
 from strop.ops.ordering import Suppress, TopK
+from strop.ops.selection import SelectBoxes, TruePositions
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder, Operand
@@ -31,10 +32,8 @@ def arange(b: GraphBuilder, start: Operand, stop: Operand, step: Operand = 1) ->
 def true_positions(b: GraphBuilder, mask: Value) -> Value:
     """The int64 positions of the true elements of the flattened tensor."""
     mask = b.reshape(b.cast(mask, BOOL), [mask.size])
-    ones = b.cast(mask, I64)
-    (count,) = b.dims(b.sum(ones), low=0)
-    places = b.where(mask, b.cumulate("add", ones, 0) - 1, count)  # the false ones go to a spare place
-    return b.narrow(b.scatter_nd(b.full([count + 1], 0), places[:, None], b.iota(mask.size)), 0, 0, count)
+    (count,) = b.dims(b.sum(b.cast(mask, I32)), low=0)
+    return b.composite(TruePositions(count), mask)
 
 
 def nonzero(b: GraphBuilder, x: Value) -> Value:
@@ -60,6 +59,15 @@ def suppress(b: GraphBuilder, boxes: Value, candidates: Value, threshold: Operan
     """
     scalars = (b.reshape(b.cast(x, dtype), ()) for x, dtype in ((threshold, F32), (limit, I64)))
     return b.add(Suppress(), boxes, b.expand(candidates, boxes.shape[:-1]), *scalars)
+
+
+def select_boxes(
+    b: GraphBuilder, boxes: Value, scores: Value, candidates: Operand, limit: Dim, threshold: Operand, *soft: Operand
+) -> Value:
+    """`SelectBoxes`, with boxes and candidates that broadcast to the scores, and room for at most `limit` boxes."""
+    scalars = (b.reshape(b.cast(x, F32), ()) for x in (threshold, *soft))
+    boxes, chosen = b.expand(boxes, [*scores.shape, 4]), b.expand(b.tensor(candidates), scores.shape)
+    return b.composite(SelectBoxes(dims.clamp(limit, 0, scores.shape[-1])), boxes, scores, chosen, *scalars)
 
 
 def unique(b: GraphBuilder, rows: Value, *, ordered: bool = True) -> tuple[Value, Value, Value]:

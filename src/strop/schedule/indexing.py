@@ -108,7 +108,12 @@ class Indexer:
         def inside(index: Shape) -> Store:
             return _store(place, index, self.read(x, tuple(i - n for i, n in zip(index, op.before, strict=True))))
 
-        return _sink(group.result, inside), _sink(group.result, lambda index: _store(place, index, self.read(fill, ())))
+        def outside(index: Shape) -> Store:
+            return _store(
+                place, index, self.read(fill, ()) if op.mode == "constant" else self._padded(op, x, fill, index)
+            )
+
+        return _sink(group.result, inside), _sink(group.result, outside)
 
     def read(self, value: Value, index: Shape) -> Element:
         if (value, index) not in self._known:

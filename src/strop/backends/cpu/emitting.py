@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from strop.backends.cpu.chaining import Rows, Tiles
 from strop.backends.cpu.codegen.module import Module
-from strop.backends.cpu.kernels import chains, reductions, sequential, winograd
+from strop.backends.cpu.kernels import chains, reductions, sequential, sorting, suppression, winograd
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention, attend
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
@@ -27,6 +27,7 @@ from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.ordering import Suppress, TopK
 from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
+from strop.ops.selection import SelectBoxes, TruePositions
 from strop.ops.spatial import Conv, Pool
 from strop.schedule.buffers import Buffer
 from strop.schedule.elements import Operand, Sink
@@ -179,16 +180,20 @@ class _Emitter:
             case ArgReduce():
                 sequential.arg_reduce(k, op, inputs[0], sink)
             case TopK():
-                sequential.top_k(k, op, inputs[0], sink)
+                sorting.top_k(k, op, inputs[0], sink)
+            case TruePositions():
+                sorting.true_positions(k, inputs[0], sink)
+            case SelectBoxes():
+                suppression.select_boxes(k, inputs, sink)
             case Suppress():
-                sequential.suppress(k, inputs[0], inputs[1], inputs[2], inputs[3], sink)
+                suppression.suppress(k, inputs[0], inputs[1], inputs[2], inputs[3], sink)
             case ScatterND():
                 sequential.scatter(k, op, inputs[1], inputs[2], sink, group.node)
             case IntoTiles():
                 winograd.into_tiles(k, op, inputs[0], sink)
             case FromTiles():
                 winograd.from_tiles(k, op, inputs, sink)
-            case Pad(mode="constant"):
+            case Pad():
                 inside, outside = (part.part(sink.origin, sink.shape) for part in self._indexer.padded_parts(group))
                 padded_nest(k, op, inputs[0].shape, inside, outside)
             case _:

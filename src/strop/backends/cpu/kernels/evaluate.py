@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
 from strop.backends.cpu.codegen import functions
@@ -70,9 +70,17 @@ def evaluate(k: Kernel, element: Element, at: At, result: Vec | None = None, mas
     if isinstance(element, Result):
         assert result is not None
         return result
-    key = (element, None if mask is None else mask.ref, *(at[index] for index in element.indices))
-    known: Vec | None = k.recall(key)
+    known: Vec | None = k.recall(key := _key(element, at, mask))
     return k.remember(key, _emit(k, element, at, result, mask)) if known is None else known
+
+
+def assume(k: Kernel, element: Element, at: At, value: Vec) -> None:
+    """Makes `evaluate` give `value` for the element, until the end of the loop or branch that is being written."""
+    k.remember(_key(element, at, None), value)
+
+
+def _key(element: Element, at: At, mask: Vec | None) -> Hashable:
+    return element, None if mask is None else mask.ref, *(at[index] for index in element.indices)
 
 
 def _emit(k: Kernel, element: Element, at: At, result: Vec | None, mask: Vec | None) -> Vec:

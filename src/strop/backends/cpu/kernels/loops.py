@@ -1,15 +1,29 @@
 """The generic loop nest: any chain of elementwise operators and data movement, in one pass."""
 
-from strop.backends.cpu.kernels.axes import Axes, binding, cheapest_to_vectorise, lanes_for, sizes_of, vectors
-from strop.backends.cpu.kernels.evaluate import hoist, write
+import functools
+
+from strop.backends.cpu.codegen.vectors import joined
+from strop.backends.cpu.kernels.axes import (
+    Axes,
+    Loop,
+    binding,
+    cheapest_to_vectorise,
+    lanes_for,
+    sizes_of,
+    vectors,
+    width,
+)
+from strop.backends.cpu.kernels.evaluate import At, evaluate, hoist, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.transposing import Transposing
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import F32
+from strop.ir.types import BOOL, F32
 from strop.ops.movement import Pad
-from strop.schedule.elements import Sink, instructions
+from strop.schedule.elements import Sink, Store, instructions
 
 _ENOUGH_TASKS = 8
+_MOST_INTERLEAVED, _MOST_UNROLLED = 4, 64  # vectors, and their instructions
 
 
 def loop_nest(k: Kernel, sink: Sink) -> None:
@@ -19,18 +33,25 @@ def loop_nest(k: Kernel, sink: Sink) -> None:
         write(k, store, {})
         return
     lanes = lanes_for(k, store)
+    cycles = dims.product(sink.shape) * (2 + instructions(store)) // (2 * lanes)
+    if transposing := Transposing.find(k, store, loops):
+        transposing.emit(k, lanes, cycles)
+        return
     inner = cheapest_to_vectorise(loops, lanes, store)
     position = loops.index(inner)
     # A few short loops may stay inside the vector loop, so that memory is still visited in order.
     after = loops[position + 1 :]
     within = after if dims.typical(dims.product(sizes_of(after))) <= lanes else []
     outer = [loop for loop in loops if loop is not inner and loop not in within]
-    cycles = dims.product(sink.shape) * (2 + instructions(store)) // (2 * lanes)
+    interleaves = _interleaves(store, inner, within)
 
     def row(index: Shape, start: Dim, stop: Dim | None) -> None:
         at = binding(outer, index)
         hoist(k, store, at)
         for i in vectors(k, inner.size, lanes, start, stop):
+            if interleaves and width(k, i) > 1:
+                _write_interleaved(k, store, {**at, inner.symbol: i}, inner, within[0])
+                continue
             for rest in k.grid(sizes_of(within)):
                 write(k, store, {**at, inner.symbol: i, **binding(within, rest)})
 
@@ -40,6 +61,22 @@ def loop_nest(k: Kernel, sink: Sink) -> None:
     else:
         for index, start, stop in k.runs([*sizes_of(outer), dims.ceildiv(inner.size, lanes)], cycles):
             row(index, start, stop)
+
+
+def _interleaves(store: Store, inner: Loop, within: list[Loop]) -> bool:
+    """Whether the few vectors that one short loop makes are stored as one contiguous run."""
+    if len(within) != 1 or not isinstance(count := within[0].size, int) or store.dtype == BOOL:
+        return False
+    steps = [dims.coefficient(store.place.offset, loop.symbol) for loop in (inner, *within)]
+    return steps == [count, 1] and 0 < count <= _MOST_INTERLEAVED and count * instructions(store) <= _MOST_UNROLLED
+
+
+def _write_interleaved(k: Kernel, store: Store, at: At, inner: Loop, short: Loop) -> None:
+    count, lanes = dims.typical(short.size), width(k, at[inner.symbol])
+    parts = [evaluate(k, store.value, {**at, short.symbol: i}).broadcast(lanes) for i in range(count)]
+    run = functools.reduce(joined, parts).shuffle([i * lanes + lane for lane in range(lanes) for i in range(count)])
+    start = pointer(k, store.place, {**at, inner.symbol: at[inner.symbol] - k.lane(lanes), short.symbol: 0})
+    start[k.lane(run.lanes)] = run
 
 
 def padded_nest(k: Kernel, op: Pad, inner: Shape, body: Sink, fill: Sink) -> None:

@@ -3,12 +3,13 @@
 import math
 
 from strop.builder import GraphBuilder
-from strop.builder.control import Step
+from strop.builder.selection import select_boxes
 from strop.errors import ModelError
 from strop.formats.tflite.read.registry import CUSTOM, Node, lowers
-from strop.ir.dims import MAX_SIZE, Dim, maximum, minimum
+from strop.ir.dims import MAX_SIZE, maximum, minimum
 from strop.ir.graph import Value
 from strop.ir.types import F32, I32
+from strop.ops.selection import overlaps
 
 _COUNTS = ("max_detections", "max_classes_per_detection", "num_classes", "detections_per_class")
 _THRESHOLDS = ("nms_score_threshold", "nms_iou_threshold")
@@ -17,29 +18,25 @@ _SCALES = ("y_scale", "x_scale", "h_scale", "w_scale")
 
 @lowers("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def _non_max_suppression(b: GraphBuilder, n: Node) -> list[Value]:
-    """Each round takes the best box, drops those that overlap it too much, and in V5 lowers the others' scores."""
-    corners = b.transpose(b.pad(n.ranked(0, 2), [0, 0], [1, 0]), [1, 0])  # a spare box, so that there is always a best
-    low, high = (b.map(extreme, corners[:2], corners[2:]) for extreme in ("min", "max"))
-    areas = (high[0] - low[0]) * (high[1] - low[1])
-    most_overlap, least_score = (b.reshape(n[i], ()) for i in (3, 4))
+    """V5 may also lower the scores of the boxes that overlap a chosen one by less than the threshold."""
+    p, q = b.split(n.ranked(0, 2), 2, 1)
+    boxes, scores = b.concat([b.map("min", p, q), b.map("max", p, q)], 1), n.ranked(1, 1)
+    (room,), most_overlap, least_score = n.dims(2, 1), b.reshape(n[3], ()), b.reshape(n[4], ())
     sigma = b.reshape(n.optional(5) or b.constant(0.0), ())
     decay = b.where(sigma > 0, -0.5 / sigma, 0)
-
-    def choose(_: Dim, scores: Value) -> Step:
-        best = b.arg_reduce("max", scores, 0)
-        score = b.gather(scores, best)
-        start, end = b.map("max", low, b.gather(low, best[None], 1)), b.map("min", high, b.gather(high, best[None], 1))
-        sides = b.relu(end - start)
-        shared = sides[0] * sides[1]
-        overlap = b.where(shared > 0, shared / (areas + b.gather(areas, best) - shared), 0)
-        stays = (scores > least_score) & (overlap < most_overlap) & ~b.map("equal", b.iota(scores.size), best)
-        return Step([b.where(stays, scores * b.map("exp", decay * overlap * overlap), -math.inf)], [best, score])
-
-    scores = b.pad(n.ranked(1, 1), [0], [1], fill=-math.inf)
-    _, indices, scores = b.loop(choose, [scores], limit=n.dims(2, 1)[0])
-    chosen = scores > least_score
-    indices, count = b.cast(b.where(chosen, indices, 0), I32), b.sum(b.cast(chosen, I32))
-    return [indices, b.where(chosen, scores, 0), count] if n.operator.name.endswith("5") else [indices, count]
+    soft = () if decay.data is not None and not decay.data else (decay, least_score)
+    just_below = most_overlap * (1 - 2.0**-24)  # an overlap that equals the threshold suppresses too, even one of 0
+    found = select_boxes(b, boxes, scores, scores > least_score, room, just_below, *soft)
+    turns, indices = b.iota(found.size), b.relu(found)
+    chosen = (found >= 0) & ((most_overlap > 0) | b.map("equal", turns, 0))
+    scores = b.gather(scores, indices)
+    if soft:
+        kept = b.gather(boxes, indices)
+        earlier = b.where(turns < turns[:, None], overlaps(b, kept[:, None], kept), 0)
+        scores *= b.map("exp", decay * b.sum(earlier * earlier, 1))
+    indices, scores = (b.pad(b.where(chosen, x, 0), [0], [room - found.size]) for x in (b.cast(indices, I32), scores))
+    count = b.sum(b.cast(chosen, I32))
+    return [indices, scores, count] if n.operator.name.endswith("5") else [indices, count]
 
 
 def _decoded(b: GraphBuilder, encodings: Value, anchors: Value, scales: list[float]) -> Value:
@@ -55,14 +52,16 @@ def _best(b: GraphBuilder, boxes: Value, scores: Value, limits: tuple[float, flo
 
     Gives the score, group and anchor of the best `count` that are left, with a score of −∞ past their end.
     """
-    batch, groups, anchors = scores.shape
-    scores, order = b.top_k(scores, anchors)
-    in_order = b.gather_nd(boxes, order[..., None], batch_axes=1)
-    kept = b.suppress(in_order, scores >= limits[0], limits[1], limits[2])
-    left = b.reshape(b.where(kept, scores, -math.inf), [batch, groups * anchors])
-    best, places = b.top_k(b.pad(left, [0, 0], [0, maximum(count - groups * anchors, 0)], fill=-math.inf), count)
-    places = b.clip(places, high=groups * anchors - 1)
-    return [best, places // anchors, b.gather_elements(b.reshape(order, left.shape), places, 1)]
+    found = select_boxes(b, boxes[:, None], scores, scores >= limits[0], limits[2], limits[1])
+    (batch, groups, each), anchors = found.shape, b.relu(found)
+    left = b.reshape(b.where(found >= 0, b.gather_elements(scores, anchors, 2), -math.inf), [batch, groups * each])
+    spare = [0, 0], [0, maximum(count - groups * each, 0)]
+    best, places = b.top_k(b.pad(left, *spare, fill=-math.inf), count)
+    return [
+        best,
+        places // maximum(each, 1),
+        b.gather_elements(b.pad(b.reshape(anchors, left.shape), *spare), places, 1),
+    ]
 
 
 @CUSTOM.register("TFLite_Detection_PostProcess")
