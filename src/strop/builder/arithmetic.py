@@ -22,7 +22,7 @@ from strop.ops.elementwise import Bitcast, Map, Require, Where
 from strop.ops.indexing import Combine
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize, Quantize, Reinterpret
-from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax, identity
+from strop.ops.reduction import ArgReduce, Cumulate, LogSoftmax, Normalize, Reduce, Softmax, identity
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize, Sampling, Window
 
 if TYPE_CHECKING:
@@ -180,12 +180,7 @@ def softmax(b: GraphBuilder, x: Value, axis: int = -1) -> Value:
 
 
 def log_softmax(b: GraphBuilder, x: Value, axis: int = -1) -> Value:
-    shifted = x - b.reduce("max", x, axis, keep=True)
-    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
-    peaks = b.map("equal", shifted, 0)
-    ties = b.sum(b.cast(peaks, shifted.dtype), axis, keep=True) - 1
-    rest = b.sum(b.where(peaks, 0, b.map("exp", shifted)), axis, keep=True)
-    return shifted - b.map("log1p", rest + ties)
+    return b.composite(LogSoftmax(axis_of(axis, x.rank)), x)
 
 
 def normalize(b: GraphBuilder, x: Value, axes: Axes = -1, *, epsilon: float = 1e-5, centre: bool = True) -> Value:

@@ -16,6 +16,7 @@ from strop.ir.dims import Dim
 from strop.ir.graph import RANDOM_KEY, Value, random_key
 from strop.ir.types import F32, U64, TensorType, is_float
 from strop.ops.composites import KEY_STEP, Random
+from strop.ops.selection import search_sorted
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder
@@ -59,5 +60,5 @@ def random_normal(b: GraphBuilder, shape: Sequence[Dim], dtype: npt.DTypeLike = 
 def random_choice(b: GraphBuilder, logits: Value, count: Dim, *, seed: int | None = None) -> Value:
     """int64 [batch, count] class indices, drawn by the unnormalised log-probabilities [batch, classes]."""
     totals = b.cumulate("add", b.softmax(b.cast(logits, F32)), 1)
-    draws = b.draw("uniform", [logits.shape[0], count, 1], seed=seed) * totals[:, None, -1:]
-    return b.clip(b.sum(b.cast(totals[:, None, :] <= draws, "int64"), 2), high=logits.shape[1] - 1)
+    draws = b.draw("uniform", [logits.shape[0], count], seed=seed) * totals[:, -1:]
+    return b.clip(b.cast(search_sorted(b, totals, draws), "int64"), high=logits.shape[1] - 1)

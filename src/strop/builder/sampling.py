@@ -140,16 +140,24 @@ def regions_pooled(b: GraphBuilder, x: Value, regions: Value, cells: Sequence[in
     scaled = b.cast(regions[:, 1:], F32) * scale
     corners = b.map("sign", scaled) * b.map("floor", abs(scaled) + 0.5)
 
-    def pooled(index: Dim) -> Step:
-        corner, image = step_of(b, corners, index), b.gather(x, b.cast(step_of(b, regions, index)[0], I64))
-        for axis, count in enumerate(cells):  # each round pools the first spatial axis, and puts it last
-            start, cell = corner[1 - axis], b.clip(corner[3 - axis] - corner[1 - axis] + 1, 1) / count
-            which, place = b.iota(count, F32), b.iota(image.shape[1], F32)[:, None, None] - start
-            inside = (place >= b.map("floor", which * cell)) & (place < b.map("ceil", (which + 1) * cell))
-            image = b.reduce("max", b.where(inside, image[..., None], -math.inf), 1)
-        return Step([], [b.where(image > -math.inf, image, 0)])
+    images = channels_last(b, x)
 
-    return b.loop(pooled, [], limit=regions.shape[0])[0]
+    def pooled(index: Dim) -> Step:
+        corner, pixel, filled = step_of(b, corners, index), b.cast(step_of(b, regions, index)[0], I64), b.tensor(True)
+        for axis, (count, length) in enumerate(zip(cells, x.shape[2:], strict=True)):
+            start, cell = corner[1 - axis], b.clip(corner[3 - axis] - corner[1 - axis] + 1, 1) / count
+            which = b.along(b.iota(count, F32), axis, 4)
+            ends = b.map("floor", which * cell), b.map("ceil", (which + 1) * cell)
+            first, stop = (b.clip(b.cast(start + end, I64), 0, length) for end in ends)
+            (largest,) = b.dims(b.relu(b.reduce("max", stop - first)), low=0)
+            place = b.map(
+                "min", first + b.along(b.iota(largest), 2 + axis, 4), stop - 1
+            )  # smaller cells repeat a pixel
+            pixel, filled = pixel * length + b.relu(place), filled & (stop > first)
+        pixels = b.gather(b.reshape(images, [product(images.shape[:-1]), x.shape[1]]), pixel)
+        return Step([], [b.where(filled[..., 0], b.reduce("max", pixels, [2, 3]), 0)])
+
+    return channels_first(b, b.loop(pooled, [], limit=regions.shape[0])[0])
 
 
 def regions_cropped(b: GraphBuilder, x: Value, regions: Value, cells: Sequence[int]) -> Value:

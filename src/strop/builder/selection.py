@@ -10,9 +10,10 @@ from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F32, I32, I64, is_integer
+from strop.ir.types import BOOL, F32, I32, I64, OBJECT, Array, is_integer
+from strop.ops.objects import as_text
 from strop.ops.ordering import Suppress, TopK
-from strop.ops.selection import SelectBoxes, TruePositions
+from strop.ops.selection import Find, SelectBoxes, TruePositions
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder, Operand
@@ -68,6 +69,18 @@ def select_boxes(
     scalars = (b.reshape(b.cast(x, F32), ()) for x in (threshold, *soft))
     boxes, chosen = b.expand(boxes, [*scores.shape, 4]), b.expand(b.tensor(candidates), scores.shape)
     return b.composite(SelectBoxes(dims.clamp(limit, 0, scores.shape[-1])), boxes, scores, chosen, *scalars)
+
+
+def find(b: GraphBuilder, x: Value, keys: Array) -> Value:
+    """Where each element last stands among the keys, as int32, or −1. They are numbers, or else all strings."""
+    if (x.dtype == OBJECT) != (keys.dtype == OBJECT):
+        raise ModelError(f"{x.dtype.name} cannot be looked up among keys of {keys.dtype.name}")
+    if not keys.size:
+        return b.full(x.shape, -1, I32)
+    if x.dtype == OBJECT:
+        places = {as_text(key): place for place, key in enumerate(keys)}
+        return b.callback("string_positions", [x], [(I32, x.shape)], {"places": places})[0]
+    return b.composite(Find(), x, b.constant(keys, x.dtype))
 
 
 def unique(b: GraphBuilder, rows: Value, *, ordered: bool = True) -> tuple[Value, Value, Value]:

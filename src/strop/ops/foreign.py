@@ -1,8 +1,10 @@
 """Operators that run in Python: a user's own, and those on strings and sequences."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from strop.ops.base import Op, Rules
 
 # Functions by name. A cached program holds only the name and the attributes.
 PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+# strop's own never change their attributes. Those may hold a whole vocabulary, so they are parsed once.
+OWN_FUNCTIONS: set[Callable[..., Any]] = set()
+_parsed_once = functools.lru_cache(1024)(json.loads)
 
 
 @dataclass(frozen=True)
@@ -55,5 +60,7 @@ def _fits(array: Array, type_: TensorType) -> bool:
 def call_python(function: str, attributes_json: str, inputs: Sequence[Array]) -> tuple[Array, ...]:
     if function not in PYTHON_FUNCTIONS:
         raise UnsupportedError(f"the operator {function!r} is not registered")
-    results = PYTHON_FUNCTIONS[function](*inputs, **json.loads(attributes_json))
+    called = PYTHON_FUNCTIONS[function]
+    is_own = isinstance(called, FunctionType) and called in OWN_FUNCTIONS
+    results = called(*inputs, **(_parsed_once if is_own else json.loads)(attributes_json))
     return tuple(map(np.asarray, results if isinstance(results, tuple | list) else [results]))

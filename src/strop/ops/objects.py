@@ -6,6 +6,8 @@ of memory that is used again, so whatever goes into a box is copied.
 
 import functools
 import io
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +15,13 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.ir.boxes import Prefix, boxed, unboxed
-from strop.ir.types import BOOL, F32, F64, I64, OBJECT, U8, Array, dtype_named, is_float, is_integer
-from strop.ops.foreign import PYTHON_FUNCTIONS
+from strop.ir.types import BOOL, F64, I32, I64, OBJECT, U8, Array, DType, dtype_named, is_float, is_integer
+from strop.ops.foreign import OWN_FUNCTIONS, PYTHON_FUNCTIONS
 
 
 def registered(function: Callable[..., Any]) -> Callable[..., Any]:
     PYTHON_FUNCTIONS[function.__name__] = function
+    OWN_FUNCTIONS.add(function)
     return function
 
 
@@ -120,18 +123,24 @@ def as_text(item: object) -> str:
     return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
 
-def _each(function: Callable[..., Any], *strings: Array) -> Array:
-    return np.asarray(np.frompyfunc(lambda *items: function(*map(as_text, items)), len(strings), 1)(*strings), OBJECT)
+def _texts(x: Array) -> list[str]:
+    items = x.ravel().tolist()
+    return items if set(map(type, items)) <= {str} else list(map(as_text, items))
+
+
+def _each(function: Callable[..., Any], *strings: Array, dtype: DType = OBJECT) -> Array:
+    strings = np.broadcast_arrays(*strings) if len({x.shape for x in strings}) > 1 else strings
+    return np.fromiter(map(function, *map(_texts, strings)), dtype, strings[0].size).reshape(strings[0].shape)
 
 
 @registered
 def string_equal(x: Array, y: Array) -> Array:
-    return _each(str.__eq__, x, y).astype(BOOL)
+    return _each(operator.eq, x, y, dtype=BOOL)
 
 
 @registered
 def string_concat(x: Array, y: Array) -> Array:
-    return _each(str.__add__, x, y)
+    return _each(operator.add, x, y)
 
 
 @functools.lru_cache(64)
@@ -156,19 +165,20 @@ def string_matches(x: Array, *, pattern: str) -> Array:
 @registered
 def string_ranks(x: Array) -> Array:
     """Integers that compare as the strings do."""
-    return np.unique(_each(str, x), return_inverse=True)[1].astype(I64).reshape(x.shape)
+    texts = _texts(x)
+    ranks = dict(zip(sorted(set(texts)), itertools.count()))
+    return np.fromiter(map(ranks.__getitem__, texts), I64, x.size).reshape(x.shape)
 
 
 @registered
-def string_positions(x: Array, *, keys: list[str]) -> Array:
-    """Where each string last stands among the keys, or −1."""
-    places = {key: index for index, key in enumerate(keys)}
-    return _each(lambda text: places.get(text, -1), x).astype(I64)
+def string_positions(x: Array, *, places: dict[str, int]) -> Array:
+    """The place of each string, or −1."""
+    return np.fromiter(map(places.get, _texts(x), itertools.repeat(-1)), I32, x.size).reshape(x.shape)
 
 
 @registered
 def string_split(x: Array, *, delimiter: str | None, limit: int) -> tuple[Array, Array]:
-    rows = [as_text(item).split(delimiter, limit) for item in x.ravel()]
+    rows = [text.split(delimiter, limit) for text in _texts(x)]
     width = max(map(len, rows), default=0)
     padded = np.array([row + [""] * (width - len(row)) for row in rows], OBJECT)
     return padded.reshape(*x.shape, width), np.array(list(map(len, rows)), I64).reshape(x.shape)
@@ -178,7 +188,7 @@ def string_split(x: Array, *, delimiter: str | None, limit: int) -> tuple[Array,
 def string_normalize(x: Array, *, stop_words: list[str], match_case: bool, case: str) -> Array:
     key: Callable[[str], str] = str if match_case else str.lower
     stops = set(map(key, stop_words))
-    words = [word for word in map(as_text, x) if key(word) not in stops] or [""]
+    words = [word for word in _texts(x) if key(word) not in stops] or [""]
     return np.array(words if case == "none" else list(map(getattr(str, case), words)), OBJECT)
 
 
@@ -199,21 +209,6 @@ def string_cast(x: Array, *, dtype: str) -> Array:
         return whole.astype(np.uint64).astype(target)
     except (ValueError, OverflowError) as error:
         raise InputError(str(error)) from None
-
-
-@registered
-def count_grams(x: Array, *, grams: list[list[Any]], lengths: list[int], most_skipped: int) -> Array:
-    """How often each n-gram occurs along the last axis, with equal gaps between its items."""
-    columns = {tuple(gram): column for column, gram in enumerate(grams)}
-    counts = np.zeros((*x.shape[:-1], len(grams)), F32)
-    for index in np.ndindex(*x.shape[:-1]):
-        row = (_each(str, x[index]) if x.dtype == OBJECT else x[index]).tolist()
-        for length in lengths:
-            for step in range(1, min(most_skipped, len(row)) + 2 if length > 1 else 2):
-                for gram in zip(*(row[i * step :] for i in range(length)), strict=False):
-                    if gram in columns:
-                        counts[*index, columns[gram]] += 1
-    return counts
 
 
 @registered

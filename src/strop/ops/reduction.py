@@ -134,6 +134,35 @@ class Softmax(AlongAxes):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Composite, AlongAxes):
+    """The peak's own 1 stays out of the sum, where it would swallow the small terms."""
+
+    axis: int
+    role = Role.ANCHOR
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return Softmax(self.axis).infer(rules, x)
+
+    def evaluate(self, x: Array) -> Any:
+        shifted = _precise(x) - x.max(self.axis, keepdims=True, initial=-np.inf)
+        ties = (shifted == 0).sum(self.axis, keepdims=True) - 1
+        return shifted - np.log1p(np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axis, keepdims=True) + ties)
+
+    def expand(self, b: GraphBuilder, x: Value) -> Value:
+        shifted = x - b.reduce("max", x, self.axis, keep=True)
+        peaks = b.map("equal", shifted, 0)
+        ties = b.sum(b.cast(peaks, shifted.dtype), self.axis, keep=True) - 1
+        rest = b.sum(b.where(peaks, 0, b.map("exp", shifted)), self.axis, keep=True)
+        return shifted - b.map("log1p", rest + ties)
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (self.axis,)
+
+    def on_source_axes(self, order: Order) -> Self:
+        return replace(self, axis=order[self.axis])
+
+
+@dataclass(frozen=True)
 class Normalize(Composite, AlongAxes):
     """x / sqrt(mean(x²) + epsilon), after taking away the mean if `centre`: layer, RMS, instance and group norms."""
 

@@ -1,22 +1,25 @@
-"""Composites that pick a few elements out of many. Their kernels spend next to nothing on the others."""
+"""Composites that find a few elements among many. A back end that keeps them spends next to nothing on the others."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from strop.ir.dims import Dim
+from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role, Value
-from strop.ir.types import BOOL, F32, I32, I64, Array, TensorType
-from strop.ops.base import PYTHON_STEP, Composite, Rules, ints
+from strop.ir.types import BOOL, F32, F64, I32, I64, Array, TensorType
+from strop.ops.base import NUMBER, PYTHON_STEP, Composite, Rules, ints
 from strop.ops.elementwise import ORDERED
 from strop.ops.ordering import TopK
 
 if TYPE_CHECKING:
     from strop.builder import GraphBuilder
+
+_FEW_KEYS = 8  # which are all compared
 
 
 @dataclass(frozen=True)
@@ -120,3 +123,60 @@ class SelectBoxes(Composite):
         spare = [0] * (scores.rank - 1) + [1]  # so that there is a best of no boxes
         start = [b.tensor(0), scores, b.full([*scores.shape[:-1], self.count], -1)]
         return b.while_loop(lambda turn, *_: turn < self.count, choose, start)[2]
+
+
+def search_sorted(b: GraphBuilder, table: Value, x: Value) -> Value:
+    """How many elements of an ascending table [..., n] are not above each of x [..., m], as int32. NaN is above all.
+
+    A table of rank 1 serves an x of any shape.
+    """
+    size, count = table.shape[-1], b.full(x.shape, 0, I32)
+    if isinstance(size, int) and size <= _FEW_KEYS:
+        rows = table if table.rank == 1 else table[..., None, :]
+        return b.sum(b.cast(~(x[..., None] < rows), I32), -1)
+
+    def advanced(step: Value, count: Value) -> list[Value]:
+        probe = b.map("min", count + step, size)
+        entry = b.gather(table, probe - 1) if table.rank == 1 else b.gather_elements(table, probe - 1, -1)
+        return [step // 2, b.where(x < entry, count, probe)]
+
+    powers = b.constant(1 << np.arange(31), I32)
+    first = b.reduce("max", b.where(b.cast(powers, F64) <= b.tensor(size, F64), powers, 0))
+    return b.while_loop(lambda step, _: step > 0, advanced, [first, count])[1]
+
+
+@dataclass(frozen=True)
+class Find(Composite):
+    """Where each element of x last stands among constant keys, as int32, or −1. NaN finds NaN."""
+
+    def infer(self, rules: Rules, x: TensorType, keys: TensorType) -> TensorType:
+        rules.same_dtype(x, keys)
+        rules.category(x, NUMBER)
+        rules.require(keys.rank == 1 and keys.size != 0, f"the keys must be a vector that is not empty, got {keys}")
+        return TensorType(I32, x.shape)
+
+    def evaluate(self, x: Array, keys: Array) -> Array:
+        distinct, places = last_places(keys)
+        at = np.minimum(np.searchsorted(distinct, x), distinct.size - 1)
+        return np.where((distinct[at] == x) | ((distinct[at] != distinct[at]) & (x != x)), places[at], -1)
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return ()
+
+    def expand(self, b: GraphBuilder, x: Value, keys: Value) -> Value:
+        distinct, places = last_places(b.array(keys))
+        if distinct.size <= _FEW_KEYS:
+            found = b.full(x.shape, -1, I32)
+            for key, place in zip(distinct, places, strict=True):
+                found = b.where(b.map("equal", x, key) if key == key else ~b.map("equal", x, x), place, found)
+            return found
+        table = b.constant(distinct[distinct == distinct])
+        at = b.relu(search_sorted(b, table, x) - 1)
+        found = b.where(b.map("equal", b.gather(table, at), x), b.gather(b.constant(places), at), -1)
+        return found if table.size == distinct.size else b.where(b.map("equal", x, x), found, places[-1])
+
+
+def last_places(keys: Array) -> tuple[Array, Array]:
+    """The distinct keys in ascending order, and where each last stands."""
+    distinct, from_the_end = np.unique(keys[::-1], return_index=True)
+    return distinct, (keys.size - 1 - from_the_end).astype(I32)

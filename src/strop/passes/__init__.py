@@ -85,5 +85,7 @@ def optimize(graph: Graph) -> Graph:
 def lower(graph: Graph) -> Graph:
     """The graph in the operators that the compiler has kernels for."""
     graph = without_dead_code(graph)
+    if (planar := rewrite(graph, layout.PLANES)) is not graph:
+        graph = without_dead_code(optimize(planar))
     lowered = rewrite(rewrite(graph, _KEEPING_PACKED) if _is_quantized(graph) else graph, _LOWERING)
     return graph if lowered is graph else rewrite(lowered, _FOLDING)

@@ -12,10 +12,13 @@ from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Reshape, Transpose
 from strop.ops.reduction import Normalize
+from strop.ops.spatial import Pool
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.packed import packed
 
 SINKING = RuleSet()
+PLANES = RuleSet()  # for the transposes that are left afterwards
+_SHORTEST_PLANE_ROW, _WIDEST_PLANE_STRIDE = 16, 4
 
 
 @SINKING.on(AlongAxes)
@@ -159,3 +162,15 @@ def weights_on_the_left(b: Rewriter, op: MatMul, weights: Value, x: Value) -> Va
     if weights.data is None or weights.rank != 2 or x.op != Transpose(swap):
         return None
     return b.transpose(b.matmul(x.operands[0], b.transpose(weights, (1, 0))), swap)
+
+
+@PLANES.on(Pool)
+def pool_each_plane(b: Rewriter, op: Pool, x: Value) -> Value | None:
+    """An image that lies channels-first is pooled as it is, with each of its planes as an image of one channel."""
+    if x.op != Transpose((0, *range(2, x.rank), 1)) or x.shape[-1] == 1 or not b.sole(x):
+        return None
+    batch, *space, channels = x.shape
+    if typical(op.windows[-1].count(space[-1])) < _SHORTEST_PLANE_ROW or op.windows[-1].stride > _WIDEST_PLANE_STRIDE:
+        return None
+    y = b.add(op, b.reshape(x.operands[0], [batch * channels, *space, 1]))
+    return b.move_axis(b.reshape(y, [batch, channels, *y.shape[1:-1]]), 1, -1)

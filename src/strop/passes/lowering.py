@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.ir.dims import maximum, product
+from strop.ir.axes import joined
+from strop.ir.dims import Dim, at_least, maximum, product
 from strop.ir.graph import Value
 from strop.ir.types import F64, OBJECT, DType, is_float, working_type
 from strop.ops.base import Op, Rules
@@ -15,7 +16,7 @@ from strop.ops.foreign import Callback
 from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.interpreter import infer
 from strop.ops.quantized import Dequantize, Quantize
-from strop.ops.reduction import Normalize, Softmax, identity
+from strop.ops.reduction import LogSoftmax, Normalize, Softmax, identity
 from strop.ops.spatial import Pool, Resize, Sampling
 from strop.passes.engine import Rewriter, RuleSet
 
@@ -61,8 +62,8 @@ def _is_row(x: Value, axes: Sequence[int]) -> bool:
     return trailing and (not isinstance(length, int) or length >= _SHORTEST_ROW)
 
 
-@LOWERING.on(Softmax, Normalize)
-def as_rows(b: Rewriter, op: Softmax | Normalize, x: Value) -> Value | None:
+@LOWERING.on(Softmax, LogSoftmax, Normalize)
+def as_rows(b: Rewriter, op: Softmax | LogSoftmax | Normalize, x: Value) -> Value | None:
     axes = op.axes if isinstance(op, Normalize) else (op.axis,)
     if axes == (x.rank - 1,) or not _is_row(x, axes):
         return None
@@ -76,6 +77,11 @@ def softmax_across_rows(b: Rewriter, op: Softmax, x: Value) -> Value | None:
         return None
     powers = b.map("exp", x - b.reduce("max", x, op.axis, keep=True))
     return powers / b.sum(powers, op.axis, keep=True)
+
+
+@LOWERING.on(LogSoftmax)
+def log_softmax_across_rows(b: Rewriter, op: LogSoftmax, x: Value) -> Value | None:
+    return None if _is_row(x, [op.axis]) else op.expand(b, x)
 
 
 @LOWERING.on(Normalize)
@@ -106,12 +112,33 @@ def pool_by_slices(b: Rewriter, op: Pool, x: Value) -> Value:
     return x
 
 
+def repeats_evenly(s: Sampling, length: Dim) -> bool:
+    """Whether nearest sampling takes each element equally often."""
+    count = s.size // length
+    if not isinstance(count, int) or (s.size, s.unit) != (count * length, count * s.step) or not at_least(s.offset, 0):
+        return False
+    return at_least(s.step - 1, s.offset) or at_least(s.step, 2 * s.offset)
+
+
 def _positions(b: Rewriter, x: Value, s: Sampling) -> tuple[Value, Value]:
     """The index at or before each sample, and how many units beyond it the sample lies."""
     unit = maximum(s.unit, 1)
     place = b.clip(b.iota(s.size) * s.step + s.offset, 0, maximum(x.shape[s.axis] - 1, 0) * unit)
     index = place // unit
     return index, place - index * unit
+
+
+@LOWERING.on(Resize)
+def repeat_within_rows(b: Rewriter, op: Resize, x: Value) -> Value | None:
+    """Along the last axis, a gather takes one element at a time, and a broadcast takes vectors."""
+    if op.linear or x.rank - 1 not in op.working_axes(x.shape):
+        return None
+    if not all(repeats_evenly(s, x.shape[s.axis]) for s in op.samplings):
+        return None
+    counts = {s.axis: s.size // x.shape[s.axis] for s in op.samplings}
+    pairs = [(size, counts[axis]) if axis in counts else (size,) for axis, size in enumerate(x.shape)]
+    spread = b.reshape(x, joined([(size, *[1] * len(count)) for size, *count in pairs]))
+    return b.reshape(b.expand(spread, joined(pairs)), list(map(product, pairs)))
 
 
 @LOWERING.on(Resize)

@@ -7,12 +7,12 @@ Nothing is filled up with zero weights: they would cost time, and spread a NaN b
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strop.ir.axes import joined
-from strop.ir.dims import Dim, ceildiv, maximum, minimum
+from strop.ir.dims import Dim, Shape, ceildiv, maximum, minimum
 from strop.ir.graph import Value
 from strop.ops.base import Rules
 from strop.ops.interpreter import infer
@@ -20,6 +20,7 @@ from strop.ops.spatial import ConvTranspose, Window
 from strop.passes.engine import Rewriter, RuleSet
 
 LOWERING = RuleSet()
+_WIDEST_FILLED = 4  # stride, in spans of the window, whose gaps are phases like any other
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,34 @@ def _convolved(
     return b.reshape(y, shape)
 
 
+def _spread_out(b: Rewriter, op: ConvTranspose, x: Value, weights: Value, shape: Shape) -> Value:
+    """Computes the windows side by side, and scatters them over zeros. So the gaps between them cost nothing more."""
+    close = [replace(w, stride=w.span, before=0, after=0) if _has_wide_gaps(w) else w for w in op.windows]
+    y = b.convolve_transposed(x, weights, close, groups=op.groups)
+    coordinates = [b.iota(shape[0])]
+    for axis, w in enumerate(op.windows, 1):
+        if not _has_wide_gaps(w):
+            coordinates.append(b.iota(shape[axis]))
+            continue
+        ends = (maximum(end, 0) for end in (w.before, w.before + shape[axis]))
+        start, stop = (
+            minimum(end // w.stride * w.span + minimum(end % w.stride, w.span), y.shape[axis]) for end in ends
+        )
+        y, places = b.narrow(y, axis, start, stop - start), b.iota(stop - start) + start
+        coordinates.append(places // w.span * w.stride + places % w.span - w.before)
+    grid = [b.expand(b.along(along, axis, y.rank - 1), y.shape[:-1]) for axis, along in enumerate(coordinates)]
+    return b.scatter_nd(b.full(shape, b.constant(0, y.dtype)), b.stack(grid, -1), y)
+
+
+def _has_wide_gaps(w: Window) -> bool:
+    return w.stride > _WIDEST_FILLED * w.span
+
+
 @LOWERING.on(ConvTranspose)
 def transposed_convolution(b: Rewriter, op: ConvTranspose, x: Value, weights: Value) -> Value:
     (wanted,) = infer(op, Rules(), (x.type, weights.type))
+    if any(map(_has_wide_gaps, op.windows)):
+        return _spread_out(b, op, x, weights, wanted.shape)
     phases, spans = [_phases_of(w) for w in op.windows], []
     for w, runs, size in zip(op.windows, phases, wanted.shape[1:], strict=False):
         # Whole positions that the crop would discard are not computed, as far as less padding can leave them out.

@@ -14,23 +14,33 @@ CallPython: TypeAlias = Callable[[PythonCall, Sequence[Array]], tuple[Array, ...
 
 
 class PythonContext:
-    """Generated code moves indices into `objects`, and never the objects themselves."""
+    """Generated code moves the numbers of objects, and never the objects themselves."""
 
-    def __init__(self, program: Program, call_python: CallPython) -> None:
+    def __init__(self, program: Program, constants: Array, call_python: CallPython) -> None:
         self._calls, self._call_python = program.callbacks, call_python
-        self._objects = list(program.objects)
+        # The program's own objects come first. They may be many, so a run does not copy them.
+        self._constants, self._others, self._count = constants, constants[:0], 0
         self._latest: dict[int, list[Array]] = {}  # generated code reads these in place
 
     def to_handles(self, array: Array) -> Array:
         if array.dtype != OBJECT:
             return array
-        self._objects += list(array.flat)
-        return np.arange(len(self._objects) - array.size, len(self._objects), dtype=I64).reshape(array.shape)
+        start, self._count = self._count, self._count + array.size
+        if self._count > self._others.size:
+            self._others = np.concatenate([self._others[:start], array.ravel(), np.empty(start, OBJECT)])
+        else:
+            self._others[start : self._count] = array.ravel()
+        first = self._constants.size + start
+        return np.arange(first, first + array.size, dtype=I64).reshape(array.shape)
 
     def from_handles(self, array: Array, type_: TensorType) -> Array:
         if type_.dtype != OBJECT:
             return array
-        return np.fromiter((self._objects[i] for i in array.flat), OBJECT, array.size).reshape(array.shape)
+        handles, known = array.ravel(), self._constants.size
+        if not (self._count and known):
+            return (self._constants if known else self._others).take(handles).reshape(array.shape)
+        constants, others = self._constants.take(handles, mode="clip"), self._others.take(handles - known, mode="clip")
+        return np.where(handles < known, constants, others).reshape(array.shape)
 
     def handle_call(self, words: Any) -> None:
         """The words hold the call's number, each input's address and shape, and room for the same of each result."""

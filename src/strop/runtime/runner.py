@@ -67,6 +67,7 @@ class Runner:
         self._code = Executable(program.image)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t)(self._code.address + program.entry)
         self._pool = Pool.of(threads, program) if threads > 1 else None
+        self._objects = np.fromiter(program.objects, OBJECT, len(program.objects))
         self._idle: list[_Call] = []
         has_objects = any(x.type.dtype == OBJECT for x in (*self._inputs, *self._outputs))
         self._plain = not (program.callbacks or has_objects or any(program.late))
@@ -147,7 +148,7 @@ class Runner:
     def _run_with_extras(
         self, call: _Call, arrays: list[Array], results: list[Array], cancel: Cancel | None
     ) -> list[Array]:
-        context = PythonContext(self.program, self._call_python)
+        context = PythonContext(self.program, self._objects, self._call_python)
         try:
             call.handler.operator = context.handle_call
             self._enter(call, [*map(context.to_handles, arrays), *results], cancel)

@@ -15,8 +15,8 @@ from strop.backends.cpu.prepare import prepare
 from strop.backends.cpu.selftest import check_instructions
 from strop.ir.graph import Graph
 from strop.ops.attention import Attention
-from strop.ops.reduction import Normalize
-from strop.ops.selection import SelectBoxes, TruePositions
+from strop.ops.reduction import LogSoftmax, Normalize
+from strop.ops.selection import Find, SelectBoxes, TruePositions
 from strop.passes import defined_arithmetic, lower, optimize, recognise_attention
 from strop.passes.precomputing import precomputed
 from strop.runtime.program import Program, Tensor
@@ -24,13 +24,13 @@ from strop.runtime.system import allowed_cores
 from strop.runtime.weights import WeightStore
 from strop.schedule.planning import plan
 
-_WITH_KERNELS = (Attention, Normalize, SelectBoxes, TruePositions)  # the composites that stay whole
+_KEPT_WHOLE = (Attention, Find, LogSoftmax, Normalize, SelectBoxes, TruePositions)  # composites
 _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
 
 def lowered(graph: Graph) -> Graph:
     """The graph after the passes that are the same for every CPU."""
-    graph = defined_arithmetic(graph, keeps=lambda op, *inputs: isinstance(op, _WITH_KERNELS))
+    graph = defined_arithmetic(graph, keeps=lambda op, *inputs: isinstance(op, _KEPT_WHOLE))
     return lower(optimize(precomputed(recognise_attention(graph))))
 
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from strop.backends.cpu.chaining import Rows, Tiles
 from strop.backends.cpu.codegen.module import Module
-from strop.backends.cpu.kernels import chains, reductions, sequential, sorting, suppression, winograd
+from strop.backends.cpu.kernels import chains, pooling, reductions, sequential, sorting, suppression, winograd
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention, attend
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
@@ -26,7 +26,7 @@ from strop.ops.indexing import ScatterND
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.ordering import Suppress, TopK
-from strop.ops.reduction import ArgReduce, Cumulate, Normalize, Reduce, Softmax
+from strop.ops.reduction import ArgReduce, Cumulate, LogSoftmax, Normalize, Reduce, Softmax
 from strop.ops.selection import SelectBoxes, TruePositions
 from strop.ops.spatial import Conv, Pool
 from strop.schedule.buffers import Buffer
@@ -165,12 +165,16 @@ class _Emitter:
             case Conv():
                 Sliding(k, "add", op.windows, inputs[0], inputs[1], sink).emit()
                 return "depthwise"
+            case Pool() if pooling.has_few_channels(k, op, inputs[0]):
+                pooling.pool_by_lines(k, op, inputs[0], sink)
             case Pool():
                 Sliding(k, op.combine, op.windows, inputs[0], None, sink).emit()
             case Reduce():
                 reductions.reduce(k, op, inputs[0], sink)
             case Softmax():
                 reductions.softmax(k, inputs[0], sink)
+            case LogSoftmax():
+                reductions.log_softmax(k, inputs[0], sink)
             case Normalize():
                 reductions.normalize(k, op, inputs[0], sink)
             case Cumulate():

@@ -11,14 +11,15 @@ import numpy as np
 from strop.backends.cpu import integers
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.convolutions import padded_apart
+from strop.backends.cpu.hashing import HASHING
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
-from strop.ir.types import BOOL, F32, I32
+from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
 from strop.ops.linear import MatMul
-from strop.ops.movement import Pad
+from strop.ops.movement import Pad, Transpose
 from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Reduce
 from strop.ops.spatial import Conv, Pool
@@ -32,9 +33,9 @@ def prepare(graph: Graph, target: Target) -> Graph:
     for_target = RuleSet()
     for_target.on(Conv, MatMul)(lambda b, op, x, w: integers.narrow_product(b, op, x, w, target))
     if target.frugal:
-        return rewrite(graph, RuleSet(for_target, _RULES, integers.CONVERSIONS))
+        return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
     for_target.on(Conv)(lambda b, op, x, w: _winograd(b, op, x, w, target))
-    return rewrite(graph, RuleSet(for_target, _RULES, integers.CONVERSIONS, integers.WIDENING))
+    return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS, integers.WIDENING))
 
 
 _RULES = RuleSet()
@@ -54,8 +55,11 @@ def pad_before_a_dense_convolution(b: Rewriter, op: Conv, x: Value, w: Value) ->
 
 @_RULES.on(Pool)
 def pool_few_channels_by_slices(b: Rewriter, op: Pool, x: Value) -> Value | None:
-    """The pooling kernel fills its vectors with channels. The generic loops can fill them along any axis."""
+    """The pooling kernels fill their vectors with channels, or along the rows of an image. The generic loops can fill
+    them along any axis."""
     if not dims.at_least(_FEW_CHANNELS, x.shape[-1]) or math.prod(w.size for w in op.windows) > _FEW_TAPS:
+        return None
+    if len(op.windows) > 1 and dims.typical(x.shape[-2]) >= _LONG_ROW:
         return None
     return pool_by_slices(b, op, x)
 
@@ -116,3 +120,12 @@ def unpack_unusual_weights(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value
     if isinstance(w.op, Dequantize) and (codes := w.operands[0].data) is not None and not stays_compressed(w):
         return b.verbatim(op, x, b.constant(w.op.quantization.dequantize(codes)))
     return None
+
+
+@_RULES.on(MatMul)
+def one_row_by_rows(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value | None:
+    """One row times a transposed matrix that is no constant: dot products read that matrix in order, as it lies."""
+    swap = Transpose((*range(w.rank - 2), w.rank - 1, w.rank - 2))
+    if x.shape[-2] != 1 or w.op != swap or not is_float(x.dtype) or dims.typical(x.shape[-1]) < _LONG_ROW:
+        return None
+    return b.unsqueeze(b.sum(x * w.operands[0], -1), -2)

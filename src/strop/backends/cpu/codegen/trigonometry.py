@@ -12,6 +12,8 @@ _HALF_PI = 0x1921FB54442D18469898CC51701B839A252049C1  # times 2^156
 # Pieces of 26 bits, whose products with either half of a count of quarter turns are exact.
 _HALF_PI_PARTS = [(_HALF_PI >> shift & 2**26 - 1) * 2.0 ** (shift - 156) for shift in range(131, 0, -26)]
 _REACH = 2.0**48  # of those pieces
+_SHORT_PARTS = [float.fromhex(x) for x in ("0x1.921fb6p0", "-0x1.777a5cp-25", "-0x1.ee59dap-50")]  # π/2, in float32
+_SHORT_REACH = 2.0**14
 _TWO_OVER_PI = int(  # times 2^1196
     "a2f9836e4e441529fc2757d1f534ddc0db6295993c439041fe5163abdebbc561b7246e3a424dd2e006492eea09d1921cfe1d"
     "eb1cb129a73ee88235f52ebb4484e99c7026b45f7e413991d639835339f49c845f8bbdf9283b1ff897ffde05980fef2f118b"
@@ -53,20 +55,38 @@ def _reduced_large(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     return turns.value + 4 * 4 * count, (rest.value + lost.value) * (math.pi / 2)  # full turns keep the count positive
 
 
-def _quadrant_sine_cosine(x: Vec) -> tuple[Vec, Vec, Vec]:
-    """A whole number of quarter turns in the lowest bits, and the sine and cosine of the rest of |x|."""
+def _reduced_in_float64(x: Vec) -> tuple[Vec, Vec]:
+    """|x| as a whole number of quarter turns in the lowest bits, and the rest."""
     f, size = function_of(x), abs(x).to(F64)
     parts, far = list(map(f.variable, _reduced(size, x.dtype))), size > _REACH
     with f.when(f.any(far)):
         for part, value in zip(parts, _reduced_large(size, x.dtype), strict=True):
             part.value = far.select(value, part.value)
     turns, rest = (part.value for part in parts)
-    r = rest.to(x.dtype) + (x - x)  # infinity gives NaN
+    return bits(turns + 2.0**52).to(bits(x).dtype), rest.to(x.dtype) + (x - x)  # infinity gives NaN
+
+
+def _reduced_in_float32(x: Vec) -> tuple[Vec, Vec]:
+    """As `_reduced_in_float64`, which it leaves the large angles to. It needs a fused multiply-add."""
+    f, rest = function_of(x), abs(x)
+    turns, far = nearest(rest * (2 / math.pi)), rest > _SHORT_REACH
+    for part in _SHORT_PARTS:
+        rest = turns.multiply_add(-part, rest)
+    parts = [f.variable(bits(turns + 2.0**23)), f.variable(rest)]
+    with f.when(f.any(far)):
+        for variable, value in zip(parts, _reduced_in_float64(x), strict=True):
+            variable.value = far.select(value, variable.value)
+    return parts[0].value, parts[1].value
+
+
+def _quadrant_sine_cosine(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """A whole number of quarter turns in the lowest bits, and the sine and cosine of the rest of |x|."""
+    turns, r = _reduced_in_float32(x) if x.dtype == F32 and x.f.target.fused else _reduced_in_float64(x)
     sine, cosine = (
         polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in range(_TERMS[x.dtype] + 1 - odd)])
         for odd in (1, 0)
     )
-    return bits(turns + 2.0**52).to(bits(x).dtype), r * sine, cosine
+    return turns, r * sine, cosine
 
 
 def _sine(turns: Vec, sine: Vec, cosine: Vec) -> Vec:

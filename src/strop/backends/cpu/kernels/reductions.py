@@ -195,6 +195,26 @@ def softmax(k: Kernel, x: Operand, sink: Sink) -> None:
         row.finish(functools.partial(operator.mul, reciprocal))
 
 
+def log_softmax(k: Kernel, x: Operand, sink: Sink) -> None:
+    row = _Row(k, x, sink)
+    for _ in row.each(work=22):
+        _log_softmax_row(row)
+
+
+def _log_softmax_row(row: _Row) -> None:
+    largest = row.fetch("max")
+
+    def is_peak(i: Dim) -> Vec:
+        return (row.copy[i] - largest).equals(0)
+
+    def power(i: Dim) -> Vec:
+        return is_peak(i).select(0, functions.FUNCTIONS["exp"](row.copy[i] - largest))
+
+    ties = row.total("add", lambda i: is_peak(i).to(row.dtype)) - 1
+    logarithm = functions.FUNCTIONS["log1p"](row.total("add", power, light=False) + ties)
+    row.finish(lambda x: x - largest - logarithm)
+
+
 def arg_reduce_rows(k: Kernel, op: ArgReduce, x: Operand, sink: Sink) -> None:
     """Along the last axis: finds the extreme, and then where it is."""
     row = _Row(k, x, Sink(x.shape, sink.origin, lambda index: sink.store((*index[:-1], 0))))

@@ -25,6 +25,8 @@ from strop.ops.indexing import ScatterND
 from strop.ops.reduction import ArgReduce, Cumulate, identity
 from strop.schedule.elements import Checked, Element, Index, Operand, Sink, Store
 
+_WIDE_ROW, _STRIP = 64, 1024  # elements
+
 
 def _lines(
     k: Kernel, x: Operand, sink: Sink, axis: int, step: Loop, stored: Dim
@@ -46,12 +48,38 @@ def _lines(
 
 def cumulate(k: Kernel, op: Cumulate, x: Operand, sink: Sink) -> None:
     step = Loop.over(x.shape[op.axis])
+    if dims.typical(dims.product(x.shape[op.axis + 1 :])) >= _WIDE_ROW:
+        _cumulate_rows(k, op, x, sink, step)
+        return
     for element, store, at, lanes in _lines(k, x, sink, op.axis, step, step.symbol.dim):
         total = k.variable(k.constant(identity(op.combine, x.dtype), x.dtype, lanes))
         for i in k.range(step.size):
             here = {**at, step.symbol: i}
             total.value = functions.FUNCTIONS[op.combine](*k.alike(total.value, evaluate(k, element, here)))
             write(k, store, here, total.value)
+
+
+def _cumulate_rows(k: Kernel, op: Cumulate, x: Operand, sink: Sink, step: Loop) -> None:
+    """Goes down a wide strip a row at a time, with the totals in scratch memory, so that memory is read in order."""
+
+    def elements(index: Shape) -> tuple[Element, Store]:
+        index = replaced(index, op.axis, step.symbol.dim)
+        return x.element(index), sink.store(index)
+
+    axes = Axes.merged(replaced(x.shape, op.axis, 1), elements)
+    element, store = elements(axes.index)
+    lanes = lanes_for(k, element)
+    inner = cheapest_to_vectorise(axes.loops, lanes, element)
+    outer, totals = [loop for loop in axes.loops if loop != inner], k.scratch(x.dtype, dims.minimum(inner.size, _STRIP))
+    for *index, strip in k.each([*sizes_of(outer), dims.ceildiv(inner.size, _STRIP)], dims.product(x.shape) // 2):
+        size = k.named(dims.minimum(inner.size - strip * _STRIP, _STRIP), _STRIP)
+        for j in vectors(k, size, lanes):
+            totals[j] = k.constant(identity(op.combine, x.dtype), x.dtype)
+        for i in k.range(step.size):
+            for j in vectors(k, size, lanes):
+                at = {**binding(outer, index), inner.symbol: strip * _STRIP + j, step.symbol: i}
+                totals[j] = total = functions.FUNCTIONS[op.combine](*k.alike(totals[j], evaluate(k, element, at)))
+                write(k, store, at, total)
 
 
 def _beats(a: Vec, b: Vec, largest: bool) -> Vec:

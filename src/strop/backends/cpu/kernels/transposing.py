@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.memory import Pointer
@@ -96,23 +97,22 @@ class Transposing:
         def source(y: Dim, x: Dim) -> Vec:
             return pointer(k, load, {**at, self.row.symbol: top + y, self.column.symbol: left + x}).load()
 
-        # The last squares overlap those before them.
         spare = dims.minimum(rows, columns) - side
         with k.provided(spare):
-            for j in k.range(0, columns, side):
-                x = (
-                    j
-                    if isinstance(columns, int) and not columns % side
-                    else k.named(dims.minimum(j, columns - side), _COLUMNS)
-                )
-                for i in k.range(0, rows, side):
-                    y = i if isinstance(rows, int) and not rows % side else k.named(dims.minimum(i, rows - side), rows)
+            for x in _square_starts(k, columns, side):
+                for y in _square_starts(k, rows, side):
                     for n, line in enumerate(_transposed([source(y + k.lane(side), x + n) for n in range(side)])):
                         block[(y + n) * _COLUMNS + x + k.lane(side)] = line
         if not dims.at_least(spare, 0):
             with k.provided(-1 - spare):
                 for x, y in k.grid([columns, rows]):
                     block[y * _COLUMNS + x] = source(y, x)
+
+
+def _square_starts(k: Kernel, size: Dim, side: int) -> Iterator[Dim]:
+    """The last square overlaps the one before it."""
+    for start in k.range(0, size, side):
+        yield start if size % side == 0 else k.named(dims.minimum(start, size - side), size)
 
 
 def _side(k: Kernel, load: Load) -> int:

@@ -25,13 +25,22 @@ _WIDEST_UNROLLED = 7  # taps along a row
 _SUMS = 8
 
 
-def _taps(window: Window, position: Dim, length: Dim) -> tuple[Dim, Dim]:
+def taps_inside(window: Window, position: Dim, length: Dim) -> tuple[Dim, Dim]:
     """The taps that lie inside the image, as a start and a stop."""
     origin = window.source(position, 0)
     start = dims.maximum(dims.ceildiv(-origin, window.dilation), 0) if window.before != 0 else 0
     if window.after == 0:
         return start, window.size
     return start, dims.minimum(dims.ceildiv(length - origin, window.dilation), window.size)
+
+
+def each_tap(k: Kernel, bounds: Sequence[tuple[Dim, Dim]]) -> Iterator[tuple[Dim, ...]]:
+    """Nested loops, each from a start to a stop."""
+    if not bounds:
+        yield ()
+        return
+    for tap in k.range(*bounds[0]):
+        yield from ((tap, *rest) for rest in each_tap(k, bounds[1:]))
 
 
 class Sliding:
@@ -71,7 +80,7 @@ class Sliding:
         for index in k.each(self.sink.shape[:-2], dims.product(self.sink.shape) * work // (self.lanes * 3 // 2)):
             at = binding(self.outer, index)
             spans = zip(self.outer_windows, self.positions, self.x.shape[1:], strict=False)
-            bounds = [_taps(window, dims.substitute(i, at), length) for window, i, length in spans]
+            bounds = [taps_inside(window, dims.substitute(i, at), length) for window, i, length in spans]
             if not self._known_row(at, bounds):
                 self._any_row(at, bounds)
 
@@ -110,7 +119,7 @@ class Sliding:
             self._tile(at, bounds, k.named(first + dims.minimum(i * size, inside - size), count - 1), size, None)
         for i in k.range(count - inside):
             column = k.named(i + inside * dims.positive(i - first + 1), count - 1)
-            self._tile(at, bounds, column, 1, _taps(window, column, self.length))
+            self._tile(at, bounds, column, 1, taps_inside(window, column, self.length))
 
     def _channels(self, most: int) -> Iterator[list[Dim]]:
         """Lists of vector indices. The last list overlaps the one before, rather than being short."""
@@ -142,7 +151,7 @@ class Sliding:
                     else evaluate(k, self.bias, place)
                 )
                 sums.append([k.variable(first.broadcast(width(k, channel))) for _ in range(size)])
-            for outer in self._grid(bounds):
+            for outer in each_tap(k, bounds):
                 for taps in self._row_taps(looped):
                     for place, line in zip(places, sums, strict=True):
                         self._add_taps({**place, **binding(self.taps[:-1], outer)}, start, taps, line)
@@ -156,13 +165,6 @@ class Sliding:
             yield from ([tap] for tap in self.k.range(*looped))
         else:
             yield range(self.window.size)
-
-    def _grid(self, bounds: list[tuple[Dim, Dim]]) -> Iterator[tuple[Dim, ...]]:
-        if not bounds:
-            yield ()
-            return
-        for tap in self.k.range(*bounds[0]):
-            yield from ((tap, *rest) for rest in self._grid(bounds[1:]))
 
     def _add_taps(self, at: dict[Symbol, Dim], start: Dim, taps: Sequence[Dim], sums: list[Variable]) -> None:
         """Loads each input pixel once, and adds it to every sum whose window holds it."""

@@ -35,6 +35,7 @@ from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Cumulate, identity
 from strop.ops.spatial import Conv, ConvTranspose, Pool, Resize, Sampling, Window
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.lowering import repeats_evenly
 from strop.passes.matching import function_of, under_views
 
 COMMON = RuleSet()  # what no format has
@@ -153,7 +154,10 @@ def as_rescale(op: Resize, x: Value, *spaces: set[int]) -> Rescale | None:
         return None
     modes: list[Coordinates] = ["asymmetric", "half_pixel", "align_corners"] if op.linear else ["asymmetric"]
     for mode in modes:
-        if all(_lies_at(s, x.shape[s.axis], mode) if op.linear else _repeats(s, x.shape[s.axis]) for s in op.samplings):
+        if all(
+            _lies_at(s, x.shape[s.axis], mode) if op.linear else repeats_evenly(s, x.shape[s.axis])
+            for s in op.samplings
+        ):
             return Rescale(result_of(op, x).shape, op.linear, mode)
     return None
 
@@ -165,14 +169,6 @@ def _lies_at(s: Sampling, length: Dim, mode: Coordinates) -> bool:
         "align_corners": (length - 1, 0, maximum(s.size - 1, 1)),
     }[mode]
     return length == 1 or (s.step * unit, s.offset * unit) == (step * s.unit, offset * s.unit)
-
-
-def _repeats(s: Sampling, length: Dim) -> bool:
-    """Whether nearest sampling takes each element equally often."""
-    count = s.size // length
-    if not isinstance(count, int) or (s.size, s.unit) != (count * length, count * s.step) or not at_least(s.offset, 0):
-        return False
-    return at_least(s.step - 1, s.offset) or at_least(s.step, 2 * s.offset)
 
 
 def pad_by_gathers(b: Rewriter, op: Pad, x: Value) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.selection import find
 from strop.errors import ModelError
 from strop.formats.onnx.read.containers import BOX, Boxed, Kind
 from strop.formats.onnx.read.registry import Node, counted, operator
@@ -64,26 +65,12 @@ def classified(b: GraphBuilder, node: Node, scores: Value) -> tuple[Value, Value
     return labels, node.choice("post_transform", "NONE", POST_TRANSFORMS)(b, scores)
 
 
-def _positions(b: GraphBuilder, x: Value, keys: Array) -> Value:
-    """Where each element last stands among the keys, or −1."""
-    if (x.dtype == OBJECT) != (keys.dtype == OBJECT):
-        raise ModelError(f"{x.dtype.name} cannot be looked up among keys of {keys.dtype.name}")
-    if x.dtype == OBJECT:
-        return b.callback("string_positions", [x], [(I64, x.shape)], {"keys": keys.tolist()})[0]
-    x = x[..., None]
-    table = b.constant(keys, x.dtype)
-    same = b.map("equal", x, table)
-    if is_float(x.dtype):
-        same |= ~b.map("equal", x, x) & ~b.map("equal", table, table)
-    return b.reduce("max", b.where(same, b.iota(keys.size), -1), -1)
-
-
 def _mapped(b: GraphBuilder, node: Node, x: Value, keys: Array, values: Array) -> Value:
     suffix = "strings" if values.dtype == OBJECT else "floats" if is_float(values.dtype) else "int64s"
     default = node.get("default_tensor", node.get(f"default_{suffix[:-1]}", _LISTS[suffix][1]))
     counted(values.tolist(), keys.size, "values for the keys")
     last = b.reshape(b.constant(default, values.dtype), [1])
-    return b.gather(b.concat([b.constant(values), last]), _positions(b, x, keys))
+    return b.gather(b.concat([b.constant(values), last]), find(b, x, keys))
 
 
 @operator("ai.onnx.ml.LabelEncoder", python="on strings")
@@ -106,10 +93,10 @@ def _between_names_and_numbers(b: GraphBuilder, node: Node, x: Value, names: Arr
 @operator("ai.onnx.ml.OneHotEncoder", python="on strings")
 def one_hot_encoder(b: GraphBuilder, node: Node, x: Value) -> Value:
     categories = listed(node, "cats")
-    places = _positions(b, x if x.dtype == OBJECT else b.cast(x, I64), categories)
+    places = find(b, x if x.dtype == OBJECT else b.cast(x, I64), categories)
     if not node.get("zeros", 1):
         places = b.require(places, places >= 0, "a value is in no category")
-    return b.cast(b.map("equal", places[..., None], b.iota(categories.size)), F32)
+    return b.cast(b.map("equal", places[..., None], b.iota(categories.size, places.dtype)), F32)
 
 
 @operator("ai.onnx.ml.ArrayFeatureExtractor")
@@ -125,7 +112,7 @@ def binarizer(b: GraphBuilder, node: Node, x: Value) -> Value:
 @operator("ai.onnx.ml.Imputer")
 def imputer(b: GraphBuilder, node: Node, x: Value) -> Value:
     missing = node.get("replaced_value_float" if is_float(x.dtype) else "replaced_value_int64", 0)
-    return b.where(_positions(b, x, np.array([missing])) >= 0, b.constant(listed(node, "imputed_value"), x.dtype), x)
+    return b.where(find(b, x, np.array([missing])) >= 0, b.constant(listed(node, "imputed_value"), x.dtype), x)
 
 
 @operator("ai.onnx.ml.Scaler")

@@ -42,8 +42,12 @@ def mel_weights(
     first, last = (b.map("log1p", b.reshape(b.cast(hertz, F64), ()) / 700) for hertz in (low, high))
     edges = b.map("expm1", b.iota(count + 2, F64) * (last - first) / (count + 2) + first) * 700
     edges = b.map("floor", edges * (size + 1) / b.cast(b.reshape(b.cast(rate, I64), ()), F64))
-    left, centre, right = (b.narrow(edges, 0, start, count) for start in range(3))
-    row = b.iota(size // 2 + 1, F64)[:, None]
-    rising, falling = (row - left) / b.clip(centre - left, 1), (right - row) / b.clip(right - centre, 1)
-    weights = b.where(b.map("equal", row, centre), 1, b.relu(b.where(row < centre, rising, falling)))
-    return b.cast(weights, chosen_type(node, F32, "output_datatype"))
+    dtype = chosen_type(node, F32, "output_datatype")
+    wide = F64 if dtype == F64 else F32
+    left, centre, right = (b.narrow(b.cast(edges, wide), 0, start, count) for start in range(3))
+    row = b.iota(size // 2 + 1, wide)[:, None]
+    rises = row < centre
+    share = b.where(rises, row - left, right - row) / b.where(
+        rises, b.clip(centre - left, 1), b.clip(right - centre, 1)
+    )
+    return b.cast(b.where(b.map("equal", row, centre), 1, b.relu(share)), dtype)

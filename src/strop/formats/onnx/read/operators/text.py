@@ -1,10 +1,15 @@
 """Strings, n-grams and encoded images, all through Python functions."""
 
 from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.selection import find
 from strop.errors import ModelError
 from strop.formats.onnx.read.registry import Node, counted, operator
+from strop.ir.dims import minimum, product
 from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32, I64, OBJECT, U8
 from strop.ops.objects import compiled_pattern
@@ -38,21 +43,49 @@ def regex_full_match(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, ...]
     return b.callback("string_matches", [x], [(BOOL, x.shape)], {"pattern": pattern})
 
 
-@operator("TfIdfVectorizer", python="always", ranks="1|2")
+def _gram_counts(
+    b: GraphBuilder, x: Value, columns: dict[tuple[Any, ...], int], width: int, most_skipped: int
+) -> Value:
+    """How often each n-gram occurs along the last axis, with equal gaps between its items.
+
+    An n-gram is found an item at a time, from the number of its beginning and that of the next item.
+    """
+    rows, length = product(x.shape[:-1]), x.shape[-1]
+    items = {item: number for number, item in enumerate(dict.fromkeys(item for gram in columns for item in gram))}
+    keys = np.array(list(items), OBJECT if any(isinstance(item, str) for item in items) else I64)
+    numbers = find(b, b.reshape(x if x.dtype == OBJECT else b.cast(x, I64), [rows, length]), keys)
+    gaps = b.iota(minimum(most_skipped + 1, length))[:, None] + 1
+    found, beginnings = numbers[:, None], {(item,): number for item, number in items.items()}
+    counts = b.full([rows * width + 1], 0, F32)  # with a spare place for what is no n-gram
+    for size in range(1, max(map(len, columns), default=0) + 1):
+        if size > 1:
+            longer = list(dict.fromkeys(gram[:size] for gram in columns if len(gram) >= size))
+            codes = np.array([beginnings[gram[:-1]] << 32 | items[gram[-1]] for gram in longer], I64)
+            ahead = b.map("min", b.iota(length) + gaps * (size - 1), length)
+            following = b.cast(b.gather(b.pad(numbers, [0, 0], [0, 1], fill=-1), ahead, 1), I64)
+            found = find(b, b.where(following < 0, -1, b.cast(found, I64) * (1 << 32) + following), codes)
+            beginnings = {gram: number for number, gram in enumerate(longer)}
+        column = b.gather(b.constant([*(columns.get(gram, -1) for gram in beginnings), -1], I64), found)
+        places = b.where(column < 0, rows * width, b.positions(found.shape, 0) * width + column)
+        counts = b.scatter_nd(counts, places[..., None], b.full(places.shape, 1, F32), combine="add")
+    return b.reshape(b.narrow(counts, 0, 0, rows * width), [*x.shape[:-1], width])
+
+
+@operator("TfIdfVectorizer", python="on strings", ranks="1|2")
 def tf_idf(b: GraphBuilder, node: Node, x: Value) -> Value:
     pool, starts, columns = node.get("pool_strings") or node["pool_int64s"], node["ngram_counts"], node["ngram_indexes"]
     if not starts or sorted(ends := [*starts, len(pool)]) != ends:
         raise ModelError(f"ngram_counts {starts} do not divide a pool of {len(pool)}")
     spans = enumerate(pairwise(ends), 1)
     grams = [pool[i : i + n] for n, (start, end) in spans for i in range(start, end, n)]
-    lengths = list(range(node["min_gram_length"], min(node["max_gram_length"], len(starts)) + 1))
-    counted(columns, len(grams), "ngram_indexes")
-    attributes = {"grams": grams, "lengths": lengths, "most_skipped": node["max_skip_count"]}
-    (counts,) = b.callback("count_grams", [x], [(F32, [*x.shape[:-1], len(grams)])], attributes)
+    wanted = range(node["min_gram_length"], node["max_gram_length"] + 1)
+    pairs = zip(grams, counted(columns, len(grams), "ngram_indexes"), strict=True)
+    if min(columns, default=0) < 0 or node["max_skip_count"] < 0:
+        raise ModelError("ngram_indexes and max_skip_count must not be negative")
+    places = {tuple(gram): column for gram, column in pairs if len(gram) in wanted}
+    result = _gram_counts(b, x, places, max(columns, default=-1) + 1, node["max_skip_count"])
     if (mode := node.keyword("mode", "TF", "IDF", "TFIDF")) == "IDF":
-        counts = b.clip(counts, high=1)
-    zeros = b.full([*x.shape[:-1], max(columns, default=-1) + 1], 0, F32)
-    result = b.scatter_elements(zeros, b.expand(b.tensor(columns, I64), counts.shape), counts, -1, combine="add")
+        result = b.clip(result, high=1)
     return result * node["weights"] if mode != "TF" and node.get("weights") else result
 
 

@@ -10,8 +10,9 @@ from strop.formats.tflite.read.operators.layers import activated, plain
 from strop.formats.tflite.read.registry import Complex, Item, Lower, Node, lower_all, lowers
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL, F32, I32, OBJECT, Array, is_float
+from strop.ir.types import BOOL, F32, OBJECT, Array, is_float
 from strop.ops.objects import string_equal
+from strop.ops.selection import search_sorted
 
 _FUNCTIONS = {
     **{name: name.lower() for name in ("ABS", "ATAN2", "CEIL", "COS", "EXP", "FLOOR", "FLOOR_DIV", "LESS")},
@@ -139,7 +140,7 @@ def _bucketize(b: GraphBuilder, n: Node) -> Value:
     boundaries = n.options["boundaries"]
     boundaries = boundaries if isinstance(boundaries, np.ndarray) else np.empty(0, F32)
     x = n[0] if is_float(n[0].dtype) else b.cast(n[0], F32)
-    return b.sum(b.cast(~(x[..., None] < boundaries), I32), -1)
+    return search_sorted(b, b.constant(np.sort(boundaries), x.dtype), x)
 
 
 @lowers("ROPE")

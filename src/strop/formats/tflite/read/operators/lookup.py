@@ -4,13 +4,13 @@ from typing import Any
 
 from strop.builder import GraphBuilder
 from strop.builder.quantized import signed
+from strop.builder.selection import find
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.tflite.read.operators.layers import plain
 from strop.formats.tflite.read.registry import Handle, Node, lowers
-from strop.ir.dims import MAX_SIZE
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, OBJECT, U8, is_float
-from strop.ops.objects import string_positions
+from strop.ops.selection import search_sorted
 
 
 @lowers("EMBEDDING_LOOKUP", moves=True)
@@ -38,13 +38,13 @@ def _embedding_lookup_sparse(b: GraphBuilder, n: Node) -> Value:
 
 
 def _found(b: GraphBuilder, keys: Value, values: Value, queries: Value, missing: Value) -> tuple[Value, Value]:
-    """A binary search in sorted keys: each query's row of the values, and whether it has one."""
-    count, place = keys.size, b.full(queries.shape, 0, I64)
-    for bit in reversed(range((count - 1 if isinstance(count, int) else MAX_SIZE).bit_length())):
-        probe = b.clip(place + (1 << bit), high=count - 1)
-        place = b.where(b.gather(keys, probe) <= queries, probe, place)
-    hits = b.map("equal", b.gather(keys, place), queries)
-    return b.gather(b.concat([values, b.expand(missing, [1, *values.shape[1:]])]), b.where(hits, place, count)), hits
+    """Each query's row of the values, and whether it has one. Keys that are no constants must be sorted."""
+    if keys.data is None:
+        place = search_sorted(b, keys, queries) - 1
+        place = b.where(b.map("equal", b.gather(keys, place), queries), place, -1)
+    else:
+        place = find(b, queries, keys.data)
+    return b.gather(b.concat([values, b.expand(missing, [1, *values.shape[1:]])]), place), place >= 0
 
 
 @lowers("HASHTABLE_LOOKUP", moves=True)
@@ -90,9 +90,5 @@ def _hashtable_find(b: GraphBuilder, n: Node) -> Value:
         raise ModelError(f"the table has no keys of type {queries.dtype.name}")
     if not entries:
         return b.expand(missing, queries.shape)
-    keys = sorted(entries)
-    values = b.constant([entries[key] for key in keys], missing.dtype)
-    if queries.dtype == OBJECT:
-        (places,) = b.callback(string_positions.__name__, [queries], [(I64, queries.shape)], {"keys": keys})
-        return b.gather(b.concat([values, missing[None]]), places)  # −1 is the last
-    return _found(b, b.constant(keys, queries.dtype), values, queries, missing)[0]
+    keys, values = b.constant(list(entries), queries.dtype), b.constant(list(entries.values()), missing.dtype)
+    return _found(b, keys, values, queries, missing)[0]
