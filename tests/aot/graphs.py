@@ -4,6 +4,8 @@ import numpy as np
 
 import strop
 from strop.builder import GraphBuilder
+from strop.builder.selection import find, select_boxes
+from strop.ops.spatial import Window
 
 
 def noise(*shape):
@@ -51,3 +53,22 @@ def many_inputs(count):
     """The sum of that many vectors. From about 500 on, their addresses make a stack frame larger than a page."""
     b = GraphBuilder()
     return built(b, y=b.add_n([b.input(f"x{i}", ["n"]) for i in range(count)]))
+
+
+def searching(b, x, boxes):
+    """Sorts, searches, suppresses and pools x [3, n]. The boxes are [n, 4]."""
+    low = boxes[:, :2]
+    boxes, keys = b.concat([low, low + abs(boxes[:, 2:])], 1), np.arange(-40, 40) * 7
+    plane = b.pool("max", x[None, :, :, None], [Window(2), Window(9, 1, 1, 4, 4)])
+    spread = b.convolve_transposed(x[..., None], b.constant(noise(2, 1, 2)), [Window(2, 11)])
+    return [
+        *(b.top_k(x, count)[1] for count in (2, x.shape[1])),
+        *(select_boxes(b, boxes, x, x > 0.1, 9, 0.3, *soft) for soft in ((), (-1.0, 0.1))),
+        find(b, b.cast(x * 99, "int64"), keys),
+        find(b, b.map("round", x * 99), keys.astype("float32")),
+        b.true_positions(x > 1),
+        b.log_softmax(x),
+        b.transpose(b.tile(x, [11, 1]) + 1, [1, 0]),
+        plane,
+        spread,
+    ]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strop
+from strop.builder import GraphBuilder, fourier
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, Deployed
 from tests.backends.cpu.kernels import quantized
@@ -78,3 +79,13 @@ def test_mathematics_needs_no_library(device, dtype, tolerance, tmp_path):
     others = {"half": b.cast(x, "float16"), "quotient": b.map("div", whole * whole, whole | 1)}
     graph = graphs.built(b, **{f"y{i}": y for i, y in enumerate(results)}, **others, back=b.cast(whole, dtype))
     check(graph, [[graphs.noise(203).astype(dtype) * 3]], device, tmp_path, tolerance, threads=(1,))
+
+
+@devices("armv7")
+def test_sorting_searching_and_fourier_transforms(device, tmp_path):
+    b = GraphBuilder(keeps_composites=True)
+    x = b.input("x", [3, "n"])
+    spectrum = fourier.along_axis(b, x[..., None], 1, x.shape[1], inverse=False, onesided=True)
+    results = [*graphs.searching(b, x, b.input("boxes", ["n", 4])), spectrum]
+    graph = graphs.built(b, **{f"y{i}": y for i, y in enumerate(results)})
+    check(graph, [[graphs.noise(3, n), graphs.noise(n, 4)] for n in (5, 101)], device, tmp_path, 2e-5, threads=(2,))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.ir.axes import joined
-from strop.ir.dims import Dim, at_least, maximum, product
+from strop.ir.dims import Dim, at_least, floordiv, maximum, product
 from strop.ir.graph import Value
 from strop.ir.types import F64, OBJECT, DType, is_float, working_type
 from strop.ops.base import Op, Rules
@@ -114,7 +114,7 @@ def pool_by_slices(b: Rewriter, op: Pool, x: Value) -> Value:
 
 def repeats_evenly(s: Sampling, length: Dim) -> bool:
     """Whether nearest sampling takes each element equally often."""
-    count = s.size // length
+    count = floordiv(s.size, length)
     if not isinstance(count, int) or (s.size, s.unit) != (count * length, count * s.step) or not at_least(s.offset, 0):
         return False
     return at_least(s.step - 1, s.offset) or at_least(s.step, 2 * s.offset)
@@ -135,7 +135,7 @@ def repeat_within_rows(b: Rewriter, op: Resize, x: Value) -> Value | None:
         return None
     if not all(repeats_evenly(s, x.shape[s.axis]) for s in op.samplings):
         return None
-    counts = {s.axis: s.size // x.shape[s.axis] for s in op.samplings}
+    counts = {s.axis: floordiv(s.size, x.shape[s.axis]) for s in op.samplings}
     pairs = [(size, counts[axis]) if axis in counts else (size,) for axis, size in enumerate(x.shape)]
     spread = b.reshape(x, joined([(size, *[1] * len(count)) for size, *count in pairs]))
     return b.reshape(b.expand(spread, joined(pairs)), list(map(product, pairs)))

@@ -75,3 +75,20 @@ def test_as_onnxruntime(model, feeds, backend):
 def test_zip_map_gives_a_dictionary_for_each_row(backend):
     model, feeds = one_node("ai.onnx.ml.ZipMap", CLEAN, opset=1, classlabels_strings=NAMES)
     assert list(onnx_backend.run_model(load_from_string(model), feeds, backend=backend)) == oracle(model, feeds)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+@pytest.mark.parametrize(
+    ("shortest", "longest", "skips", "length"), [(1, 3, 0, 30), (2, 3, 4, 30), (3, 3, 50, 9), (1, 2, 1, 1)]
+)
+def test_n_grams_of_numbers(mode, shortest, longest, skips, length, backend):
+    grams = [list(np.ndindex(*[4] * size))[::size] for size in (1, 2, 3)]
+    count = sum(map(len, grams))
+    pool = {
+        "pool_int64s": [1000 * item for some in grams for gram in some for item in gram],
+        "ngram_counts": [0, 4, 20],
+    }
+    pool |= {"ngram_indexes": list(range(count))[::-1], "weights": [2.0] * count, "mode": mode}
+    sizes = {"min_gram_length": shortest, "max_gram_length": longest, "max_skip_count": skips}
+    x = Varying(whole(0, 5, 3, length) * 1000, (0, 1))
+    assert_as_onnxruntime(*one_node("TfIdfVectorizer", x, **pool, **sizes), backend)

@@ -7,6 +7,7 @@ import strop
 from strop.builder.control import Step
 from strop.ops.elementwise import FUNCTIONS
 from strop.ops.spatial import Sampling, Window
+from tests.aot.graphs import searching
 from tests.formats.saving.graphs import built, floats, integers
 from tests.formats.saving.runtimes import check, in_peer
 
@@ -139,6 +140,7 @@ CASES = {
     "rms norm": (lambda b, x: b.normalize(x, centre=False), [IMAGE], [0, 3]),
     "top k": (lambda b, x: [*b.top_k(x, 3, 1), *b.top_k(x, 2, largest=False)], [integers(4, 9, dtype="float32")], [0]),
     "suppress": (lambda b, x, y: b.suppress(x, y > -1, 0.2, 5), [boxes(2, 30), floats(2, 30)], []),
+    "searching": (searching, [floats(3, 40), floats(40, 4)], []),
     "sizes": (
         lambda b, x: [b.tensor(x.shape), b.iota(x.size // 3), b.tensor((2 - x.size) // x.shape[0])],
         [IMAGE],

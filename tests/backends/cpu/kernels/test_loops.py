@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from strop.ops.spatial import Sampling
 from tests.backends.cpu.kernels.cases import LENGTHS, Case, kernels_of
 from tests.campaigns import seeds
 
@@ -139,3 +140,33 @@ def test_a_chain_of_views_and_arithmetic_is_one_loop():
     c = Case(3)
     x = c.b.pad(c.b.transpose(c.input([40, 50]), [1, 0])[::2], [1, 1], [1, 1])
     assert kernels_of(c.check(c.b.relu(x * 2 + c.input([42])))) == ["loop"]
+
+
+@seeds(12, 128)
+def test_transposes_of_large_planes(seed):
+    c = Case(seed)
+    dtype = c.pick("float32", "float32", "float64", "float16", "int8", "int16")
+    sides = (0, 1, 7, 16, 33, 64, 130, 263) if c.symbolic else (33, 64, 130, 263)
+    shape = [c.batch(), c.size(*sides), c.size(*sides)]
+    y = c.b.transpose(c.input(shape, dtype), [0, 2, 1])
+    if c.chance():
+        other = c.b.transpose(c.input(shape, c.pick("float32", "uint8")), [0, 2, 1])
+        y = c.b.cast(y, "float32") + c.b.cast(other, "float32") + c.input(y.shape)
+    c.check(y, tolerance=0)
+
+
+@seeds(8, 64)
+def test_short_rows_are_interleaved(seed):
+    c = Case(seed)
+    count, length = c.pick(2, 3, 4), c.size(0, 5, 33, 130)
+    x = c.input([c.batch(), count, length], c.pick("float32", "float64", "uint8"))
+    repeated = c.b.resample(x, [Sampling(2, length * count, 1, 0, count)], linear=False)
+    c.check(c.b.transpose(x, [0, 2, 1]), repeated, tolerance=0)
+
+
+@seeds(4, 32)
+def test_one_row_times_a_transposed_input(seed):
+    c = Case(seed)
+    depth, batch = c.size(16, 33, 130), c.batch()
+    w = c.input([*[batch] * c.pick(0, 1), c.size(0, 1, 9, 33), depth])
+    c.check(c.input([*[batch] * c.pick(0, 1), 1, depth]) @ c.b.move_axis(w, -1, -2))

@@ -108,3 +108,18 @@ def test_suppress(seed):
     shape = [*(c.batch() for _ in range(c.pick(0, 1, 2))), c.size(0, *LENGTHS)]
     limit = c.input([], "int64", fill=lambda shape, run: c.pick(-1, 0, 3, 1000, 1000))
     c.check(c.b.suppress(c.input([*shape, 4], fill=boxes), c.input(shape, "bool"), c.pick(0.0, 0.25, 0.5), limit))
+
+
+@seeds(6, 64)
+def test_log_softmax(seed):
+    c = Case(seed)
+    c.b.keeps_composites = True
+    x = with_ties(c, c.shape(c.pick(1, 2, 3), least=0), c.pick("float32", "float32", "float64")) * c.pick(0.1, 30)
+    c.check(c.b.log_softmax(x, c.pick(-1, -1, *range(x.rank))))
+
+
+@seeds(4, 32)
+def test_cumulate_down_wide_rows(seed):
+    c = Case(seed)
+    x = c.viewed([c.batch(), c.size(0, 1, 9), c.size(64, 67, 1024, 2100)], c.pick(*NUMBERS))
+    c.check(c.b.cumulate(c.pick("add", "max"), x, 1, exclusive=c.chance(0.3), reverse=c.chance(0.3)) + 1)

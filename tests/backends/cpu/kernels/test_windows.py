@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from strop.ops.spatial import Sampling, Window
-from tests.backends.cpu.kernels.cases import CHANNELS, Case, kernels_of
+from tests.backends.cpu.kernels.cases import CHANNELS, Case, compiled, kernels_of, program_of
 from tests.backends.cpu.kernels.floats import convolve, dense, depthwise, pooling, winograd
+from tests.backends.cpu.kernels.guarded import Guarded
 from tests.campaigns import seeds
 
 
@@ -95,3 +96,42 @@ def test_the_maximum_of_a_window_with_nan_is_nan(seed):
     c = Case(seed)
     x = c.input([1, 9, 11, 19], fill=lambda shape, run: c.rng.choice([np.nan, -np.inf, *range(-20, 0)], shape))
     c.check(c.b.pool("max", x, [Window(3, 2, 1, 1, 1)] * 2), tolerance=0)
+
+
+@seeds(12, 128)
+def test_pooling_of_few_channels_or_of_planes(seed):
+    c = Case(seed)
+    combine, rank, is_planar = c.pick("add", "max"), c.pick(1, 2, 2, 2, 3), c.chance()
+    dtype = c.pick("float32", "float32", "float64", "uint8")
+    (windows, lengths), row = c.windows(rank, most=9), Window(c.pick(2, 3, 9, 60), c.pick(1, 1, 2, 5), c.pick(1, 1, 2))
+    lengths[-1] = c.size(*(row.span + extra for extra in (0, 7, 40, 99)))
+    windows[-1] = c.pick(row, row.same(lengths[-1]))
+    numbers = [*range(200)] + [np.nan, -np.inf] * (dtype != "uint8" and combine == "max")
+    shape = [c.batch(), c.size(1, 5), *lengths] if is_planar else [c.batch(), *lengths, c.pick(1, 1, 2, 3)]
+    x = c.input(shape, dtype, fill=lambda shape, run: c.rng.choice(numbers, shape))
+    c.check(c.epilogue(c.b.pool(combine, c.b.move_axis(x, 1, -1) if is_planar else x, windows)))
+
+
+@seeds(6, 64)
+def test_transposed_convolution_with_gaps(seed):
+    c = Case(seed)
+    rank, (groups, inner, outer) = c.pick(1, 2), c.pick((1, 5, 9), (2, 3, 4), (3, 1, 1))
+    windows = [
+        Window(c.pick(1, 2, 3), c.pick(21, 30, 30 if axis else 2), c.pick(1, 2), c.pick(0, 1, -4), c.pick(0, -1, -33))
+        for axis in reversed(range(rank))
+    ]
+    x = c.viewed([c.batch(), *(c.size(1, 2, 5) for _ in windows), groups * inner])
+    weights = c.operand([*(w.size for w in windows), inner, groups * outer], constant=0.8)
+    c.check(c.epilogue(c.b.convolve_transposed(x, weights, windows, groups=groups)))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_stride_in_the_millions_takes_only_the_memory_of_the_result(symbolic):
+    c, weights = Case(3), np.arange(1, 10, dtype="float32").reshape(3, 3)
+    x = c.input([1, c.symbol(1, 1, 1), c.symbol(2, 2, 2), 1] if symbolic else [1, 1, 2, 1])
+    y = c.b.convolve_transposed(x, c.b.constant(weights[..., None, None]), [Window(3, 5_000_000)] * 2)
+    guarded = Guarded(program_of(compiled(c.graph(y), None)))
+    (got,) = guarded.run([np.float32([1, 10]).reshape(1, 1, 2, 1)])
+    assert (got.shape, np.count_nonzero(got)) == ((1, 3, 5_000_003, 1), 18)
+    assert (got[0, :, :3, 0] == weights).all() and (got[0, :, -3:, 0] == 10 * weights).all()
+    assert guarded.arena_bytes < got.nbytes + 10_000
