@@ -39,7 +39,7 @@ def _times(x: Complex, y: tuple[Value, Value]) -> tuple[Value, Value]:
 
 
 def _by_convolution(b: GraphBuilder, x: Complex, bins: Dim) -> tuple[Value, Value]:
-    """As j × k = (j² + k² − (k − j)²) / 2, the transform is a convolution with a chirp, between two products with it."""
+    """As j × k = (j² + k² − (k − j)²) / 2, the transform convolves with a chirp, between two products with it."""
     length = x[0].shape[-1]
     powers = b.constant(2.0 ** np.arange(31), F64)
     too_short = b.cast(powers < b.tensor(dims.maximum(length + bins - 1, 2), F64), F64)
