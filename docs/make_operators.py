@@ -34,7 +34,19 @@ Where a specification and the format's own runtime differ, strop follows the run
 | ONNX | a two-class tree, SVM or linear model with one score | applies `post_transform`, and gives the top class |
 | TFLite | a fused `TANH` outside the recurrent layers | applies it |
 | TFLite | `MAXIMUM` and `MINIMUM` on unequal scales | compares the real numbers, and not the stored ones |
+| TFLite | a `STABLEHLO_SCATTER` that combines by TFLite's own `ADD`, as PyTorch's converter writes it | runs it |
 | OpenVINO | a `linear` Interpolate with `antialias` | smooths, as its reference does but not its CPU plugin |"""
+
+ONNX = """\
+A `.ort` file, ONNX Runtime's own format, opens like an ONNX file. So does a model that ONNX Runtime has optimized.
+
+At its highest level, that optimizer stores filters in blocks of 8 or 16 channels, as suits the CPU, and the file does
+not say which. strop tells from the shapes where it can. Otherwise it assumes this CPU's block, as ONNX Runtime does,
+and refuses the model if the weights clearly speak against that. To move a model between CPUs, save it at the level
+`ORT_ENABLE_EXTENDED`.
+
+A map, which `DictVectorizer` takes, is fed as a dictionary. Of the onnx package's node tests, 37 record a result that
+is random, undefined or wrong, as `tests/formats/onnx/test_node_failures.py` shows. strop passes all the others."""
 
 OPENVINO = """\
 Give the `.xml` file; its weights are the `.bin` file of the same name. Versions 10 and 11 (opsets 1 to 17) and the
@@ -64,6 +76,7 @@ def onnx_sections() -> Iterator[str]:
     calls_python = {name: when for name, when in onnx.supported().items() if when}
     native = onnx.supported().keys() - calls_python.keys()
     yield f"## ONNX, opsets 1 to {NEWEST_OPSETS['']}"
+    yield ONNX
     yield from listed("Native", (name for name in native if "." not in name))
     yield from listed("Native, from other domains", (name for name in native if "." in name))
     yield from explained("May call back into Python", "when", calls_python)

@@ -1,5 +1,6 @@
 """The Python functions that turn text and dictionaries into features."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from strop.ir.types import OBJECT, U8, Array, dtype_named
 from strop.ops.objects import as_text, compiled_pattern, registered
 
 _START, _END = "\x02", "\x03"
+# A run of ASCII letters and digits, as scikit-learn's converter writes by default. It means the same to Python's `re`,
+# which finds all matches in one call, and cannot make that backtrack.
+_PLAIN_RUN = re.compile(r"\[(a-z|A-Z|0-9|_)+\]\+")
 
 
 def _utf8(item: object) -> bytes:
@@ -53,6 +57,8 @@ def _between(text: bytes, separator: str, shortest: int) -> Iterator[str]:
 def _tokens(text: str, pattern: str, separators: list[str], shortest: int) -> list[str]:
     if pattern == "." or separators == [""]:
         return list(text)
+    if _PLAIN_RUN.fullmatch(pattern):
+        return [token for token in re.findall(pattern, text) if len(token) >= shortest]
     if pattern:
         return list(_matches(_utf8(text), pattern, shortest))
     tokens = [text]

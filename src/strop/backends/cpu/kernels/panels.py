@@ -113,6 +113,26 @@ class Compressed(Panels):
         return codes.to(F32).multiply_add(*self.decoding[column])
 
 
+class Decoded(Panels):
+    """One panel of compressed weights at a time, in the thread's scratch memory, so that rows share its decoding."""
+
+    def __init__(self, source: Compressed) -> None:
+        super().__init__(source.k, source.layout)
+        self.source, self.copy = source, source.k.scratch(F32, source.layout.panel_size)
+
+    def prepare(self, at: At, first: Dim, stop: Dim) -> None:
+        k, layout = self.k, self.layout
+        for outer in k.grid(layout.steps[:-1]):
+            self.source.begin_run(first, outer, layout.width // layout.lanes)
+            for step in k.range(layout.steps[-1]):
+                for column in range(0, layout.width, layout.lanes):
+                    place = layout.offset(0, (*outer, step), column) + k.lane(layout.lanes)
+                    self.copy[place] = self.source.vector(at, first, (*outer, step), column, layout.lanes)
+
+    def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
+        return self.copy[self.layout.offset(0, depth, column) + self.k.lane(lanes)]
+
+
 class InPlace(Panels):
     """A tensor whose rows are contiguous, read where it lies."""
 

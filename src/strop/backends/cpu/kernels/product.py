@@ -12,7 +12,7 @@ from strop.backends.cpu.codegen.vectors import Vec, joined
 from strop.backends.cpu.kernels.axes import binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.panels import Compressed, Copied, InPlace, PanelLayout, Panels, Prepacked
+from strop.backends.cpu.kernels.panels import Compressed, Copied, Decoded, InPlace, PanelLayout, Panels, Prepacked
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops
 from strop.backends.cpu.kernels.tiles import Tile, Tuning
 from strop.ir import dims
@@ -80,8 +80,24 @@ class Product:
     def _block(self, at: At, start: Dim, stop: Dim, block: Dim) -> None:
         first = block * self.block
         last = self.layout.panels if self.blocks == 1 else dims.minimum(first + self.block, self.layout.panels)
+        if isinstance(self.panels, Compressed) and self.panels.levels:
+            self._block_with_code_book(self.panels, at, start, stop, first, last)
+            return
         self.panels.prepare(at, first, last)
         self.run(at, start, stop, first, last)
+
+    def _block_with_code_book(
+        self, compressed: Compressed, at: At, start: Dim, stop: Dim, first: Dim, last: Dim
+    ) -> None:
+        """A look-up costs more than a tile's products, so only a single tile of rows decodes in its registers."""
+        with self.k.provided(1 - (stop - start)):
+            self.run(at, start, stop, first, last)
+        self.panels = Decoded(compressed)
+        with self.k.provided(stop - start - 2):
+            for panel in self.k.range(first, last):
+                self.panels.prepare(at, panel, panel + 1)
+                self.run(at, start, stop, panel, panel + 1)
+        self.panels = compressed
 
     def run(self, at: At, start: Dim, stop: Dim, first: Dim, last: Dim) -> None:
         """Multiplies row tiles `start` to `stop` by panels `first` to `last`."""
