@@ -31,6 +31,12 @@ class Variable:
         self.words[VariableWord.SHAPE :] = value.shape
         self.array[...] = value
 
+    def lengthen(self, rows: int) -> None:
+        """Along its first axis. The new rows hold anything."""
+        if (size := rows * math.prod(self.array.shape[1:]) * self._dtype.itemsize) > self._memory.size:
+            self.reserve(size)
+        self.words[VariableWord.SHAPE] = rows
+
     def reserve(self, size: int) -> None:
         """Moves it to more memory. That doubles, so appending costs no more than what is appended."""
         memory = aligned(max(size, 2 * self._memory.size))

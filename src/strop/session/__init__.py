@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, cast
 
 import numpy as np
@@ -20,7 +19,7 @@ from strop.runtime.outputs import Out, by_position, fill
 from strop.session import wrong_calls
 from strop.session.choosing import open_model
 from strop.session.loosening import Loosener
-from strop.session.opening import Backend, Config, failures_explained
+from strop.session.opening import Backend, Config, cache_folder, check_threads, failures_explained
 from strop.session.options import Options, Shapes
 from strop.session.sources import source_of
 from strop.session.state import SessionState
@@ -67,15 +66,13 @@ class Session:
             raise wrong_calls.unknown_option(next(iter(refused)))
         if backend not in ("native", "reference"):
             raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
-        if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= 1024):
-            raise InputError(f"threads must be a whole number from 1 to 1024, got {threads!r}")
+        check_threads(threads)
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
-        folder = Path(cache).absolute() if cache and cache is not True else bool(cache)
         options = Options.of(shapes, outputs, signature)
         with failures_explained():
             source = source_of(model)
-        config = Config(source, options, backend == "native", threads and int(threads), folder)
+        config = Config(source, options, backend == "native", threads and int(threads), cache_folder(cache))
         self._open(config, seed, {}, exclusive=source is not model)
 
     def _open(self, config: Config, seed: int | None, variables: dict[str, Array], *, exclusive: bool = False) -> None:

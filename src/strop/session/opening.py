@@ -12,7 +12,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
-from strop.errors import ModelError, StropError
+import numpy as np
+
+from strop.errors import InputError, ModelError, StropError
 from strop.files.model_file import ModelFile
 from strop.ir.spec import Spec
 from strop.ir.types import Array
@@ -114,6 +116,15 @@ class Config:
         if not isinstance(backend, Runner):
             raise StropError("the session cannot be pickled, since its model changed while it was being opened")
         return replace(self, source=ProgramSource(backend.program))
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= 1024):
+        raise InputError(f"threads must be a whole number from 1 to 1024, got {threads!r}")
+
+
+def cache_folder(cache: bool | str | os.PathLike[str]) -> bool | Path:
+    return Path(cache).absolute() if cache and cache is not True else bool(cache)
 
 
 @contextlib.contextmanager

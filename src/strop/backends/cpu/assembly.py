@@ -6,7 +6,7 @@ import numpy as np
 
 from strop.backends.cpu.codegen.module import Module
 from strop.backends.cpu.emitting import KernelCode, emit
-from strop.backends.cpu.packing import Format, plain_pieces
+from strop.backends.cpu.packing import Packing, plain_pieces
 from strop.backends.cpu.stages import choose_tunings
 from strop.ir import dims
 from strop.ir.graph import Graph
@@ -35,7 +35,7 @@ class Assembly:
         self.arena_tops: list[dims.Dim] = []
         self.threads: dims.Dim = 1
         self.maxima: dict[dims.Dim, list[dims.Dim]] = {}
-        self._weight_numbers: dict[tuple[Buffer, Format | None], int] = {}
+        self._weight_numbers: dict[tuple[Buffer, Packing | None], int] = {}
 
     def kernel(self, spec: KernelSpec) -> KernelCode:
         if (code := self.kernels.get(spec)) is None:
@@ -45,13 +45,13 @@ class Assembly:
     def status(self, failure: Failure) -> int:
         return self.failures.setdefault(failure, Status.FIRST_FAILURE + len(self.failures))
 
-    def weight_number(self, buffer: Buffer, format_: Format | None) -> int:
+    def weight_number(self, buffer: Buffer, format_: Packing | None) -> int:
         if (buffer, format_) not in self._weight_numbers:
             self._weight_numbers[buffer, format_] = len(self.weights)
             self.weights.append(self._pending(buffer, format_))
         return self._weight_numbers[buffer, format_]
 
-    def _pending(self, buffer: Buffer, format_: Format | None) -> Pending:
+    def _pending(self, buffer: Buffer, format_: Packing | None) -> Pending:
         data = buffer.data
         assert data is not None
         if format_:

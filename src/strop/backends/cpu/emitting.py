@@ -9,19 +9,31 @@ from typing import TypeAlias
 
 from strop.backends.cpu.chaining import Rows, Tiles
 from strop.backends.cpu.codegen.module import Module
-from strop.backends.cpu.kernels import chains, pooling, reductions, sequential, sorting, suppression, winograd
+from strop.backends.cpu.kernels import (
+    block_product,
+    chains,
+    pooling,
+    reductions,
+    sequential,
+    sorting,
+    suppression,
+    winograd,
+)
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention, attend
+from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
+from strop.backends.cpu.kernels.cached_attention import cached_attention
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
 from strop.backends.cpu.kernels.product import Product
 from strop.backends.cpu.kernels.tiles import Tuning
 from strop.backends.cpu.kernels.windows import Sliding
 from strop.backends.cpu.kernels.winograd import FromTiles, IntoTiles, Tiling
-from strop.backends.cpu.packing import Format
+from strop.backends.cpu.packing import Packing
 from strop.backends.cpu.stages import Stages
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim
 from strop.ir.types import BOOL, U8, is_float
+from strop.ops.decoding import BlockRows, CachedAttention
 from strop.ops.indexing import ScatterND
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
@@ -40,7 +52,7 @@ class SlotAddress:
     """The address of one of a launch's buffers. With a `format`, that of its packed copy."""
 
     slot: int
-    format: Format | None = None
+    format: Packing | None = None
     is_table: bool = False  # whether it is read only at positions from data
 
 
@@ -70,7 +82,8 @@ def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) 
     k, stages = Kernel(module.target), Stages(spec)
     nodes = [group.node for group in stages.groups]
     sums_products = any(
-        isinstance(x.op, Conv | MatMul | Tiling | BoundedAttention) and is_float(x.outputs[0].dtype) for x in nodes
+        isinstance(x.op, Conv | MatMul | Tiling | BoundedAttention | CachedAttention) and is_float(x.outputs[0].dtype)
+        for x in nodes
     )
     flushes = sums_products and not spec.keeps_subnormals
     if spec.keeps_subnormals:
@@ -162,6 +175,14 @@ class _Emitter:
             case BoundedAttention():
                 attend(k, AttentionProblems(group.node, inputs), self._tunings[group], sink)
                 return "attention"
+            case CachedAttention():
+                cached_attention(k, op, inputs, sink)
+            case RoundGroups():
+                block_product.round_groups(k, op, inputs[0], sink)
+            case BlockProduct():
+                block_product.block_product(k, op, inputs[0], inputs[1], sink)
+            case BlockRows():
+                block_product.block_rows(k, group.node, inputs[0], inputs[1], sink)
             case Conv():
                 Sliding(k, "add", op.windows, inputs[0], inputs[1], sink).emit()
                 return "depthwise"
@@ -211,6 +232,10 @@ def _multiply_adds(group: Group) -> Dim:
     if isinstance(node.op, BoundedAttention):
         q, _, v = node.inputs[:3]
         return dims.product(node.outputs[0].shape[:3]) * v.shape[2] * (q.shape[3] + v.shape[3])
+    if isinstance(node.op, CachedAttention):
+        return 2 * node.outputs[0].size * node.inputs[3].shape[1]
+    if isinstance(node.op, BlockProduct):
+        return node.outputs[0].size * node.op.panels.depth
     if isinstance(node.op, Conv):
         return node.outputs[0].size * dims.product(node.inputs[1].shape[:-1])
     return node.outputs[0].size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0

@@ -11,7 +11,7 @@ from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
-from strop.backends.cpu.packing import Format
+from strop.backends.cpu.packing import Packing
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Guard
@@ -86,7 +86,7 @@ class Frame(Function):
         """Its latest block, which is large enough for all that was reserved. Earlier blocks last until the run ends."""
         return Pointer(self.pointers[Call.ARENA], U8)
 
-    def address(self, buffer: Buffer, format_: Format | None = None) -> Pointer:
+    def address(self, buffer: Buffer, format_: Packing | None = None) -> Pointer:
         if buffer.data is None:
             return self.addresses[buffer]
         return self._weights + self.bind(self._weights.cast(I64)[self.assembly.weight_number(buffer, format_)])

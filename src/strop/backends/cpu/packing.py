@@ -6,7 +6,7 @@ and never needs memory for a second whole copy.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from strop.ir.types import U8, Array, DType, integer_range
 from strop.schedule.buffers import Buffer
 
 _PIECE = 1 << 19  # elements that are rearranged at a time, in the cache
+
+
+class Packing(Protocol):
+    """A hashable description of how a constant is rearranged."""
+
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def size(self) -> int: ...
+    def pieces(self, buffer: Buffer) -> Iterator[Array]: ...
 
 
 @dataclass(frozen=True)

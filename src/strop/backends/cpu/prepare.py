@@ -9,15 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from strop.backends.cpu import integers
+from strop.backends.cpu.block_packing import BlockPanels
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.convolutions import padded_apart
 from strop.backends.cpu.hashing import HASHING
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention
+from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
 from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
+from strop.ops.base import ints
+from strop.ops.decoding import BlockMatMul
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Transpose
 from strop.ops.quantized import Dequantize
@@ -32,6 +36,7 @@ from strop.schedule.products import is_depthwise, stays_compressed
 def prepare(graph: Graph, target: Target) -> Graph:
     for_target = RuleSet()
     for_target.on(Conv, MatMul)(lambda b, op, x, w: integers.narrow_product(b, op, x, w, target))
+    for_target.on(BlockMatMul)(lambda b, op, x, w: _block_product(b, op, x, w, target))
     if target.frugal:
         return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
     for_target.on(Conv)(lambda b, op, x, w: _winograd(b, op, x, w, target))
@@ -113,6 +118,12 @@ def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Valu
     image = b.verbatim(padding, x, b.constant(0, F32)) if any((*padding.before, *after)) else x
     products = b.matmul(b.add(winograd.IntoTiles(tile, pixels), image), winograd.transformed_weights(w.data, tile))
     return b.add(winograd.FromTiles(tile, pixels), products, image, w)
+
+
+def _block_product(b: Rewriter, op: BlockMatMul, x: Value, w: Value, target: Target) -> Value:
+    """Products that read the same activations share their rounding."""
+    panels = BlockPanels.of(op.format, *ints([w.shape[0], x.shape[1]]), target)
+    return b.add(BlockProduct(panels), b.add(RoundGroups.suiting(panels), x), w)
 
 
 @_RULES.on(MatMul)

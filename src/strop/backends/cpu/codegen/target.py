@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.backends.cpu.codegen.vectors import Emitter, Vec
+from strop.backends.cpu.codegen.vectors import Emitter, Vec, joined, looked_up
 from strop.ir.types import I8, I16, I32, U8, DType, integer_range
 
 Execute = Callable[[bytes], Vec]  # calls these instructions as a function that returns an int64
@@ -148,3 +149,13 @@ class Target:
         for step in range(dot.depth):
             sums = sums + left.shuffle([i + step for i in lefts]) * right.shuffle([i + step for i in rights])
         return sums
+
+    def byte_pairs(self, unsigned: Vec, signed: Vec) -> Vec:
+        """The 16-bit sum of each two neighbouring products of bytes, which must not overflow."""
+        products = unsigned.to(I16) * signed.to(I16)
+        return products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
+
+    def looked_up_bytes(self, table: Vec, indices: Vec) -> Vec:
+        """For a table of 16 bytes, and indices below 16."""
+        parts = [looked_up(table, indices.shuffle(range(i, i + 16))) for i in range(0, indices.lanes, 16)]
+        return functools.reduce(joined, parts)

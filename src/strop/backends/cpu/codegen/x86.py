@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Dot, Execute, Machine, Target
 from strop.backends.cpu.codegen.vectors import Emitter, Vec
-from strop.ir.types import F32, I16, I32
+from strop.ir.types import F32, I16, I32, U8
 from strop.runtime import cpuid
 
 _NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
@@ -73,13 +73,19 @@ class X86(Target):
             name = "vpdpbusd" if dot == UNSIGNED_QUADS else "vpdpwssd"
             return f.call(f"llvm.x86.avx512.{name}.{lanes * 32}", sums, left, right, result=I32, lanes=lanes)
         if dot == UNSIGNED_QUADS:
-            name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
-            left, right = (
-                f.call(f"llvm.x86.{name}", left, right, result=I16, lanes=2 * lanes),
-                f.constant(1, I16, 2 * lanes),
-            )
+            left, right = self.byte_pairs(left, right), f.constant(1, I16, 2 * lanes)
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
         return sums + f.call(f"llvm.x86.{name}", left, right, result=I32, lanes=lanes)
+
+    def byte_pairs(self, unsigned: Vec, signed: Vec) -> Vec:
+        name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[unsigned.lanes]
+        return unsigned.f.call(f"llvm.x86.{name}", unsigned, signed, result=I16, lanes=unsigned.lanes // 2)
+
+    def looked_up_bytes(self, table: Vec, indices: Vec) -> Vec:
+        if (name := {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}.get(indices.lanes)) is None:
+            return super().looked_up_bytes(table, indices)
+        repeated = table.shuffle([i % 16 for i in range(indices.lanes)])
+        return table.f.call(f"llvm.x86.{name}", repeated, indices, result=U8, lanes=indices.lanes)
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt", "sse4.2")

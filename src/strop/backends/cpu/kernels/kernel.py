@@ -12,7 +12,7 @@ from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec, type_text
-from strop.backends.cpu.packing import Format
+from strop.backends.cpu.packing import Packing
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
 from strop.ir.graph import Node
@@ -29,7 +29,7 @@ class Packed:
     """A constant, rearranged as the kernel wants it."""
 
     buffer: Buffer
-    format: Format
+    format: Packing
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Kernel(Function):
             return self.local[buffer].cast(dtype)
         return Pointer(self.argument(buffer, ADDRESS), dtype)
 
-    def packed(self, buffer: Buffer, format_: Format) -> Pointer:
+    def packed(self, buffer: Buffer, format_: Packing) -> Pointer:
         return Pointer(self.argument(Packed(buffer, format_), ADDRESS), format_.dtype)
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:

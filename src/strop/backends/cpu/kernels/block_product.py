@@ -1,0 +1,349 @@
+"""Products with weights in a block format. One kernel serves every format, by its description.
+
+The activations are rounded to 8 bits a group at a time, so each group is an integer dot product and then two scales.
+For a few rows the weights are decoded in registers, as they stream from memory. For many, a stretch of them is decoded
+once into the first-level cache, and all the rows meet it there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strop.backends.cpu.block_packing import PANELS_AT_ONCE, BlockPanels, highest_level, level_shift
+from strop.backends.cpu.codegen import functions
+from strop.backends.cpu.codegen.memory import Pointer, stack_array
+from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS
+from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
+from strop.backends.cpu.kernels.evaluate import evaluate, pointer, write
+from strop.backends.cpu.kernels.kernel import Check, Kernel
+from strop.ir import dims
+from strop.ir.dims import Dim
+from strop.ir.graph import Node, Role
+from strop.ir.types import F16, F32, I8, I16, I32, U8, U32, DType, TensorType
+from strop.ops.base import Op, Rules, ints
+from strop.ops.blocks import GROUP
+from strop.ops.decoding import LEAST_PEAK, NO_SUCH_ROW, BlockRows
+from strop.schedule.elements import Load, Operand, Sink
+
+_MANY_ROWS = 8  # from here on, decoding the weights beforehand pays
+_MOST_DIRECT_ROWS = 4
+_DECODED_BYTES = 1 << 14  # of weights at a time
+
+
+@dataclass(frozen=True)
+class RoundGroups(Op):
+    """Rounds activations. For each group it gives its integers, its scale, and an offset for each sub-block, all as
+    the bytes of int32s. An offset is the sum of the rounded activations, times `factor`."""
+
+    dtype: DType
+    sub_block: int
+    factor: int
+    role = Role.ANCHOR
+    rereads = False
+
+    @staticmethod
+    def suiting(panels: BlockPanels) -> RoundGroups:
+        block = panels.block
+        factor = -1 if block.has_minimum else level_shift(block, panels.dot) - block.zero
+        return RoundGroups(I16 if panels.dot == PAIRS else I8, block.sub_block, factor)
+
+    @property
+    def scale_word(self) -> int:
+        return GROUP * self.dtype.itemsize // 4
+
+    @property
+    def words(self) -> int:
+        return self.scale_word + 1 + GROUP // self.sub_block
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return TensorType(I32, (x.shape[0], x.shape[1] // GROUP * self.words))
+
+
+@dataclass(frozen=True)
+class BlockProduct(Op):
+    """BlockMatMul, on what RoundGroups gives."""
+
+    panels: BlockPanels
+    role = Role.ANCHOR
+    rereads = True
+
+    def infer(self, rules: Rules, x: TensorType, weights: TensorType) -> TensorType:
+        return TensorType(F32, (x.shape[0], weights.shape[0]))
+
+
+def round_groups(k: Kernel, op: RoundGroups, x: Operand, sink: Sink) -> None:
+    rows, groups, lanes = x.shape[0], x.shape[1] // GROUP, k.target.lanes(F32)
+    loops = Loop.over(rows), Loop.over(x.shape[1])
+    element, start = x.element(tuple(loop.symbol.dim for loop in loops)), pointer(k, sink.store((0, 0)).place, {})
+    for row, group in k.each([rows, groups], dims.product(x.shape) * 2):
+        places = [group * GROUP + i + k.lane(lanes) for i in range(0, GROUP, lanes)]
+        parts = [evaluate(k, element, binding(loops, (row, place))).broadcast(lanes) for place in places]
+        peak = functools.reduce(Vec.maximum, [abs(part).bitcast(I32) for part in parts])  # NaN is the greatest
+        peak = peak.fold(Vec.maximum).bitcast(F32)
+        scale, inverse = peak / 127, 127 / peak.maximum(LEAST_PEAK)
+        record = start + (row * groups + group) * op.words
+        steps = [k.target.nearest_integer(part * inverse) for part in parts]
+        for i, step in enumerate(steps):
+            record.cast(op.dtype)[i * lanes + k.lane(lanes)] = k.target.narrowed(step, op.dtype)
+        floats, each = record.cast(F32) + op.scale_word, op.sub_block // lanes
+        floats[0] = scale
+        for sub in range(GROUP // op.sub_block):
+            total = functools.reduce(Vec.__add__, steps[sub * each : (sub + 1) * each]).fold(Vec.__add__)
+            floats[1 + sub] = (total * op.factor).to(F32) * scale
+
+
+class _Scales(NamedTuple):
+    scale: Vec
+    minimum: Vec | None
+
+
+class _PackedGroup:
+    """Decodes one group of a panel. `block` is where its block starts."""
+
+    def __init__(self, k: Kernel, panels: BlockPanels, block: Pointer, group: Dim) -> None:
+        self.k, self.panels, self.lane, self.header = k, panels, k.lane(panels.lanes), block
+        self.start = block + (panels.header_bytes + group * panels.group_bytes)
+        self._words: dict[int, Vec] = {}
+
+    def _word(self, number: int) -> Vec:
+        if number not in self._words:
+            words = Pointer((self.start + self.panels.sub_scale_bytes).address, U32)
+            self._words[number] = words[number * self.panels.lanes + self.lane]
+        return self._words[number]
+
+    def levels(self, step: int) -> Vec:
+        """The weights of one dot product, as 32-bit words."""
+        panels, block, parts, lowest = self.panels, self.panels.block, [], 0
+        unit_bits, ones = 8 * panels.unit.itemsize, 0x01010101 if panels.unit == U8 else 0x00010001
+        for bits in panels.planes:
+            number, field = divmod(step, unit_bits // bits)
+            word, shift = self._word(lowest + number), field * bits - lowest
+            if bits == unit_bits:
+                parts.append(word)
+            elif unit_bits == 16 and not lowest and shift + bits == 16:
+                parts.append((word.bitcast(panels.unit) >> shift).bitcast(U32))
+            else:
+                word = word >> shift if shift > 0 else word << -shift if shift else word
+                parts.append(word & (ones * (2**bits - 1) << lowest))
+            lowest += bits
+        codes = functools.reduce(Vec.__or__, parts)
+        if not block.levels:
+            return codes
+        table = self.k.constants([level - level_shift(block, panels.dot) for level in block.levels], U8)
+        return self.k.target.looked_up_bytes(table, codes.bitcast(U8)).bitcast(U32) & ones * 0xFF
+
+    def scales(self, sub: int) -> _Scales:
+        panels, found = self.panels, []
+        for part in range(1 + panels.block.has_minimum):
+            factor = functions.cast(Pointer(self.header.address, F16)[part * panels.lanes + self.lane], F32)
+            if panels.block.has_sub_scales:
+                place = (part * GROUP // panels.block.sub_block + sub) * panels.lanes + self.lane
+                factor = factor * self.start.cast(I8)[place].to(I32).to(F32)
+            found.append(factor)
+        return _Scales(found[0], found[1] if len(found) > 1 else None)
+
+
+class _DecodedGroup:
+    """The same, once it has been written out: a vector for each step, and then the scales."""
+
+    def __init__(self, k: Kernel, panels: BlockPanels, start: Pointer) -> None:
+        self.panels, self.lane, self.start, self.steps = panels, k.lane(panels.lanes), start, GROUP // panels.dot.depth
+
+    @staticmethod
+    def words(panels: BlockPanels) -> int:
+        return panels.lanes * (GROUP // panels.dot.depth + 2 * GROUP // panels.block.sub_block)
+
+    def _vector(self, number: int) -> Pointer:
+        return self.start + (number * self.panels.lanes + self.lane)
+
+    def fill(self, source: _PackedGroup) -> None:
+        for step in range(self.steps):
+            self._vector(step).store(source.levels(step))
+        for sub in range(GROUP // self.panels.block.sub_block):
+            for part, factor in enumerate(source.scales(sub)):
+                if factor is not None:
+                    self._vector(self.steps + 2 * sub + part).store(factor.bitcast(U32))
+
+    def levels(self, step: int) -> Vec:
+        return self._vector(step).load()
+
+    def scales(self, sub: int) -> _Scales:
+        scale = self._vector(self.steps + 2 * sub).load().bitcast(F32)
+        if not self.panels.block.has_minimum:
+            return _Scales(scale, None)
+        return _Scales(scale, self._vector(self.steps + 2 * sub + 1).load().bitcast(F32))
+
+
+class _Product:
+    def __init__(self, k: Kernel, panels: BlockPanels, x: Operand, weights: Operand) -> None:
+        first = x.element((0, 0))
+        assert isinstance(first, Load)
+        assert weights.buffer
+        self.k, self.panels, self.lanes, self.rounding = k, panels, panels.lanes, RoundGroups.suiting(panels)
+        self.rows, self.pitch, self.x = x.shape[0], x.shape[1], pointer(k, first, {})
+        self.weights = k.packed(weights.buffer, panels)
+        self.width, self.blocks = PANELS_AT_ONCE * self.lanes, panels.depth // panels.block.elements
+        self.groups = panels.block.elements // GROUP  # in a block
+        self.totals = k.scratch(F32, self.rows * self.width)
+        self.height = 4 if k.target.registers < 32 else 8
+
+    def emit(self, sink: Sink) -> None:
+        k, panels = self.k, self.panels
+        loops = Loop.over(self.rows), Loop.over(panels.outputs)
+        store = sink.store(tuple(loop.symbol.dim for loop in loops))
+        tiled = self.rows // self.height * self.height * dims.positive(self.rows - _MANY_ROWS + 1)
+        cycles = panels.size // 8 + self.rows * (panels.outputs * panels.depth // 40)
+        for (task,) in k.each([panels.tasks], cycles):
+            first = self.weights + task * (PANELS_AT_ONCE * panels.panel_bytes)
+            with k.provided(tiled - 1):
+                self._many_rows(first, tiled)
+            for row in k.range(tiled, self.rows, _MOST_DIRECT_ROWS):
+                left = dims.minimum(self.rows - row, _MOST_DIRECT_ROWS)
+                for height in range(1, _MOST_DIRECT_ROWS + 1):
+                    with k.provided(left - height, height - left):
+                        self._few_rows(first, row, height)
+            count = k.named(dims.minimum(panels.outputs - task * self.width, self.width), self.width)
+            for row in k.range(self.rows):
+                for column in vectors(k, self.width if panels.outputs % self.width == 0 else count, self.lanes):
+                    at = binding(loops, (row, task * self.width + column))
+                    write(k, store, at, self.totals[row * self.width + column])
+
+    def _total(self, row: Dim, panel: Dim) -> Pointer:
+        return self.totals + (row * self.width + panel * self.lanes + self.k.lane(self.lanes))
+
+    def _packed(self, first: Pointer, panel: Dim, block: Dim, group: Dim) -> _PackedGroup:
+        start = first + (panel * self.panels.panel_bytes + block * self.panels.block_bytes)
+        return _PackedGroup(self.k, self.panels, start, group)
+
+    def _fetch_ahead(self, groups: Sequence[_PackedGroup]) -> None:
+        """The same group of the next task."""
+        for group in groups:
+            for line in range(0, self.panels.group_bytes + self.panels.header_bytes // self.groups, 64):
+                (group.start + (PANELS_AT_ONCE * self.panels.panel_bytes + line)).prefetch()
+
+    def _few_rows(self, first: Pointer, row: Dim, height: int) -> None:
+        k, breadth = self.k, PANELS_AT_ONCE if height == 1 else 2
+        for panel in k.range(0, PANELS_AT_ONCE, breadth):
+            totals = [[k.variable(k.constant(0, F32, self.lanes)) for _ in range(breadth)] for _ in range(height)]
+            for block, group in k.grid([self.blocks, self.groups]):
+                weights = [self._packed(first, panel + i, block, group) for i in range(breadth)]
+                self._fetch_ahead(weights)
+                for r, i, add in self._group(weights, row, height, block * self.groups + group):
+                    totals[r][i].value = add(totals[r][i].value)
+            for r, line in enumerate(totals):
+                for i, total in enumerate(line):
+                    self._total(row + r, panel + i).store(total.value)
+
+    def _many_rows(self, first: Pointer, rows: Dim) -> None:
+        """The totals stay in memory: the registers are needed for the integer sums."""
+        k, words = self.k, _DecodedGroup.words(self.panels)
+        stretch = min(max(_DECODED_BYTES // (8 * words * self.groups), 1), self.blocks)
+        room = stack_array(k, U32, stretch * self.groups * 2 * words)
+
+        def decoded(number: Dim) -> list[_DecodedGroup]:
+            return [_DecodedGroup(k, self.panels, room + (2 * number + i) * words) for i in range(2)]
+
+        for row, panel in k.grid([rows, PANELS_AT_ONCE]):
+            self._total(row, panel).store(k.constant(0, F32))
+        for panel in k.range(0, PANELS_AT_ONCE, 2):
+            for start in k.range(0, self.blocks, stretch):
+                count = dims.minimum(self.blocks - start, stretch)
+                for block, group in k.grid([count, self.groups]):
+                    packed = [self._packed(first, panel + i, start + block, group) for i in range(2)]
+                    self._fetch_ahead(packed)
+                    for place, source in zip(decoded(block * self.groups + group), packed, strict=True):
+                        place.fill(source)
+                for row in k.range(0, rows, self.height):
+                    for number in k.range(count * self.groups):
+                        for r, i, add in self._group(decoded(number), row, self.height, start * self.groups + number):
+                            total = self._total(row + r, panel + i)
+                            total.store(add(total.load()))
+
+    def _group(
+        self, weights: Sequence[_PackedGroup | _DecodedGroup], row: Dim, height: int, number: Dim
+    ) -> Iterator[tuple[int, int, Callable[[Vec], Vec]]]:
+        """For each row and panel, functions that add its share of one group to a total."""
+        rounding, steps = self.rounding, self.panels.block.sub_block // self.panels.dot.depth
+        records = [self.x + ((row + r) * self.pitch + number * rounding.words) for r in range(height)]
+        for sub in range(GROUP // rounding.sub_block):
+            sums = self._sums(weights, records, range(sub * steps, (sub + 1) * steps))
+            scales = [group.scales(sub) for group in weights]
+            for r, record in enumerate(records):
+                floats = record.cast(F32) + rounding.scale_word
+                scale, offset = (floats[i].broadcast(self.lanes) for i in (0, 1 + sub))
+                for i, own in enumerate(scales):
+                    yield r, i, functools.partial(_scaled_sum, sums[r][i].to(F32), scale, offset, own)
+
+    def _sums(
+        self, weights: Sequence[_PackedGroup | _DecodedGroup], records: Sequence[Pointer], steps: range
+    ) -> list[list[Vec]]:
+        target, dot = self.k.target, self.panels.dot
+        sums = [[self.k.constant(0, I32, self.lanes) for _ in weights] for _ in records]
+        # Without an instruction for four bytes, pairs are added in 16 bits for as long as that cannot overflow.
+        in_halves = dot == UNSIGNED_QUADS and not target.fuses(dot)
+        run = 32767 // (2 * 127 * highest_level(self.panels.block)) if in_halves else 1
+        halves: dict[tuple[int, int], Vec] = {}
+        for count, step in enumerate(steps, 1):
+            levels = [group.levels(step).bitcast(dot.left) for group in weights]
+            for r, record in enumerate(records):
+                x = record[step].broadcast(self.lanes).bitcast(dot.right)
+                for i, w in enumerate(levels):
+                    if not in_halves:
+                        sums[r][i] = target.add_dot(dot, sums[r][i], w, x)
+                        continue
+                    pairs = target.byte_pairs(w, x)
+                    halves[r, i] = halves[r, i] + pairs if (r, i) in halves else pairs
+                    if count % run == 0 or count == len(steps):
+                        ones = self.k.constant(1, I16, 2 * self.lanes)
+                        sums[r][i] = target.add_dot(PAIRS, sums[r][i], halves.pop((r, i)), ones)
+        return sums
+
+
+def _scaled_sum(steps: Vec, scale: Vec, offset: Vec, weights: _Scales, total: Vec) -> Vec:
+    if weights.minimum is None:
+        return steps.multiply_add(scale, offset).multiply_add(weights.scale, total)
+    return (steps * scale).multiply_add(weights.scale, offset.multiply_add(weights.minimum, total))
+
+
+def block_product(k: Kernel, op: BlockProduct, x: Operand, weights: Operand, sink: Sink) -> None:
+    _Product(k, op.panels, x, weights).emit(sink)
+
+
+def block_rows(k: Kernel, node: Node, numbers: Operand, weights: Operand, sink: Sink) -> None:
+    """Reads the layout that products read, since a model's output layer is often its table of embeddings."""
+    assert weights.buffer
+    assert isinstance(node.op, BlockRows)
+    panels = BlockPanels.of(node.op.format, *ints([weights.shape[0], sink.shape[1]]), k.target)
+    block, lanes, table = panels.block, panels.lanes, k.packed(weights.buffer, panels)
+    loops = Loop.over(numbers.shape[0]), Loop.over(panels.depth)
+    element, store = numbers.element((loops[0].symbol.dim,)), sink.store(tuple(loop.symbol.dim for loop in loops))
+    group_size, real = block.elements // GROUP, stack_array(k, F32, GROUP * lanes)
+    for (row,) in k.each(numbers.shape, numbers.shape[0] * panels.depth * 4):
+        number = evaluate(k, element, {loops[0].symbol: row})
+        k.fail_if(outside := number.bitcast(U32) >= panels.outputs, Check(node, NO_SUCH_ROW))
+        chosen = k.bind(outside.select(0, number), 0, panels.outputs - 1)
+        for i, group in k.grid([panels.depth // block.elements, group_size]):
+            packed = _PackedGroup(
+                k, panels, table + (chosen // lanes * panels.panel_bytes + i * panels.block_bytes), group
+            )
+            _write_out(packed, real)
+            for column in vectors(k, GROUP, lanes):
+                at = binding(loops, (row, (i * group_size + group) * GROUP + column))
+                write(k, store, at, real[column * lanes + chosen % lanes].resized(width(k, column)))
+
+
+def _write_out(group: _PackedGroup, real: Pointer) -> None:
+    """A vector of the panel's real weights, for each position in the group."""
+    panels, block = group.panels, group.panels.block
+    shift, unit_bits = level_shift(block, panels.dot), 8 * panels.unit.itemsize
+    for sub in range(GROUP // block.sub_block):
+        scale, minimum = group.scales(sub)
+        for i in range(sub * block.sub_block, (sub + 1) * block.sub_block):
+            step, part = divmod(i, panels.dot.depth)
+            level = (group.levels(step).bitcast(I32) >> part * unit_bits & 0xFF) ^ shift
+            weight = (level - block.zero).to(F32) * scale
+            real[i * panels.lanes + group.lane] = weight if minimum is None else weight - minimum

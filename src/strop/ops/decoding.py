@@ -1,0 +1,108 @@
+"""The operators of a language model's decoder: products with weights in blocks, and attention to a shared cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.ir.dims import Dim
+from strop.ir.graph import Role
+from strop.ir.types import F16, F32, F64, I32, U8, U16, Array, TensorType
+from strop.ops.base import Op, Rules
+from strop.ops.blocks import BLOCK_FORMATS, GROUP
+
+LEAST_PEAK = 1e-35  # of a group of activations: 127 over anything less might overflow
+NO_SUCH_ROW = "the table has no such row"
+
+
+def _columns(rules: Rules, format_: str, weights: TensorType) -> Dim:
+    block = BLOCK_FORMATS[format_]
+    suits = weights.dtype == U8 and weights.rank == 2 and weights.shape[1] % block.bytes == 0
+    rules.require(suits, f"{weights} is no matrix of {format_} blocks")
+    return weights.shape[1] // block.bytes * block.elements
+
+
+@dataclass(frozen=True)
+class BlockMatMul(Op):
+    """x times the transpose of a constant matrix in a block format. Each group of x is first rounded to 8 bits."""
+
+    format: str
+    role = Role.ANCHOR
+    rereads = True
+
+    def infer(self, rules: Rules, x: TensorType, weights: TensorType) -> TensorType:
+        rules.require(x.dtype == F32 and x.rank == 2, f"the input must be a float32 matrix, got {x}")
+        rules.equal(x.shape[1], _columns(rules, self.format, weights), "the widths of the input and of the weights")
+        return x.with_shape((x.shape[0], weights.shape[0]))
+
+    def evaluate(self, x: Array, weights: Array) -> Array:
+        groups = x.reshape(-1, GROUP)
+        peaks = np.abs(groups).max(1, keepdims=True)
+        rounded = np.rint(groups * (127 / np.maximum(peaks, LEAST_PEAK))) * (peaks / 127)
+        result: Array = rounded.reshape(x.shape) @ BLOCK_FORMATS[self.format].dequantize(weights).T
+        return result
+
+
+@dataclass(frozen=True)
+class BlockRows(Op):
+    """Rows of a constant matrix in a block format. Inputs: their numbers, and the matrix."""
+
+    format: str
+    role = Role.ANCHOR
+    rereads = True
+
+    def infer(self, rules: Rules, numbers: TensorType, weights: TensorType) -> TensorType:
+        rules.require(numbers.dtype == I32 and numbers.rank == 1, f"the rows must be an int32 vector, got {numbers}")
+        return TensorType(F32, (numbers.shape[0], _columns(rules, self.format, weights)))
+
+    def evaluate(self, numbers: Array, weights: Array) -> Array:
+        if ((numbers < 0) | (numbers >= len(weights))).any():
+            raise InputError(NO_SUCH_ROW)
+        return BLOCK_FORMATS[self.format].dequantize(weights[numbers])
+
+
+@dataclass(frozen=True)
+class CachedAttention(Op):
+    """Causal attention of several sequences, whose keys and values lie anywhere in one cache.
+
+    | input | shape | meaning |
+    |---|---|---|
+    | q | [sequences, tokens, heads, size] | |
+    | keys, values | [cache, key heads, size] | float32, or uint16 that holds float16's bits |
+    | slots | [sequences, length] | where each of a sequence's tokens lies in the cache |
+    | starts | [sequences] | the position of a sequence's first query |
+
+    A slot or a position that is out of range counts as the nearest one that is not.
+    """
+
+    scale: float
+    window: int | None = None  # how many tokens a token sees, with itself
+    role = Role.ANCHOR
+    rereads = True
+
+    def infer(
+        self, rules: Rules, q: TensorType, keys: TensorType, values: TensorType, slots: TensorType, starts: TensorType
+    ) -> TensorType:
+        rules.require(
+            [x.rank for x in (q, keys, values, slots, starts)] == [4, 3, 3, 2, 1], "an input has a wrong rank"
+        )
+        rules.require(q.dtype == F32 and slots.dtype == starts.dtype == I32, "an input has a wrong type")
+        rules.require(rules.same_dtype(keys, values) in (F32, U16), f"a cache cannot be {keys}")
+        rules.require(q.shape[3] == keys.shape[2] and q.shape[2] % keys.shape[1] == 0, f"{q} does not suit {keys}")
+        for pair in (*zip(keys.shape, values.shape, strict=True), *((q.shape[0], x.shape[0]) for x in (slots, starts))):
+            rules.equal(*pair, "the sizes of the queries, the cache and the slots")
+        rules.at_least(keys.shape[0], 1, "the size of the cache")
+        rules.at_least(slots.shape[1], q.shape[1], "the number of slots")
+        return q
+
+    def evaluate(self, q: Array, keys: Array, values: Array, slots: Array, starts: Array) -> Array:
+        result, tokens, group = np.empty_like(q), q.shape[1], q.shape[2] // keys.shape[1]
+        for i, start in enumerate(starts.clip(0, slots.shape[1] - tokens)):
+            taken = (x.take(slots[i, : start + tokens], 0, mode="clip") for x in (keys, values))
+            k, v = (np.repeat((x.view(F16) if x.dtype == U16 else x).astype(F64), group, 1) for x in taken)
+            behind = start + np.arange(tokens)[:, None] - np.arange(start + tokens)
+            seen = (behind >= 0) & (behind < (self.window or np.inf))
+            scores = np.where(seen, np.einsum("qhd,khd->hqk", q[i], k) * self.scale, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+            result[i] = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+        return result
