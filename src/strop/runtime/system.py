@@ -16,6 +16,7 @@ import numpy as np
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20  # Windows
 _RESET = 0x80000
 _CPU_RATE_CONTROL, _HARD_CAP, _MIN_MAX_RATE = 15, 0x04, 0x10
+_EXTENDED_LIMITS, _PROCESS_MEMORY, _SET_QUOTA_AND_TERMINATE = 9, 0x100, 0x101
 _SPANS_PROCESSOR_GROUPS = 20348  # the first build in which a process's threads may use more than 64 cores
 _PF_ARM_V82_DP, _PF_ARM_SVE_I8MM, _PF_ARM_V82_I8MM = 43, 57, 66
 _HWCAP, _HWCAP2 = 16, 26  # Linux
@@ -65,6 +66,30 @@ def discard_pages(start: int, stop: int) -> None:
         kernel.VirtualUnlock(address, size)  # of pages that are not locked, it takes them out of the working set
     else:
         _libc().madvise(address, size, mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED)
+
+
+def limit_memory(process: int, size: int) -> None:
+    """Makes a child's allocations fail beyond this many bytes. macOS has no way to."""
+    if sys.platform == "linux":
+        import resource
+
+        limits = resource.prlimit(process, resource.RLIMIT_AS)
+        size = min(limit for limit in (size, *limits) if limit != resource.RLIM_INFINITY)
+        resource.prlimit(process, resource.RLIMIT_AS, (size, size))
+    elif sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        child = ctypes.c_void_p(kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, process))
+        limits = (ctypes.c_uint64 * 18)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[2], limits[14] = _PROCESS_MEMORY, size  # LimitFlags and ProcessMemoryLimit
+        try:
+            limited = kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+            if not (limited and kernel.AssignProcessToJobObject(job, child)):
+                raise ctypes.WinError(ctypes.get_last_error())
+        finally:
+            kernel.CloseHandle(child)
+            kernel.CloseHandle(job)  # it lasts as long as its process
 
 
 def allowed_cores() -> int:
