@@ -49,11 +49,15 @@ class Contents:
         return data
 
     def head(self, size: int) -> memoryview:
-        """The first bytes, for which a large file is not read whole."""
+        return self.part(0, size)
+
+    def part(self, start: int, stop: int) -> memoryview:
+        """A slice of the bytes, for which a large file is not read whole."""
         if self._data is not None or self._file is None or self.size <= SMALL:
-            return self.data[:size]
-        self._fill(self._file, head := memoryview(bytearray(min(size, self.size))), 0)
-        return head
+            return self.data[start:stop]
+        part = np.empty(max(min(stop, self.size) - start, 0), np.uint8).data
+        self._fill(self._file, part, start)
+        return part
 
     @property
     def digest(self) -> str:

@@ -39,3 +39,6 @@ MADE_UP = Limit("STROP_MAX_MADE_UP", 1 << 31)  # bytes of weights for a network 
 FORMULA_TERMS = Limit("STROP_MAX_FORMULA_TERMS", 1000)  # of the number of elements, once its formula is multiplied out
 EXPANSION = Limit("STROP_MAX_EXPANSION", 100)  # how many times larger than its archive a model may be
 TENSOR = Limit("STROP_MAX_TENSOR", 1 << 36)  # bytes
+HEADER = Limit("STROP_MAX_HEADER", 1 << 27)  # bytes of a language model's header, or of one of its JSON files
+LAYERS = Limit("STROP_MAX_LAYERS", 1000)  # of a language model
+HEAD_SIZE = Limit("STROP_MAX_HEAD_SIZE", 4096)  # the features of one of its attention heads

@@ -1,16 +1,23 @@
 """Where a model is: a path, bytes, or a file on the Hugging Face hub."""
 
+import glob
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from strop.errors import InputError, ModelError
 from strop.files.containment import real
 
-_USUAL_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt")
+_USUAL_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt", ".gguf")
 _HUB_FORM = "a hub address has the form hf://owner/repo/file"
 
 # Where this process found each file that it took from the hub: kind of repository, repository, commit and name.
 _ORIGINS: dict[Path, tuple[str, str, str, PurePosixPath]] = {}
+
+
+class NoSuchFile(ModelError):
+    """Private: a folder or a repository lacks a file, and its reader can say what else would do."""
 
 
 def not_a_model(given: object) -> InputError:
@@ -38,6 +45,8 @@ def locate(model: str | os.PathLike[str] | bytes) -> Path | bytes:
 
         if (path / nnpackage.MANIFEST).is_file():
             return nnpackage.in_folder(path)
+        if (path / "config.json").is_file() and any(path.glob("model*.safetensors")) and not any(path.glob("*.onnx")):
+            raise ModelError(f"{path}: it has weights and no graph. Open a language model with strop.LanguageModel")
         inside = sorted(file.name for file in path.iterdir() if file.suffix.lower() in _USUAL_SUFFIXES)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
@@ -53,7 +62,44 @@ def beside(model: Path, relative: str | PurePosixPath) -> Path:
     return path
 
 
-def _from_hub(address: str) -> Path:
+def name_on_hub(address: str) -> PurePosixPath:
+    """The path within its repository that an address leads to. It is empty for the repository itself."""
+    return _parse(address)[3]
+
+
+def folder_from_hub(address: str, anchor: str, names: Iterable[str]) -> Path:
+    """Downloads those of the files that a repository or its folder has, and returns the path that `anchor` has there.
+
+    Other files can then be found `beside` that.
+    """
+    from huggingface_hub import snapshot_download
+
+    kind, repository, revision, inside = _parse(address)
+    wanted = [glob.escape(str(inside / name)) for name in (anchor, *names)]
+    with _explained(repository, revision, inside / anchor):
+        snapshot = Path(snapshot_download(repository, revision=revision, repo_type=kind, allow_patterns=wanted))
+    _ORIGINS[real(snapshot / inside) / anchor] = (kind, repository, snapshot.name, inside / anchor)
+    return real(snapshot / inside) / anchor
+
+
+def names_on_hub(address: str) -> list[str]:
+    """All the files of the address's repository."""
+    from huggingface_hub import list_repo_files
+
+    kind, repository, revision, name = _parse(address)
+    with _explained(repository, revision, name):
+        return list_repo_files(repository, revision=revision, repo_type=kind)
+
+
+def sibling(model: Path, name: str) -> Path:
+    """As `beside`, for a file that is opened as a model and names others in its turn."""
+    if model in _ORIGINS:
+        kind, repository, commit, own_name = _ORIGINS[model]
+        _ORIGINS[model.with_name(name)] = (kind, repository, commit, own_name.with_name(name))
+    return beside(model, name)
+
+
+def _parse(address: str) -> tuple[str, str, str | None, PurePosixPath]:
     from huggingface_hub import errors, parse_hf_uri
 
     try:
@@ -62,30 +108,44 @@ def _from_hub(address: str) -> Path:
         raise ModelError(f"{error} In short, {_HUB_FORM}") from None
     if uri.is_bucket:
         raise ModelError(f"{address}: a bucket has no revisions to cache by: download the file first")
-    if not (name := PurePosixPath(uri.path_in_repo)).name:
-        raise ModelError(f"{address}: {_HUB_FORM}")
+    return uri.type, uri.id, uri.revision, PurePosixPath(uri.path_in_repo)
+
+
+def _from_hub(address: str) -> Path:
+    kind, repository, revision, name = _parse(address)
+    if not name.name:
+        raise ModelError(f"{address}: {_HUB_FORM}. A language model's repository is for strop.LanguageModel")
     try:
-        path = _download(uri.type, uri.id, uri.revision, name)
+        path = _download(kind, repository, revision, name)
     except ModelError as error:
         raise ModelError(f"{address}: {error}") from None
     commit = path.parents[len(name.parts) - 1].name  # in snapshots/<commit>/<name>
-    _ORIGINS[real(path.parent) / path.name] = (uri.type, uri.id, commit, name)
+    _ORIGINS[real(path.parent) / path.name] = (kind, repository, commit, name)
     return path
 
 
 def _download(kind: str, repository: str, revision: str | None, name: PurePosixPath) -> Path:
     """The hub's client keeps a cache of its own, and shows a progress bar on a terminal."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
+
+    with _explained(repository, revision, name):
+        return Path(hf_hub_download(repository, str(name), revision=revision, repo_type=kind))
+
+
+@contextmanager
+def _explained(repository: str, revision: str | None, name: PurePosixPath) -> Iterator[None]:
+    from huggingface_hub import errors
 
     causes = {
         errors.GatedRepoError: f"{repository} is gated: accept its terms on the hub, and set HF_TOKEN",
         errors.RepositoryNotFoundError: f"the hub has no repository {repository}; if it is private, set HF_TOKEN",
         errors.RevisionNotFoundError: f"{repository} has no revision {revision!r}",
         errors.LocalEntryNotFoundError: f"{str(name)!r} is not in the hub's local cache, and cannot be fetched now",
-        errors.EntryNotFoundError: f"{repository} has no file {str(name)!r}",
     }
     try:
-        return Path(hf_hub_download(repository, str(name), revision=revision, repo_type=kind))
+        yield
+    except errors.RemoteEntryNotFoundError as error:
+        raise NoSuchFile(f"{repository} has no file {str(name)!r}") from error
     except Exception as error:  # the client lets those of its HTTP library through, and has changed that library
         cause = next((text for known, text in causes.items() if isinstance(error, known)), None)
         raise ModelError(cause or f"the download failed: {' '.join(str(error).split())}") from error

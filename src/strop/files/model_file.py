@@ -95,10 +95,17 @@ class ModelFile:
         relative = relative_path(name)
         if known := self.side_files.get(str(relative)):
             return known.data
+        return self._read_side(str(relative), self._find(name))
+
+    def peek(self, name: str | None = None) -> Contents:
+        """The model's own file or another, to read a part of. That does not make it one of the `side_files`."""
+        return self._contents if name is None else self._open_side(self._find(name))
+
+    def _find(self, name: str) -> Path:
         if self.path is None:
             raise ModelError(f"it needs the file {name!r}, so it must be given as a path and not as bytes")
-        places = (beside(home, relative) for home in self.homes())
-        return self._read_side(str(relative), next(filter(os.path.lexists, places), self.path.parent / relative))
+        places = (beside(home, relative_path(name)) for home in self.homes())
+        return next(filter(os.path.lexists, places), self.path.parent / relative_path(name))
 
     def side_at(self, path: Path) -> memoryview:
         """Another file of the model, which a reader has found beside one of its `homes`."""

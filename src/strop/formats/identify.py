@@ -44,8 +44,14 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
     (rb"\x89HDF", _foreign("an HDF5 file, such as Keras saves")),
     (rb"PK\x03\x04|\x1f\x8b|\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|.{257}ustar", _not_a_model("an archive: unpack it first")),
     (rb"\x80[\x02-\x05]", _foreign("a Python pickle", "export the model to ONNX")),
-    (rb".{4}\0{4}\{\s*\"", _foreign("a safetensors file, with weights and no graph", "export the model to ONNX")),
-    (rb"GGUF", _foreign("a GGUF file", "use an ONNX export of the model")),
+    (
+        rb".{4}\0{4}\{\s*\"",
+        UnsupportedError(
+            "it is a safetensors file, with weights and no graph: export the model to ONNX, or open a language model's"
+            " folder with strop.LanguageModel"
+        ),
+    ),
+    (rb"GGUF", UnsupportedError("it is a GGUF file: open it with strop.LanguageModel, or run `strop chat` on it")),
     (rb".{4}ET\d\d", _foreign("an ExecuTorch program", "export the model with torch.onnx.export")),
     (rb"7767517\s", _foreign("an ncnn model")),
     (rb"\x08\x01\x12[\x80-\xff]", _foreign("a TensorFlow SavedModel")),
