@@ -176,8 +176,8 @@ class Engine:
         for count, alike in by_count.items():
             together = max(_PIECE // count, 1)
             for i in range(0, len(alike), together):
-                sequences, tokens = zip(*alike[i : i + together], strict=True)
-                results.update(zip(sequences, self._feed_alike(sequences, tokens, every), strict=True))
+                sequences, lists = zip(*alike[i : i + together], strict=True)
+                results.update(zip(sequences, self._feed_alike(sequences, lists, every), strict=True))
         return [results[sequence] for sequence, _ in pairs]
 
     def _feed_alike(self, sequences: tuple[Sequence, ...], tokens: tuple[list[int], ...], every: bool) -> Array:

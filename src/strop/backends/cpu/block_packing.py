@@ -16,7 +16,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Dot, Target
+from strop.ir.dims import Shape
 from strop.ir.types import I32, U8, U16, U32, Array, DType
+from strop.ops.base import ints
 from strop.ops.blocks import BLOCK_FORMATS, GROUP, BlockFormat
 from strop.schedule.buffers import Buffer
 
@@ -49,8 +51,10 @@ class BlockPanels:
     dtype = U8
 
     @staticmethod
-    def of(name: str, outputs: int, depth: int, target: Target) -> BlockPanels:
-        return BlockPanels(name, outputs, depth, target.lanes(I32), dot_for(BLOCK_FORMATS[name], target))
+    def of(name: str, shape: Shape, target: Target) -> BlockPanels:
+        """`shape` is that of the matrix's bytes."""
+        block, (outputs, row_bytes) = BLOCK_FORMATS[name], ints(shape)
+        return BlockPanels(name, outputs, block.columns(row_bytes), target.lanes(I32), dot_for(block, target))
 
     @property
     def block(self) -> BlockFormat:

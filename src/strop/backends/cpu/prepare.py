@@ -20,7 +20,6 @@ from strop.ir import dims
 from strop.ir.graph import Graph, Value
 from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
-from strop.ops.base import ints
 from strop.ops.decoding import BlockMatMul
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Transpose
@@ -122,7 +121,7 @@ def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Valu
 
 def _block_product(b: Rewriter, op: BlockMatMul, x: Value, w: Value, target: Target) -> Value:
     """Products that read the same activations share their rounding."""
-    panels = BlockPanels.of(op.format, *ints([w.shape[0], x.shape[1]]), target)
+    panels = BlockPanels.of(op.format, w.shape, target)
     return b.add(BlockProduct(panels), b.add(RoundGroups.suiting(panels), x), w)
 
 

@@ -159,3 +159,7 @@ class Target:
         """For a table of 16 bytes, and indices below 16."""
         parts = [looked_up(table, indices.shuffle(range(i, i + 16))) for i in range(0, indices.lanes, 16)]
         return functools.reduce(joined, parts)
+
+    def in_order(self, x: Vec) -> Vec:
+        """The same vector, computed where the code says. LLVM regroups a long integer sum until its registers spill."""
+        return x

@@ -81,6 +81,9 @@ class X86(Target):
         name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[unsigned.lanes]
         return unsigned.f.call(f"llvm.x86.{name}", unsigned, signed, result=I16, lanes=unsigned.lanes // 2)
 
+    def in_order(self, x: Vec) -> Vec:
+        return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x.typed})', x.dtype, x.lanes)
+
     def looked_up_bytes(self, table: Vec, indices: Vec) -> Vec:
         if (name := {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}.get(indices.lanes)) is None:
             return super().looked_up_bytes(table, indices)

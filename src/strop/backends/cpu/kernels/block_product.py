@@ -8,6 +8,7 @@ once into the first-level cache, and all the rows meet it there.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Node, Role
 from strop.ir.types import F16, F32, I8, I16, I32, U8, U32, DType, TensorType
-from strop.ops.base import Op, Rules, ints
+from strop.ops.base import Op, Rules
 from strop.ops.blocks import GROUP
 from strop.ops.decoding import LEAST_PEAK, NO_SUCH_ROW, BlockRows
 from strop.schedule.elements import Load, Operand, Sink
@@ -130,7 +131,7 @@ class _PackedGroup:
                 word = word >> shift if shift > 0 else word << -shift if shift else word
                 parts.append(word & (ones * (2**bits - 1) << lowest))
             lowest += bits
-        codes = functools.reduce(Vec.__or__, parts)
+        codes: Vec = functools.reduce(operator.or_, parts)
         if not block.levels:
             return codes
         table = self.k.constants([level - level_shift(block, panels.dot) for level in block.levels], U8)
@@ -293,10 +294,10 @@ class _Product:
                 x = record[step].broadcast(self.lanes).bitcast(dot.right)
                 for i, w in enumerate(levels):
                     if not in_halves:
-                        sums[r][i] = target.add_dot(dot, sums[r][i], w, x)
+                        sums[r][i] = target.in_order(target.add_dot(dot, sums[r][i], w, x))
                         continue
                     pairs = target.byte_pairs(w, x)
-                    halves[r, i] = halves[r, i] + pairs if (r, i) in halves else pairs
+                    halves[r, i] = target.in_order(halves[r, i] + pairs if (r, i) in halves else pairs)
                     if count % run == 0 or count == len(steps):
                         ones = self.k.constant(1, I16, 2 * self.lanes)
                         sums[r][i] = target.add_dot(PAIRS, sums[r][i], halves.pop((r, i)), ones)
@@ -317,7 +318,7 @@ def block_rows(k: Kernel, node: Node, numbers: Operand, weights: Operand, sink: 
     """Reads the layout that products read, since a model's output layer is often its table of embeddings."""
     assert weights.buffer
     assert isinstance(node.op, BlockRows)
-    panels = BlockPanels.of(node.op.format, *ints([weights.shape[0], sink.shape[1]]), k.target)
+    panels = BlockPanels.of(node.op.format, weights.shape, k.target)
     block, lanes, table = panels.block, panels.lanes, k.packed(weights.buffer, panels)
     loops = Loop.over(numbers.shape[0]), Loop.over(panels.depth)
     element, store = numbers.element((loops[0].symbol.dim,)), sink.store(tuple(loop.symbol.dim for loop in loops))

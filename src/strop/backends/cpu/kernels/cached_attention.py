@@ -186,8 +186,8 @@ class _Token:
                         x = a.features(row, start + i * lanes)
                         for line, weight in zip(sums, weights, strict=True):
                             line[i].value = x.multiply_add(weight, line[i].value)
-                for line, totals in zip(places, sums, strict=True):
-                    for place, total in zip(line, totals, strict=True):
+                for homes, totals in zip(places, sums, strict=True):
+                    for place, total in zip(homes, totals, strict=True):
                         place.store(total.value)
 
 
