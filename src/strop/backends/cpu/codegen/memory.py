@@ -140,10 +140,10 @@ class Pointer:
     def _store_contiguous(self, value: Vec) -> None:
         self.f.statement(f"store {value.typed}, {self.address.typed}, align {self._alignment}")
 
-    def prefetch(self) -> None:
-        """Asks for the line to be brought to the second-level cache. Any address will do."""
-        f = self.f
-        f.perform("llvm.prefetch.p0", self.address, *(f.constant(flag, I32) for flag in (0, 2, 1)))
+    def prefetch(self, *, first_level: bool = False) -> None:
+        """Asks for the line to be brought to the second-level cache, or the first. Any address will do."""
+        f, locality = self.f, 3 if first_level else 2
+        f.perform("llvm.prefetch.p0", self.address, *(f.constant(flag, I32) for flag in (0, locality, 1)))
 
     def load_atomic(self) -> Vec:
         if not self.f.target.machine.threaded:

@@ -32,6 +32,7 @@ from strop.schedule.elements import Load, Operand, Sink
 
 _MANY_ROWS = 8  # from here on, decoding the weights beforehand pays
 _MOST_DIRECT_ROWS = 4
+_SOON = 512  # bytes
 _DECODED_BYTES = 1 << 14  # of weights at a time
 
 
@@ -180,6 +181,9 @@ class _DecodedGroup:
 
 
 class _Product:
+    """A task has one panel from each quarter of the matrix. Four long streams come from memory half as fast again as
+    one does."""
+
     def __init__(self, k: Kernel, panels: BlockPanels, x: Operand, weights: Operand) -> None:
         first = x.element((0, 0))
         assert isinstance(first, Load)
@@ -199,7 +203,7 @@ class _Product:
         tiled = self.rows // self.height * self.height * dims.positive(self.rows - _MANY_ROWS + 1)
         cycles = panels.size // 8 + self.rows * (panels.outputs * panels.depth // 40)
         for (task,) in k.each([panels.tasks], cycles):
-            first = self.weights + task * (PANELS_AT_ONCE * panels.panel_bytes)
+            first = self.weights + task * panels.panel_bytes
             with k.provided(tiled - 1):
                 self._many_rows(first, tiled)
             for row in k.range(tiled, self.rows, _MOST_DIRECT_ROWS):
@@ -207,24 +211,26 @@ class _Product:
                 for height in range(1, _MOST_DIRECT_ROWS + 1):
                     with k.provided(left - height, height - left):
                         self._few_rows(first, row, height)
-            count = k.named(dims.minimum(panels.outputs - task * self.width, self.width), self.width)
-            for row in k.range(self.rows):
-                for column in vectors(k, self.width if panels.outputs % self.width == 0 else count, self.lanes):
-                    at = binding(loops, (row, task * self.width + column))
-                    write(k, store, at, self.totals[row * self.width + column])
+            for row, panel in k.grid([self.rows, PANELS_AT_ONCE]):
+                start = (panel * panels.tasks + task) * self.lanes
+                count = k.named(dims.clamp(panels.outputs - start, 0, self.lanes), self.lanes)
+                for column in vectors(k, self.lanes if panels.outputs % self.width == 0 else count, self.lanes):
+                    result = self.totals[row * self.width + panel * self.lanes + column]
+                    write(k, store, binding(loops, (row, start + column)), result)
 
     def _total(self, row: Dim, panel: Dim) -> Pointer:
         return self.totals + (row * self.width + panel * self.lanes + self.k.lane(self.lanes))
 
     def _packed(self, first: Pointer, panel: Dim, block: Dim, group: Dim) -> _PackedGroup:
-        start = first + (panel * self.panels.panel_bytes + block * self.panels.block_bytes)
+        start = first + (panel * self.panels.tasks * self.panels.panel_bytes + block * self.panels.block_bytes)
         return _PackedGroup(self.k, self.panels, start, group)
 
-    def _fetch_ahead(self, groups: Sequence[_PackedGroup]) -> None:
-        """The same group of the next task."""
+    def _fetch_ahead(self, groups: Sequence[_PackedGroup], *, soon: bool = False) -> None:
+        """What the next task reads, or with `soon`, what is only a little way ahead."""
+        distance = _SOON if soon else self.panels.panel_bytes
         for group in groups:
             for line in range(0, self.panels.group_bytes + self.panels.header_bytes // self.groups, 64):
-                (group.start + (PANELS_AT_ONCE * self.panels.panel_bytes + line)).prefetch()
+                (group.start + (distance + line)).prefetch(first_level=soon)
 
     def _few_rows(self, first: Pointer, row: Dim, height: int) -> None:
         k, breadth = self.k, PANELS_AT_ONCE if height == 1 else 2
@@ -232,7 +238,7 @@ class _Product:
             totals = [[k.variable(k.constant(0, F32, self.lanes)) for _ in range(breadth)] for _ in range(height)]
             for block, group in k.grid([self.blocks, self.groups]):
                 weights = [self._packed(first, panel + i, block, group) for i in range(breadth)]
-                self._fetch_ahead(weights)
+                self._fetch_ahead(weights, soon=height == 1)
                 for r, i, add in self._group(weights, row, height, block * self.groups + group):
                     totals[r][i].value = add(totals[r][i].value)
             for r, line in enumerate(totals):
