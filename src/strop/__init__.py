@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from strop.formats.common.custom import register_op
     from strop.formats.saving import save
     from strop.ir.graph import Graph
+    from strop.language.model import LanguageModel
     from strop.quantization import quantize
     from strop.session import Session
 
@@ -20,6 +21,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "InputError",
+    "LanguageModel",
     "ModelError",
     "Session",
     "StropError",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Graph": "ir.graph",
     "GraphBuilder": "builder.public",
+    "LanguageModel": "language.model",
     "Session": "session",
     "export": "aot",
     "load": "formats",

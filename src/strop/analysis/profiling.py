@@ -1,8 +1,9 @@
 """Where a model's time goes, kernel by kernel."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +48,14 @@ class Timing:
         return None
 
 
-def time_steps(runner: Runner, inputs: Sequence[Array], seconds: float, count: int | None) -> list[Timing]:
+def time_steps(
+    runner: Runner, inputs: Sequence[Array], seconds: float, count: int | None, state: Variables | None = None
+) -> list[Timing]:
     """The median time of each step that ran, over `count` runs or else for `seconds`.
 
     A step in a loop has the sum over the iterations.
     """
-    program, state = runner.program, Variables(runner.state, {}, 0)
+    program, state = runner.program, state or Variables(runner.state, {}, 0)
     runner.run(inputs, state)
     runs: list[Array] = []
     end = time.perf_counter() + seconds
@@ -75,6 +78,26 @@ def _timing(step: Step, microseconds: float, share: float, sizes: Mapping[Symbol
     result = step.result.dtype.name + show_shape(dims.substitute(dim, sizes) for dim in step.result.shape)
     rates = rate(2 * step.multiply_adds), rate(step.traffic)
     return Timing(step.kernel, step.sources, result, microseconds, float(share), *rates, step.unfused)
+
+
+def by_kernel(timings: Sequence[Timing]) -> list[Timing]:
+    """Adds up the steps that run one kernel for one shape of result, as a decoder's layers do."""
+    groups = defaultdict(list)
+    for timing in timings:
+        groups[timing.kernel, timing.result].append(timing)
+    return list(map(_total, groups.values()))
+
+
+def _total(steps: Sequence[Timing]) -> Timing:
+    microseconds = sum(step.microseconds for step in steps)
+    return replace(
+        steps[0],
+        nodes=tuple(dict.fromkeys(node for step in steps for node in step.nodes)),
+        microseconds=microseconds,
+        share=sum(step.share for step in steps),
+        gflops=sum((step.gflops or 0) * step.microseconds for step in steps) / microseconds or None,
+        gigabytes_per_second=sum((x.gigabytes_per_second or 0) * x.microseconds for x in steps) / microseconds or None,
+    )
 
 
 def chrome_trace(timings: Sequence[Timing]) -> dict[str, Any]:

@@ -12,20 +12,23 @@ from strop import __version__
 from strop.cli.batch import BatchCommand, batch
 from strop.cli.bench import bench
 from strop.cli.cache import cache
+from strop.cli.chat import chat
 from strop.cli.compare import compare
 from strop.cli.convert import convert
 from strop.cli.exec import PARSING, exec_
 from strop.cli.export import export
+from strop.cli.generate import generate
 from strop.cli.groups import expanded
 from strop.cli.inspect import inspect
 from strop.cli.output import say, warn
 from strop.cli.profile import profile
 from strop.cli.quantize import quantize
 from strop.cli.run import run
+from strop.cli.serve import serve
 from strop.errors import StropError
 
 app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
-for command in (run, inspect, bench, convert, quantize, profile, compare, export):
+for command in (run, generate, chat, serve, inspect, bench, convert, quantize, profile, compare, export):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
 app.command("exec", context_settings=PARSING)(exec_)

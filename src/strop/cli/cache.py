@@ -107,6 +107,7 @@ def warm(
     shapes: options.Shapes = None,
     outputs: Outputs = None,
     signature: options.Signature = None,
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model now, so that any CPU at or above a level starts it without compiling."""
@@ -115,10 +116,17 @@ def warm(
     from strop.session import warming
 
     targets = list(dict.fromkeys(map(target_for_cpu, cpus))) if cpus else [host_target()]
-    wanted = Options.of(options.parse_shapes(shapes, model, signature), outputs or None, signature)
-    with _opened(context, folder) as chosen:
-        warming.warm(file := ModelFile.open(model), wanted, targets, chosen)
-        declarations.warm(file, chosen)
+    tensors = {"--shape": shapes, "--output": outputs, "--signature": signature}
+    if options.is_language_model(model, tensors=tensors, language={"--quantize": quantize}):
+        from strop.language import checkpoint, engine
+
+        with _opened(context, folder) as chosen:
+            engine.warm(checkpoint.open_checkpoint(model), targets, chosen, quantize)
+    else:
+        wanted = Options.of(options.parse_shapes(shapes, model, signature), outputs or None, signature)
+        with _opened(context, folder) as chosen:
+            warming.warm(file := ModelFile.open(model), wanted, targets, chosen)
+            declarations.warm(file, chosen)
     if as_json:
         say_json({"folder": str(chosen.path), "targets": [target.name for target in targets]})
         return

@@ -33,9 +33,16 @@ def inspect(
     from strop.analysis.description import describe_graph, describe_spec
     from strop.builder.cases import NeedsInputs
 
+    is_language = options.is_language_model(model, tensors={"--shape": shapes, "--signature": signature}, language={})
+    if is_language and not (stage or dot or kernel is not None):
+        _say_language_model(model, as_json)
+        return
     known: Graph | NeedsInputs
     try:
-        known = graph = without_dead_code(options.read_graph(model, shapes, signature, may_make_up_weights=True))
+        read = (
+            _decoder(model) if is_language else options.read_graph(model, shapes, signature, may_make_up_weights=True)
+        )
+        known = graph = without_dead_code(read)
         if kernel is not None:
             _say_assembly(graph, kernel, as_json)
             return
@@ -60,6 +67,29 @@ def inspect(
         say(facts["note"])
     else:
         _say_graph(facts)
+
+
+def _say_language_model(model: str, as_json: bool) -> None:
+    from strop.language.checkpoint import open_checkpoint
+    from strop.language.description import describe_checkpoint
+
+    facts = describe_checkpoint(open_checkpoint(model))
+    if as_json:
+        say_json(facts)
+        return
+    say_table("architecture", ((key.replace("_", " "), value) for key, value in facts["architecture"].items()))
+    say_table("metadata", ((key, _cut(value)) for key, value in facts["metadata"].items()))
+    say_table("sampling", ((key, f"{value:g}") for key, value in facts["sampling"].items()))
+    say_table("weights", ((key, f"{x['count']:,} in {x['bytes']:,} bytes") for key, x in facts["weights"].items()))
+    say(f"parameters: {facts['parameters']['count']:,} in {facts['parameters']['bytes']:,} bytes")
+    say(f"chat template: {_cut(facts['chat_template'] or 'none')}")
+
+
+def _decoder(model: str) -> Graph:
+    from strop.language.checkpoint import open_checkpoint
+    from strop.language.engine import graph_of
+
+    return graph_of(open_checkpoint(model))
 
 
 def _compiled(graph: Graph) -> Graph:

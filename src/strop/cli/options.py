@@ -1,11 +1,12 @@
 """The arguments that several commands share."""
 
 import functools
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 _MODEL = "Opening the model"
 _picture_option = functools.partial(typer.Option, case_sensitive=False, rich_help_panel="Pictures")
+_sampling_option = functools.partial(typer.Option, rich_help_panel="Sampling (by default, as the model has it)")
+_language_option = functools.partial(typer.Option, metavar="N", rich_help_panel="Language models")
 _sound_option = functools.partial(typer.Option, rich_help_panel="Sound")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or hf://owner/repo/file.")]
@@ -84,6 +87,79 @@ Carries = Annotated[
     list[str] | None,
     _sound_option("--carry", metavar="OUTPUT=INPUT", help="State to pass from window to window. May be repeated."),
 ]
+
+
+LanguageModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder, or hf://owner/repo[/file].")
+]
+Context = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens of a prompt with its reply.", rich_help_panel=_MODEL)
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="Round a language model's floats to Q8_0 or Q4_0.", rich_help_panel=_MODEL),
+]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")]
+
+
+def is_language_model(model: str, *, tensors: Mapping[str, object], language: Mapping[str, object]) -> bool:
+    """Refuses the options that are given, but belong to the other kind of model. Each is keyed by its name."""
+    from strop.language import checkpoint
+
+    answer = checkpoint.is_language_model(model)
+    for name, value in (tensors if answer else language).items():
+        if value is not None:
+            raise typer.BadParameter(
+                f"it is {'not' if answer else 'only'} for a language model", param_hint=name.replace("_", "-")
+            )
+    return answer
+
+
+def _workload(
+    prompt_tokens: Annotated[int | None, _language_option(min=1, help="By default 128.")] = None,
+    reply_tokens: Annotated[int | None, _language_option(min=0, help="By default 32.")] = None,
+    sequences: Annotated[int | None, _language_option(min=1, help="How many are fed at once.")] = None,
+) -> dict[str, int]:
+    """Those that are given."""
+    sizes = {"prompt_tokens": prompt_tokens, "reply_tokens": reply_tokens, "sequences": sequences}
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
+Workload = Annotated[dict[str, int], Group(_workload)]
+
+
+def _generating(
+    max_tokens: Annotated[int | None, typer.Option(min=0, help="The most tokens of a reply.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before it. May be repeated.")] = None,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option("--variable", metavar="NAME=JSON", help="For the chat template, such as enable_thinking=false."),
+    ] = None,
+    temperature: Annotated[float | None, _sampling_option(min=0, help="0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, _sampling_option(min=0, help="Keep this many tokens. 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampling_option(min=0, max=1, help="Keep this much probability.")] = None,
+    min_p: Annotated[float | None, _sampling_option(min=0, max=1, help="Drop what is below this × the best.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling_option(min=0.001, help="1 is none.")] = None,
+    seed: Annotated[int | None, _sampling_option(help="Makes a reply repeatable.")] = None,
+) -> dict[str, Any]:
+    """The keywords of `LanguageModel.generate`."""
+    try:
+        named = {name: json.loads(value) for name, _, value in (text.partition("=") for text in variables or ())}
+    except (ValueError, RecursionError):
+        raise typer.BadParameter(
+            'it is not like enable_thinking=false or day="Friday"', param_hint="--variable"
+        ) from None
+    settings = {"max_tokens": max_tokens, "stop": stop, "template_variables": named, "temperature": temperature}
+    return settings | {
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+    }
+
+
+Generating = Annotated[dict[str, Any], Group(_generating)]
 
 
 def check_carries(carries: Sequence[str] | None, waveform: Waveform) -> None:

@@ -11,6 +11,7 @@ from strop.cli import options
 from strop.cli.output import feeds_as_json, feeds_as_lines, save_text, say, say_feeds, say_json, say_table
 from strop.errors import UnsupportedError
 from strop.inputs.feeds import completed, explaining_made_up, read_feeds
+from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
 from strop.session.internal import runner_of
@@ -33,8 +34,10 @@ def profile(
     signature: options.Signature = None,
     threads: options.Threads = None,
     backend: options.Backend = "native",
+    quantize: options.Quantize = None,
     *,
     preprocessing: options.Pictures,
+    sizes: options.Workload,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
     from strop.analysis import profiling
@@ -43,17 +46,27 @@ def profile(
     if backend != "native":
         raise typer.BadParameter("only native code has kernels to time", param_hint="--backend")
     threads = threads or allowed_cores()
-    parsed = options.parse_shapes(shapes, model, signature)
-    session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)  # it keeps no steps
-    if not (runner := runner_of(session)):
-        raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
-    feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
-    with explaining_made_up(feeds):
-        timings = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds, runs)
+    tensors = {"INPUT": inputs, "--shape": shapes, "--signature": signature}
+    language = {f"--{name}": size for name, size in sizes.items()} | {"--quantize": quantize}
+    if options.is_language_model(model, tensors=tensors, language=language):
+        from strop.language.checkpoint import open_checkpoint
+        from strop.language.engine import Engine
+        from strop.language.measuring import Workload, time_kernels
+
+        engine = Engine(open_checkpoint(model), threads=threads, quantize=quantize, cache=False)  # it keeps no steps
+        runner, steps = time_kernels(engine, Workload(**sizes), seconds, runs)
+        feeds, timings = {}, profiling.by_kernel(steps)
+    else:
+        parsed = options.parse_shapes(shapes, model, signature)
+        session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)
+        runner = _only_runner(session)
+        feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
+        with explaining_made_up(feeds):
+            timings = steps = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds, runs)
     gflops, bandwidth = roofline.peak_gflops(threads), roofline.peak_bandwidth(threads)
     callbacks = [call.source for call in runner.program.callbacks]
     if trace:
-        save_text(trace, json.dumps(profiling.chrome_trace(timings)))
+        save_text(trace, json.dumps(profiling.chrome_trace(steps)))
     notes = [
         f"limits on {threads} of this machine's threads: {gflops:.0f} GFLOP/s,"
         f" and {bandwidth:.1f} GB/s from main memory",
@@ -74,6 +87,12 @@ def profile(
     say_table(title, [header, *(_row(timing, gflops, bandwidth) for timing in timings)])
     for note in notes:
         say(note)
+
+
+def _only_runner(session: Session) -> Runner:
+    if not (runner := runner_of(session)):
+        raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
+    return runner
 
 
 def _row(timing: "Timing", peak_gflops: float, peak_bandwidth: float) -> Sequence[str]:

@@ -56,6 +56,7 @@ class Tokenizer:
         }
         self._short_texts = 0
 
+        self.controls = frozenset(self._controls)
         self.bos = roles.get("bos_token")
         self.adds_bos = vocabulary.adds_bos and self.bos is not None
         self.special_texts = {role: tokens[number] for role, number in roles.items()}

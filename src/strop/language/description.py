@@ -1,0 +1,32 @@
+"""The facts of a checkpoint, as JSON's types."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from strop.language.architecture import Blocks
+from strop.language.checkpoint import Checkpoint
+from strop.ops.blocks import BLOCK_FORMATS
+
+
+def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    model = checkpoint.architecture
+    sizes = "vocabulary", "context", "width", "hidden_width", "heads", "key_heads", "head_size", "activation"
+    architecture = {"family": model.family, "layers": len(model.layers)} | {x: getattr(model, x) for x in sizes}
+    if windows := [layer.window for layer in model.layers if layer.window]:
+        architecture |= {"window": max(windows), "layers_with_a_window": len(windows)}
+
+    weights: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for x in checkpoint.weights().values():
+        if isinstance(x, Blocks):
+            block = BLOCK_FORMATS[x.format]
+            weights[x.format].update(count=x.data.size // block.bytes * block.elements, bytes=x.data.size)
+        else:
+            weights[x.dtype.name].update(count=x.size, bytes=x.nbytes)
+    return {
+        "architecture": architecture,
+        "metadata": checkpoint.metadata,
+        "sampling": checkpoint.sampling,
+        "weights": dict(sorted(weights.items(), key=lambda item: -item[1]["bytes"])),
+        "parameters": sum(weights.values(), Counter[str]()),
+        "chat_template": checkpoint.chat_template,
+    }

@@ -1,0 +1,49 @@
+"""Times a language model on made-up tokens, for `strop bench` and `strop profile`."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.analysis.profiling import Timing, time_steps
+from strop.errors import InputError
+from strop.ir.types import I32
+from strop.language.engine import Engine
+from strop.runtime.runner import Runner
+
+_PROFILED_TOKENS = 128  # of a prompt, as the engine feeds them in one pass
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int = 128
+    reply_tokens: int = 32
+    sequences: int = 1
+
+    def tokens(self, engine: Engine) -> list[int]:
+        if (count := self.prompt_tokens + self.reply_tokens) > engine.context:
+            raise InputError(f"{count:,} tokens of prompt and reply do not fit in the context of {engine.context:,}")
+        return list(np.random.default_rng(0).integers(engine.vocabulary, size=count).tolist())
+
+
+def time_reply(engine: Engine, work: Workload) -> tuple[float, float]:
+    """The seconds for the prompts, and those for the replies, which are fed a token at a time."""
+    tokens, sequences = work.tokens(engine), [engine.start() for _ in range(work.sequences)]
+    start = time.perf_counter()
+    engine.feed([(sequence, tokens[: work.prompt_tokens]) for sequence in sequences])
+    middle = time.perf_counter()
+    for token in tokens[work.prompt_tokens :]:
+        engine.feed([(sequence, [token]) for sequence in sequences])
+    return middle - start, time.perf_counter() - middle
+
+
+def time_kernels(engine: Engine, work: Workload, seconds: float, runs: int | None) -> tuple[Runner, list[Timing]]:
+    """Of the last pass: the reply's last token, or the prompt's last piece if there is no reply."""
+    tokens, sequences = work.tokens(engine), [engine.start() for _ in range(work.sequences)]
+    count = 1 if work.reply_tokens else min(work.prompt_tokens, _PROFILED_TOKENS)
+    if before := tokens[:-count]:
+        engine.feed([(sequence, before) for sequence in sequences])
+    last_tokens = np.arange(count - 1, count * work.sequences, count, dtype=I32)
+    inputs = [*engine.prepare(sequences, [tokens[-count:]] * work.sequences), last_tokens]
+    assert isinstance(engine.backend, Runner)
+    return engine.backend, time_steps(engine.backend, inputs, seconds, runs, engine.cache)

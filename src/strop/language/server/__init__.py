@@ -1,0 +1,1 @@
+"""`strop serve`: OpenAI's protocol, over a scheduler that batches concurrent requests."""
