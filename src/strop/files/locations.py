@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from strop.errors import InputError, ModelError
 from strop.files.containment import real
@@ -73,11 +74,20 @@ def folder_from_hub(address: str, anchor: str, names: Iterable[str]) -> Path:
     Other files can then be found `beside` that.
     """
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        """The client would draw three bars at every start, even with nothing to download."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     kind, repository, revision, inside = _parse(address)
     wanted = [glob.escape(str(inside / name)) for name in (anchor, *names)]
     with _explained(repository, revision, inside / anchor):
-        snapshot = Path(snapshot_download(repository, revision=revision, repo_type=kind, allow_patterns=wanted))
+        snapshot = Path(
+            snapshot_download(repository, revision=revision, repo_type=kind, allow_patterns=wanted, tqdm_class=Silent)
+        )
     _ORIGINS[real(snapshot / inside) / anchor] = (kind, repository, snapshot.name, inside / anchor)
     return real(snapshot / inside) / anchor
 
