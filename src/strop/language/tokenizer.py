@@ -8,6 +8,7 @@ few short texts each get a tokenizer of just those tokens.
 """
 
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -141,7 +142,11 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens come out as their text, and bytes that make no character as U+FFFD."""
-        text = b"".join(map(self.piece, tokens)).decode("utf-8", "replace")
+        try:
+            numbers = list(map(operator.index, tokens))
+        except TypeError:
+            raise InputError("tokens must be a list of whole numbers, such as `encode` gives") from None
+        text = b"".join(map(self.piece, numbers)).decode("utf-8", "replace")
         return text.removeprefix(" ") if self._vocabulary.space_prefix else text
 
 
