@@ -68,6 +68,11 @@ def test_parts_of_a_content_are_joined_and_stay_text(chat):
     assert parts[2:4] == [("<|end|>", False), ("<|end|>", True)]
 
 
+def test_reasoning_reaches_a_template_under_either_name():
+    chat = ChatFormat("{{ messages[0].thinking }} {{ messages[0].reasoning_content }}", [], {})
+    assert chat.parts([{"role": "assistant", "content": "", "reasoning": "hm"}]) == [("hm hm", False)]
+
+
 def nested(depth):
     value = []
     for _ in range(depth):

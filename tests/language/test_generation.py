@@ -175,5 +175,6 @@ def test_a_mistake_is_raised_at_once(model, prompt, settings, cause):
 def test_a_cached_start_imports_no_compiler_and_no_server(model, folder):
     code = f"""import strop, sys
 list(strop.LanguageModel({str(folder)!r}).generate([{user("a")}], max_tokens=2))
-print(*{{"llvmlite", "onnx", "jinja2", "starlette", "huggingface_hub", "strop.builder"}} & set(sys.modules))"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+print(*sys.modules)"""
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not imported & {"llvmlite", "ml_dtypes", "onnx", "jinja2", "starlette", "huggingface_hub", "strop.builder"}

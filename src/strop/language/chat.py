@@ -18,6 +18,7 @@ Message: TypeAlias = Mapping[str, Any]
 
 # Some templates spell a control token with the role, as in "<|" + role + "|>", so it may not be any text.
 ROLES = ("system", "user", "assistant", "tool")
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients and templates differ in their name for it
 _PRIVATE_USE = range(0xF0000, 0x110000)
 
 
@@ -99,4 +100,6 @@ def _message(index: int, message: Message) -> dict[str, Any]:
         fields["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str) and not (content is None and "tool_calls" in fields):
         raise InputError(f"messages[{index}].content must be a string, got {type(content).__name__}")
+    if reasoning := [fields[name] for name in _REASONING if name in fields]:
+        fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
     return fields | {"role": role}

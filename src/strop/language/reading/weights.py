@@ -3,23 +3,22 @@
 import math
 from collections.abc import Iterable, Mapping
 
-import ml_dtypes
 import numpy as np
 
 from strop.errors import ModelError, UnsupportedError
 from strop.files import limits
 from strop.files.tensors import StoredTensor, require_apart
-from strop.ir.types import Array
+from strop.ir.types import Array, dtype_named
 from strop.language.architecture import Architecture, Blocks
 from strop.language.reading.families import Family
 from strop.ops.blocks import BLOCK_FORMATS
 
-_FLOATS: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # by name, since ml_dtypes is slow to import
 
 
 def byte_count(tensor: StoredTensor) -> int:
     if tensor.type in _FLOATS:
-        return math.prod(tensor.shape) * _FLOATS[tensor.type].itemsize
+        return math.prod(tensor.shape) * dtype_named(_FLOATS[tensor.type]).itemsize
     if tensor.type not in BLOCK_FORMATS:
         known = ", ".join([*_FLOATS, *BLOCK_FORMATS])
         raise UnsupportedError(f"the tensor {tensor.name!r} has the type {tensor.type}, and strop reads {known}")
@@ -42,7 +41,7 @@ def view(tensor: StoredTensor, data: memoryview, shape: tuple[int, ...]) -> Arra
     if size > len(data):
         raise ModelError(f"it is cut short: the tensor {tensor.name!r} lies beyond the end of its file")
     if tensor.type in _FLOATS:
-        array = np.frombuffer(data[:size], _FLOATS[tensor.type]).reshape(shape)
+        array = np.frombuffer(data[:size], dtype_named(_FLOATS[tensor.type])).reshape(shape)
         return array.astype(np.float32) if len(shape) == 1 else np.require(array, requirements="A")
     rows = np.frombuffer(data[:size], np.uint8).reshape(math.prod(shape[:-1]), -1)
     return BLOCK_FORMATS[tensor.type].dequantize(rows)[0] if len(shape) == 1 else Blocks(tensor.type, rows)
