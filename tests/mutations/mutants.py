@@ -22,6 +22,7 @@ class Mutant:
     note: str = ""  # what was done to which original
     inputs: tuple = ()  # the original's arrays, which are fed where they still fit
     made_up_weights: bool = False
+    is_language_model: bool = False
 
 
 def mutant_of(name, seed):

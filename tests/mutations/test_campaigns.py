@@ -12,7 +12,7 @@ from tests.campaigns import seeds
 from tests.mutations.campaign import assert_survives
 
 FORMATS = ["onnx", "ort", "tflite", "caffe", "openvino", "tengine"]
-FORMATS += [pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle")]
+FORMATS += [pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle", "gguf", "safetensors")]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -19,10 +19,14 @@ import strop.session.reference
 from strop.files.model_file import ModelFile
 from strop.formats import read
 from strop.ir.types import is_float
+from strop.language.architecture import Blocks
+from strop.language.checkpoint import open_checkpoint
+from strop.language.engine import Engine
 
 LOAD_SECONDS, REFERENCE_SECONDS, NATIVE_SECONDS = 2, 0.2, 30  # of CPU time, since a busy machine stretches the other
 LOAD_BYTES = 500 << 20
 _MOST_ELEMENTS = 1 << 18  # a graph with a larger tensor is not run
+_TEXT = "Why is the sky blue?<s> <think>\n\n12345 é 好🙂<|im_end|>  "
 
 
 class Failure(Exception):
@@ -65,6 +69,9 @@ def attempt(mutant, folder, native):
     stage = "load"
     try:
         with warnings.catch_warnings(action="error"):
+            if mutant.is_language_model:
+                stage = "language"
+                return _attempt_language_model(mutant, folder, native)
             if (graph := _loaded(mutant, folder)) is None:
                 return "refused"
             stage = "reference"
@@ -111,6 +118,36 @@ def _loaded(mutant, folder):
     if (growth := peak_memory() - before) > LOAD_BYTES:
         raise Failure("load: too much memory", f"{growth >> 20} MB")
     return graph
+
+
+def _attempt_language_model(mutant, folder, native):
+    for stale in folder.iterdir():
+        stale.unlink()
+    path, before = written(mutant, folder), peak_memory()
+    try:
+        with _within(LOAD_SECONDS):
+            checkpoint = open_checkpoint(path)
+            weights, tokenizer = checkpoint.weights(), checkpoint.tokenizer
+            _ = checkpoint.chat_template, checkpoint.sampling
+            for text in (_TEXT, _TEXT * 200):  # a part of the vocabulary, and all of it
+                tokenizer.decode([*tokenizer.encode(text, special=True), *tokenizer.stops])
+    except strop.StropError as error:
+        if error.__cause__ and not isinstance(error.__cause__, strop.StropError):
+            raise error.__cause__ from None
+        if not re.search(rf"{re.escape(folder.name)}|\.gguf|the model's tokenizer", str(error)):
+            raise Failure(f"load: an error without the file's name in {_place(error)}", str(error)) from error
+        return "refused"
+    finally:
+        if (growth := peak_memory() - before) > LOAD_BYTES:
+            raise Failure("load: too much memory", f"{growth >> 20} MB")
+    logits, tokens = [], [0, 1, 2][: checkpoint.architecture.context]
+    for backend in ["reference"] + ["native"] * native:
+        with _within(NATIVE_SECONDS), np.errstate(all="ignore"):
+            logits.append(Engine(checkpoint, threads=1, cache=False, backend=backend).start().feed(tokens))
+    # Damaged blocks have huge scales, beside which the rounding of activations is no small thing.
+    if not any(isinstance(x, Blocks) for x in weights.values()) and not _close(logits[-1], logits[0], False):
+        raise Failure("native: logits unlike the reference's", f"{logits[-1]!r:.300}, not {logits[0]!r:.300}")
+    return "compiled" if native else "interpreted"
 
 
 def _is_small(graph):
