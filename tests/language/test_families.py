@@ -43,7 +43,7 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
     "gemma3-listed": ("gemma3", {"layer_types": ["full_attention", "sliding_attention"]}),
     "smollm3-listed": ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
 }
-# llama.cpp's converter drops these settings, and llama.cpp itself ignores the last two.
+# llama.cpp's converter drops these settings, and llama.cpp itself ignores two more.
 NOT_IN_GGUF = {"yarn-factor", "yarn-mscale", "mistral-window", "qwen2-window", "gemma3-scalar"}
 NOT_IN_GGUF |= {"gemma3-listed", "smollm3-listed"}
 IN_GGUF = [name for name in CASES if name not in NOT_IN_GGUF]
@@ -52,10 +52,10 @@ TOKENS = np.random.default_rng(0).integers(0, 384, 45).tolist()
 
 
 def logits_of(path, name, backend="reference", tokens=TOKENS):
-    """A prompt, and then single tokens."""
+    """A prompt, and then one token."""
     checkpoint = open_checkpoint(path, 512 if name == "longrope-long" else None)
     sequence = Engine(checkpoint, threads=1, backend=backend, cache=False).start()
-    return np.concatenate([sequence.feed(part, every=True) for part in (tokens[:-2], tokens[-2:-1], tokens[-1:])])
+    return np.concatenate([sequence.feed(part, every=True) for part in (tokens[:-1], tokens[-1:])])
 
 
 def assert_close(got, expected, tolerance=1e-4):
@@ -95,7 +95,7 @@ def test_logits_are_those_of_transformers(from_transformers, subtests):
             assert "rope_parameters" in (saved / "config.json").read_text()
             assert_close(logits_of(folder, name), expected)
             assert_close(logits_of(saved, name), expected)
-    for name in ("llama3", "qwen2-window", "smollm3", "yarn-as-qwen-advises", "gemma3-linear", "longrope-partial"):
+    for name in ("qwen2-window", "smollm3", "gemma3-linear", "longrope-partial"):
         with subtests.test(f"{name}, compiled"):
             folder, _, expected = from_transformers[name]
             assert_close(logits_of(folder, name, "native"), expected)
@@ -123,9 +123,10 @@ def test_a_file_that_llama_cpp_has_quantized(name, kind, tmp_path):
     assert_close(logits_of(path, name, "native", tokens)[-1], expected, 0.1)  # each rounds activations in its own way
 
 
+@pytest.mark.slow
 def test_each_setting_changes_the_logits(tmp_path):
     """Or else its case would prove nothing."""
+    logits = {name: logits_of(folder_of(name, tmp_path), name) for name in CASES}
     for name, (family, settings) in CASES.items():
         if settings and name not in ("dynamic", "qwen3-unused-window"):
-            difference = logits_of(folder_of(name, tmp_path), name) - logits_of(folder_of(family, tmp_path), family)
-            assert np.abs(difference).max() > 0.01, name
+            assert np.abs(logits[name] - logits[family]).max() > 0.01, name

@@ -117,7 +117,8 @@ def _open_folder(config: Path, name: str, context: int | None, listing: Callable
             return Checkpoint(Folder(config, name, context))
         except NoSuchFile:
             lack = f"it has no {WEIGHTS} or {INDEX}, and strop does not read PyTorch's .bin files"
-    files = sorted(file for file in listing() if file.lower().endswith(".gguf") and "mmproj" not in file)
+    others = r"mmproj|(?<!00001)-of-\d{5}"  # a vision tower, or a later part
+    files = sorted(file for file in listing() if file.lower().endswith(".gguf") and not re.search(others, file))
     raise ModelError(lack + (f". Name one of its GGUF files: {', '.join(files[:30])}" if files else ""))
 
 

@@ -32,6 +32,7 @@ _ENDINGS |= {"<eos>", "</s>", "<｜end▁of▁sentence｜>"}
 _HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
 _BYTE_OF_LETTER = {256 + i: byte for i, byte in enumerate(_HIDDEN_BYTES)}
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -39,7 +40,9 @@ class Tokenizer:
         """The model has `size` tokens, of which the last may have no text."""
         self._vocabulary, self._size = vocabulary, max(size, len(vocabulary.tokens))
         tokens, roles = vocabulary.tokens, vocabulary.roles
-        self._added = {token.id: token for token in vocabulary.added if token.text}
+        self._added = {
+            token.id: token for token in vocabulary.added if token.text and not _SURROGATE.search(token.text)
+        }
         for number in {roles[role] for role in ("bos_token", "eos_token") if role in roles and tokens[roles[role]]}:
             self._added[number] = replace(self._added.get(number, Added(number, tokens[number], True)), control=True)
         self._controls: dict[str, Added] = {}
@@ -85,7 +88,7 @@ class Tokenizer:
             found = sorted((x for x in self._controls if x in text), key=len, reverse=True) if special else []
             texts.append(re.sub("|".join(map(re.escape, found)), marker, text) if found else text)
         text = "".join(texts)
-        if surrogate := re.search("[\ud800-\udfff]", text):
+        if surrogate := _SURROGATE.search(text):
             raise InputError(f"the text is not valid Unicode: it has the lone surrogate {surrogate[0]!a}")
         meant = iter(controls)
         return [token if token >= 0 else next(meant) for token in self._encoder_for(text).encode(text)] if text else []
@@ -115,7 +118,7 @@ class Tokenizer:
 
     def _encoder(self, ids: dict[str, int], words: list[Added], merging: bool = True) -> "_Encoder":
         vocabulary, ids = self._vocabulary, dict(ids)
-        for text in self._controls:
+        for text in [*self._controls, *filter(_SURROGATE.search, ids)]:  # the latter are not UTF-8, and in no text
             ids.pop(text, None)
         merges = vocabulary.merges(ids) if merging else []
         if isinstance(unknown := vocabulary.pipeline["model"].get("unk_token"), str) and unknown in self._controls:

@@ -102,10 +102,17 @@ class Folder:
         for name, x in tensors.weights(self.architecture, self._family, names).items():
             if isinstance(x, Blocks):
                 raise UnsupportedError(f"a safetensors file cannot hold tensors of the type {x.format}")
+            if name.endswith("_bias") and not self._has_bias(name.split(".")[1]):
+                raise ModelError(f"it has a bias for {name.removesuffix('_bias')!r}, where {CONFIG} gives it none")
             weights[name] = x + 1 if self._family.gains_from_one and name.endswith("norm") else x
         if tied and "output" in weights and _same_bytes(weights["output"], weights["embedding"]):
             del weights["output"]
         return weights
+
+    def _has_bias(self, part: str) -> bool:
+        if self._family.qkv_biases:
+            return part in ("q_bias", "k_bias", "v_bias")
+        return self._text_config.flag("mlp_bias" if part.startswith(("gate", "up", "down")) else "attention_bias")
 
     @cached_property
     def _tokenizer_config(self) -> Settings:

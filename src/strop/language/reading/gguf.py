@@ -114,7 +114,7 @@ class Gguf:
             embedding_scale=math.sqrt(width) if family.scales_embedding else 1.0,
             activation=family.activation,
         )
-        own.refuse_unread(r"^(?!vocab_size$|rope\.scaling\.finetuned$)")
+        own.refuse_unread(r"^(?!vocab_size$|tensor_data_layout$|rope\.scaling\.finetuned$)")
         return architecture
 
     def _vocabulary_size(self) -> int:

@@ -93,7 +93,7 @@ class Tensors:
             names["down"], {"down": width}, hidden
         )
         for group, rows in (("qkv", {"q": queries, "k": keys, "v": keys}), ("gate_up", {"gate": hidden, "up": hidden})):
-            if family.joined:
+            if family.joined or (group == "qkv" and f"{names[group]}.weight" in self.left):
                 weights |= self._linear(names[group], rows, width)
             else:
                 for part, count in rows.items():

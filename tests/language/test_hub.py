@@ -1,0 +1,108 @@
+"""hf:// addresses of language models, through the real client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from strop.language.checkpoint import is_language_model
+from tests.language.models import write_folder, write_gguf
+
+COMMIT = "c0ffee" + "0" * 34
+OPEN_EACH = """
+import sys, strop
+from strop.language.checkpoint import open_checkpoint
+for address in sys.argv[1:]:
+    try:
+        checkpoint = open_checkpoint(address)
+        print(len(checkpoint.weights()), checkpoint.tokenizer.encode(" sky"), bool(checkpoint.chat_template))
+    except strop.StropError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Gives a function that opens addresses in a new process, and the list of the files that were downloaded."""
+    root, downloads = tmp_path / "hub", []
+    write_folder(root / "whole")
+    write_folder(root / "sharded", shards=2)
+    write_folder(root / "sharded" / "inner")
+    write_folder(root / "foreign", model_type="mixtral")
+    (root / "whole" / "pytorch_model.bin").write_bytes(b"not needed")
+    (root / "gguf").mkdir()
+    write_gguf(root / "gguf" / "a.gguf", parts=2)
+    write_gguf(root / "gguf" / "b.gguf")
+
+    def answer(parts):
+        if parts[0] != "api":
+            file = root.joinpath(parts[1], *parts[4:])
+            return file.read_bytes() if file.is_file() else b""
+        files = [file for file in (root / parts[3]).rglob("*") if file.is_file()]
+        names = {file.relative_to(root / parts[3]).as_posix(): file for file in files}
+        tree = [{"type": "file", "path": name, "size": file.stat().st_size, "oid": "0"} for name, file in names.items()]
+        about = {"id": f"me/{parts[3]}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
+        return json.dumps(tree if "tree" in parts else about).encode() if files else b""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.body = answer(urlsplit(self.path).path.split("/")[1:])
+            self.send_response(200 if self.body else 404)
+            if not self.body:
+                self.send_header("X-Error-Code", "RepoNotFound" if "/none" in self.path else "EntryNotFound")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", f'"{hashlib.sha256(self.body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(self.body)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body)
+            if "/resolve/" in self.path:
+                downloads.append(self.path.replace(f"/resolve/{COMMIT}", "").replace("/resolve/main", ""))
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+
+        def open_each(*addresses, **more):
+            command = [sys.executable, "-c", OPEN_EACH, *(f"hf://me/{address}" for address in addresses)]
+            done = subprocess.run(command, env=settings | more, text=True, capture_output=True, check=False)
+            assert done.returncode == 0 and "Fetching" not in done.stderr, done.stderr
+            return done.stdout.splitlines()
+
+        yield open_each, downloads
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub):
+    open_each, downloads = hub
+    addresses = ["whole", "whole@main/model.safetensors", "sharded", "sharded/inner/", "gguf/a-00002-of-00002.gguf"]
+    assert open_each(*addresses) == ["21 [277] True"] * 5
+    assert len(downloads) == len(set(downloads)) and "/me/sharded/model-00002-of-00002.safetensors" in downloads
+    assert not {"/me/whole/pytorch_model.bin", "/me/gguf/b.gguf"} & set(downloads)
+    assert open_each(*addresses, HF_HUB_OFFLINE="1") == ["21 [277] True"] * 5
+
+
+def test_refusals(hub):
+    open_each, downloads = hub
+    foreign, gguf, none = open_each("foreign", "gguf", "none")
+    assert "hf://me/foreign: it is a 'mixtral' model" in foreign and not any("safetensors" in x for x in downloads)
+    assert "Name one of its GGUF files: a-00001-of-00002.gguf, b.gguf" in gguf
+    assert "the hub has no repository me/none" in none
+
+
+def test_an_address_tells_whether_it_is_a_language_model():
+    assert all(is_language_model(f"hf://me/{x}") for x in ("a", "a@v1", "a/b.gguf", "a/b/", "a/config.json"))
+    assert not any(is_language_model(x) for x in ("hf://me/a/b.onnx", "hf://me/a/model", "hf://"))
