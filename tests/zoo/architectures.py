@@ -208,11 +208,11 @@ ENCODERS = [
     *each("LiltModel", LAID_OUT_TEXT, hidden_size=48, max_2d_position_embeddings=128, channel_shrink_ratio=2),
 ]
 
-PROMPT = Inputs({**TOKENS, "attention_mask": ("left mask", "batch", "length")}, LENGTHS, NO_CACHE)
+PROMPT = Inputs({**TOKENS, "attention_mask": ("causal mask", "batch", "length")}, LENGTHS, NO_CACHE)
 UNMASKED_PROMPT = Inputs(TOKENS, {"length": (6, 1, 19)}, NO_CACHE)
 # A few tokens after a past, one token after a past, and a prompt with an empty past.
 CONTINUATION = Inputs(
-    {**TOKENS, "attention_mask": ("left mask", "batch", "total")},
+    {**TOKENS, "attention_mask": ("causal mask", "batch", "total")},
     {"length": (5, 1, 19), "past": (7, 22, 0), "total": (12, 23, 19)},
     has_past=True,
 )

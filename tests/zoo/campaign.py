@@ -75,17 +75,17 @@ def campaign(names, root, only):
         cases = exports.cases_of(folder)
         faithful = sum(case.faithful for case in cases)
         count["run in ONNX Runtime"] += 1
-        count["faithful at three shapes"] += faithful == 3
-        shapes = f"{len(cases)} shapes, {faithful} faithful"
+        count["faithful at three shapes"] += faithful >= 3
+        runs = f"{len(cases)} runs, {faithful} faithful"
         start = time.perf_counter()
         if only == "export":
-            print(f"exported {name}: {shapes}", flush=True)
+            print(f"exported {name}: {runs}", flush=True)
         elif fault := worker.fault_of(checking.fault_of, folder):
             count["failed in strop"] += 1
             print(f"FAILED   {name}: {fault}", flush=True)
         else:
             count["right in strop"] += 1
-            print(f"right    {name}: {shapes}, {time.perf_counter() - start:.1f} s", flush=True)
+            print(f"right    {name}: {runs}, {time.perf_counter() - start:.1f} s", flush=True)
     for exporter, count in counts.items():
         print(f"{exporter}: " + ", ".join(f"{number} {what}" for what, number in count.items()))
     total = sum(counts.values(), Counter())

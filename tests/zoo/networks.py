@@ -117,7 +117,9 @@ def random_tensor(kind, shape):
     mask = torch.ones(shape, dtype=torch.int64)
     for row in range(1, shape[0]):  # each row has more padding than the one before it
         mask[row, ..., shape[-1] - row * shape[-1] // 5 :] = 0
-    return mask if kind == "right mask" else mask.flip(-1)
+    if kind == "causal mask":  # the padding follows the first token, so that every token has one to attend to
+        return mask.flip(-1).roll(1, -1)
+    return mask
 
 
 class Network(torch.nn.Module):
@@ -174,10 +176,18 @@ def sample(network, case):
     return dict(zip(network.tensors, (x.numpy() for x in feeds), strict=True)), [x.numpy() for x in network(feeds)]
 
 
+def left_padded(network, feeds):
+    """A sample whose first tokens see nothing. Exports differ from PyTorch on those, so ONNX Runtime will judge it."""
+    feeds = feeds | {"attention_mask": np.roll(feeds["attention_mask"], -1, -1)}
+    return feeds, [x.numpy() for x in network([torch.from_numpy(x) for x in feeds.values()])]
+
+
 def samples_of(network):
     """Feeds and outputs at the three shapes. It refuses a network whose outputs would not show a wrong answer."""
     torch.manual_seed(1)
     samples = [sample(network, case) for case in range(3)]
+    if any(kind == "causal mask" for kind, *_ in network.tensors.values()):
+        samples.append(left_padded(network, samples[-1][0]))
     if any(np.isnan(x).any() for _, outputs in samples for x in outputs):
         raise ValueError("the network gives NaN")
     change = exports.distance(sample(network, 0)[1][0], samples[0][1][0])
