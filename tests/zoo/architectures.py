@@ -393,7 +393,14 @@ DETECTION = [
     *each("DetrForObjectDetection ConditionalDetrForObjectDetection", DETECTED, **resnet(4)),
     *each("TableTransformerForObjectDetection DabDetrForObjectDetection", DETECTED, **resnet(4)),
     *each("DeformableDetrForObjectDetection", DETECTED, **resnet(3, 4), num_feature_levels=3),
-    *each("RTDetrForObjectDetection RTDetrV2ForObjectDetection DFineForObjectDetection", EVEN_PICTURE, **REAL_TIME),
+    *each("RTDetrForObjectDetection RTDetrV2ForObjectDetection", EVEN_PICTURE, **REAL_TIME),
+    *each(
+        "DFineForObjectDetection",
+        EVEN_PICTURE,
+        **REAL_TIME,
+        depth_mult=0.34,  # at full depth, one bit of the input changes the result by more than the tolerance
+        fixed_weights={"model.decoder.reg_scale": 4.0, "model.decoder.up": 0.5},  # settings, stored as parameters
+    ),
     *each("YolosForObjectDetection", PICTURE, image_size=[32, 48], patch_size=8, num_detection_tokens=5),
     *each("OwlViTForObjectDetection Owlv2ForObjectDetection", CAPTIONED, vision_config=PATCHES),
     *each(
