@@ -79,7 +79,7 @@ def test_a_chat_from_a_pipe(shell, file, reply, monkeypatch):
     assert second["cached_tokens"] >= first["prompt_tokens"]
 
 
-def test_a_chat_on_a_terminal_outlives_ctrl_c_and_a_full_context(shell, file, reply, monkeypatch):
+def test_a_chat_on_a_terminal_outlives_ctrl_c_and_bad_messages(shell, file, reply, monkeypatch):
     add, calls = Reply.add, iter(range(1000))
 
     def interrupted_once(self, logits):
@@ -88,12 +88,12 @@ def test_a_chat_on_a_terminal_outlives_ctrl_c_and_a_full_context(shell, file, re
         return add(self, logits)
 
     monkeypatch.setattr(Reply, "add", interrupted_once)
-    type_in(monkeypatch, "Why?", "x" * 600, "Hello", "/exit")
+    type_in(monkeypatch, "Why?", "x" * 600, "\udcff", "Hello", "/exit")
     assert main(["chat", str(file), "--json", *map(str, BRIEFLY)]) == 0
     out, err = shell.capsys.readouterr()
     stopped, last = map(json.loads, out.splitlines())
     assert (len(stopped["tokens"]), stopped["finish_reason"]) == (3, None)
-    assert "the context holds 512. /clear starts a new chat" in err
+    assert "the context holds 512. /clear starts a new chat" in err and "valid Unicode" in err
     messages = [message("user", "Why?"), message("assistant", stopped["text"]), message("user", "Hello")]
     assert last["text"] == reply(messages)
 

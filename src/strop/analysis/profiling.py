@@ -81,10 +81,10 @@ def _timing(step: Step, microseconds: float, share: float, sizes: Mapping[Symbol
 
 
 def by_kernel(timings: Sequence[Timing]) -> list[Timing]:
-    """Adds up the steps that run one kernel for one shape of result, as a decoder's layers do."""
+    """Adds up the steps that run the same kernel, as a decoder's layers do."""
     groups = defaultdict(list)
     for timing in timings:
-        groups[timing.kernel, timing.result].append(timing)
+        groups[timing.kernel].append(timing)
     return list(map(_total, groups.values()))
 
 

@@ -43,10 +43,10 @@ def chat(
         except KeyboardInterrupt:
             if not interactive:
                 raise
-        except ContextFull as error:
+        except InputError as error:  # one bad message must not cost the whole chat
             if not interactive:
                 raise
-            warn(f"{error}. /clear starts a new chat")
+            warn(f"{error}. /clear starts a new chat" if isinstance(error, ContextFull) else str(error))
         finally:
             if generation and as_json:
                 print(json.dumps(as_fields(generation)), flush=True)
