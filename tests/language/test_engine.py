@@ -102,7 +102,7 @@ def test_the_cache_follows_the_tokens_in_use(folder):
     engine = Engine(open_checkpoint(folder))
 
     def rows():
-        return len(engine.cache.each[0].array)
+        return len(engine.cache.each[0].array) * 32
 
     long = engine.start()
     long.feed(TOKENS)
@@ -113,7 +113,7 @@ def test_the_cache_follows_the_tokens_in_use(folder):
     del long
     gc.collect()
     engine.start().feed([1])
-    assert rows() == 64
+    assert rows() == 32
 
 
 def test_blocks_keep_their_size_and_a_tied_table_is_stored_once(tmp_path):

@@ -4,10 +4,10 @@
 |---|---|---|
 | tokens | [sequences, tokens] | |
 | starts | [sequences] | how many tokens each sequence had before |
-| slots | [sequences, length] | the row of the cache for each of its tokens, old and new |
+| pages | [sequences, length] | the pages of the cache that hold each one's tokens, old and new |
 | wanted | [logits] | the tokens whose logits are wanted, counted through all the sequences |
 
-The cache is the graph's variables. The caller gives them their rows, and decides which belong to which sequence.
+The cache is the graph's variables. The caller gives them their pages, and decides which belong to which sequence.
 """
 
 import functools
@@ -16,6 +16,7 @@ import numpy as np
 
 from strop.builder import GraphBuilder
 from strop.ir.graph import Graph, Value
+from strop.ir.pages import PAGE
 from strop.ir.types import F16, F32, I32, U16
 from strop.language.architecture import Architecture, Blocks, Layer, Rotary, Weights
 from strop.ops.attention import RotaryEmbedding
@@ -36,10 +37,10 @@ class _Decoder:
         self.frequencies = {x.rotary: b.constant(x.rotary.frequencies, F32) for x in architecture.layers}
         self.tokens = b.input("tokens", ["sequences", "tokens"], I32)
         self.starts = b.input("starts", ["sequences"], I32)
-        self.slots = b.input("slots", ["sequences", "length"], I32)
+        self.pages = b.input("pages", ["sequences", "length"], I32)
         self.wanted = b.input("wanted", ["logits"], I32)
         self.positions = self.starts[:, None] + b.iota(self.tokens.shape[1], I32)
-        self.new_slots = b.reshape(b.gather_elements(self.slots, self.positions, 1), [-1, 1])
+        self.places = self._places()
         # Beside the error of quantized weights, that of a 16-bit cache does not count.
         self.cache_type = U16 if any(isinstance(x, Blocks) for x in weights.values()) else F32
 
@@ -58,6 +59,13 @@ class _Decoder:
             x = self._norm(b.gather(x, self.wanted), "norm")
             b.output("logits", self._linear(x, "output" if "output" in self.weights else "embedding"))
         return b.graph()
+
+    def _places(self) -> Value:
+        """For each new token and each head of keys, its page, that head, and its place in the page."""
+        b = self.b
+        page = b.reshape(b.gather_elements(self.pages, self.positions // PAGE, 1), [-1, 1])
+        parts = page, b.iota(self.model.key_heads, I32), b.reshape(self.positions % PAGE, [-1, 1])
+        return b.stack([b.expand(x, [page.shape[0], self.model.key_heads]) for x in parts], -1)
 
     def _constant(self, name: str) -> Value:
         x = self.weights[name]
@@ -96,7 +104,7 @@ class _Decoder:
         k = self._turned(self._norm(k, prefix + "k_norm"), layer.rotary)
         cache = self._cached(k, prefix + "keys"), self._cached(v, prefix + "values")
         q = b.reshape(q, [*self.tokens.shape, model.heads, model.head_size])
-        y = b.add(CachedAttention(model.attention_scale, layer.window), q, *cache, self.slots, self.starts)
+        y = b.add(CachedAttention(model.attention_scale, layer.window), q, *cache, self.pages, self.starts)
         return self._linear(b.reshape(y, [x.shape[0], model.heads * model.head_size]), prefix + "o")
 
     def _turned(self, x: Value, rotary: Rotary) -> Value:
@@ -108,7 +116,7 @@ class _Decoder:
     def _cached(self, x: Value, name: str) -> Value:
         """The variable, with these rows written to it."""
         b = self.b
-        b.variable(name, b.constant(np.empty((0, self.model.key_heads, self.model.head_size), self.cache_type)))
+        b.variable(name, b.constant(np.empty((0, self.model.key_heads, PAGE, self.model.head_size), self.cache_type)))
         rows = x if self.cache_type == F32 else b.bitcast(b.saturating_cast(x, F16), U16)
-        b.assign(name, written := b.scatter_nd(b.read(name), self.new_slots, rows))
+        b.assign(name, written := b.scatter_nd(b.read(name), self.places, rows))
         return written

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.errors import InputError
+from strop.ir.pages import PAGE
 from strop.ir.types import F32, I32, Array
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.runtime.variables import Variables
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from strop.runtime.cache.folder import Folder
 
 _PIECE = 128  # tokens in one run. More would no longer leave the activations in the cache
-_ROUNDED_LENGTH = 64  # a run whose shapes are those of the last one starts sooner
 
 
 def graph_of(checkpoint: Checkpoint, quantize: str | None = None) -> Graph:
@@ -64,9 +64,8 @@ class Sequence:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._tokens: list[int] = []
-        self._slots: list[int] = []  # each token's row of the cache
-        self._table = np.empty(0, I32)  # the same, with room to grow
-        weakref.finalize(self, engine._dropped.append, self._slots)
+        self._pages: list[int] = []
+        weakref.finalize(self, engine._dropped.append, self._pages)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -87,16 +86,14 @@ class Sequence:
             self._cut(count)
 
     def _cut(self, count: int) -> None:
-        freed = self._slots[count:]
-        del self._tokens[count:], self._slots[count:]
+        kept = -(-count // PAGE)
+        freed = self._pages[kept:]
+        del self._tokens[count:], self._pages[kept:]
         self._engine._free += reversed(freed)
 
-    def _extend(self, tokens: list[int], slots: list[int]) -> None:
-        start, stop = len(self._slots), len(self._slots) + len(slots)
-        if stop > len(self._table):
-            self._table = np.resize(self._table, 2 * stop)
-        self._table[start:stop] = slots
-        self._slots += slots
+    def _extend(self, tokens: list[int]) -> None:
+        while len(self._pages) * PAGE < len(self._tokens) + len(tokens):
+            self._pages.append(self._engine._free_page())
         self._tokens += tokens
 
     def __reduce__(self) -> Any:
@@ -126,7 +123,7 @@ class Engine:
         self._clear()
 
     def _clear(self) -> None:
-        self.cache, self._rows = Variables(self.backend.state, {}, None), 0
+        self.cache, self._page_count = Variables(self.backend.state, {}, None), 0
         self._free: list[int] = []  # the last is used first
 
     def _turn(self) -> Any:
@@ -197,24 +194,21 @@ class Engine:
         sequences = list(sequences)
         starts = np.array(list(map(len, sequences)), I32)
         for sequence, own in zip(sequences, tokens, strict=True):
-            sequence._extend(own, self._take(len(own)))
-        longest = max(map(len, sequences))
-        slots = np.zeros((len(sequences), longest + -longest % _ROUNDED_LENGTH), I32)
-        for row, sequence in zip(slots, sequences, strict=True):
-            row[: len(sequence)] = sequence._table[: len(sequence)]
-        return [np.array(tokens, I32), starts, slots]
+            sequence._extend(own)
+        pages = np.zeros((len(sequences), max(len(x._pages) for x in sequences)), I32)
+        for row, sequence in zip(pages, sequences, strict=True):
+            row[: len(sequence._pages)] = sequence._pages
+        return [np.array(tokens, I32), starts, pages]
 
-    def _take(self, count: int) -> list[int]:
-        """Free rows of the cache, which grows if it must."""
+    def _free_page(self) -> int:
+        """The cache grows if it must."""
         while self._dropped:
             self._free += reversed(self._dropped.pop())
-            if len(self._free) == self._rows:
+            if len(self._free) == self._page_count:
                 self._clear()  # which gives back the memory of a long conversation
-        if (missing := count - len(self._free)) > 0:
-            rows = self._rows + missing + -missing % _ROUNDED_LENGTH
-            for variable in self.cache.each:
-                variable.lengthen(rows)
-            self._free, self._rows = [*reversed(range(self._rows, rows)), *self._free], rows
-        taken = self._free[: -count - 1 : -1]
-        del self._free[-count:]
-        return taken
+        if self._free:
+            return self._free.pop()
+        for variable in self.cache.each:
+            variable.lengthen(self._page_count + 1)
+        self._page_count += 1
+        return self._page_count - 1

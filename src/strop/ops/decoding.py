@@ -7,6 +7,7 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir.dims import Dim
 from strop.ir.graph import Role
+from strop.ir.pages import PAGE
 from strop.ir.types import F16, F32, F64, I32, U8, U16, Array, TensorType
 from strop.ops.base import Op, Rules
 from strop.ops.blocks import BLOCK_FORMATS, GROUP
@@ -68,11 +69,11 @@ class CachedAttention(Op):
     | input | shape | meaning |
     |---|---|---|
     | q | [sequences, tokens, heads, size] | |
-    | keys, values | [cache, key heads, size] | float32, or uint16 that holds float16's bits |
-    | slots | [sequences, length] | where each of a sequence's tokens lies in the cache |
+    | keys, values | [cache, key heads, PAGE, size] | float32, or uint16 that holds float16's bits |
+    | pages | [sequences, length] | which of the cache's pages each sequence has, in order |
     | starts | [sequences] | the position of a sequence's first query |
 
-    A slot or a position that is out of range counts as the nearest one that is not.
+    A page or a position that is out of range counts as the nearest one that is not.
     """
 
     scale: float
@@ -81,24 +82,29 @@ class CachedAttention(Op):
     rereads = True
 
     def infer(
-        self, rules: Rules, q: TensorType, keys: TensorType, values: TensorType, slots: TensorType, starts: TensorType
+        self, rules: Rules, q: TensorType, keys: TensorType, values: TensorType, pages: TensorType, starts: TensorType
     ) -> TensorType:
         rules.require(
-            [x.rank for x in (q, keys, values, slots, starts)] == [4, 3, 3, 2, 1], "an input has a wrong rank"
+            [x.rank for x in (q, keys, values, pages, starts)] == [4, 4, 4, 2, 1], "an input has a wrong rank"
         )
-        rules.require(q.dtype == F32 and slots.dtype == starts.dtype == I32, "an input has a wrong type")
+        rules.require(q.dtype == F32 and pages.dtype == starts.dtype == I32, "an input has a wrong type")
         rules.require(rules.same_dtype(keys, values) in (F32, U16), f"a cache cannot be {keys}")
-        rules.require(q.shape[3] == keys.shape[2] and q.shape[2] % keys.shape[1] == 0, f"{q} does not suit {keys}")
-        for pair in (*zip(keys.shape, values.shape, strict=True), *((q.shape[0], x.shape[0]) for x in (slots, starts))):
-            rules.equal(*pair, "the sizes of the queries, the cache and the slots")
+        rules.require(
+            (PAGE, q.shape[3]) == keys.shape[2:] and q.shape[2] % keys.shape[1] == 0, f"{q} does not suit {keys}"
+        )
+        for pair in (*zip(keys.shape, values.shape, strict=True), *((q.shape[0], x.shape[0]) for x in (pages, starts))):
+            rules.equal(*pair, "the sizes of the queries, the cache and the pages")
         rules.at_least(keys.shape[0], 1, "the size of the cache")
-        rules.at_least(slots.shape[1], q.shape[1], "the number of slots")
+        rules.at_least(pages.shape[1] * PAGE, q.shape[1], "the room in the pages")
         return q
 
-    def evaluate(self, q: Array, keys: Array, values: Array, slots: Array, starts: Array) -> Array:
+    def evaluate(self, q: Array, keys: Array, values: Array, pages: Array, starts: Array) -> Array:
         result, tokens, group = np.empty_like(q), q.shape[1], q.shape[2] // keys.shape[1]
-        for i, start in enumerate(starts.clip(0, slots.shape[1] - tokens)):
-            taken = (x.take(slots[i, : start + tokens], 0, mode="clip") for x in (keys, values))
+        for i, start in enumerate(starts.clip(0, pages.shape[1] * PAGE - tokens)):
+            taken = (
+                np.concatenate(x.take(pages[i], 0, mode="clip").swapaxes(1, 2))[: start + tokens]
+                for x in (keys, values)
+            )
             k, v = (np.repeat((x.view(F16) if x.dtype == U16 else x).astype(F64), group, 1) for x in taken)
             behind = start + np.arange(tokens)[:, None] - np.arange(start + tokens)
             seen = (behind >= 0) & (behind < (self.window or np.inf))

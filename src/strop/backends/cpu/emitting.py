@@ -32,6 +32,7 @@ from strop.backends.cpu.packing import Packing
 from strop.backends.cpu.stages import Stages
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim
+from strop.ir.pages import PAGE
 from strop.ir.types import BOOL, U8, is_float
 from strop.ops.decoding import BlockRows, CachedAttention
 from strop.ops.indexing import ScatterND
@@ -233,7 +234,7 @@ def _multiply_adds(group: Group) -> Dim:
         q, _, v = node.inputs[:3]
         return dims.product(node.outputs[0].shape[:3]) * v.shape[2] * (q.shape[3] + v.shape[3])
     if isinstance(node.op, CachedAttention):
-        return 2 * node.outputs[0].size * node.inputs[3].shape[1]
+        return 2 * node.outputs[0].size * node.inputs[3].shape[1] * PAGE
     if isinstance(node.op, BlockProduct):
         return node.outputs[0].size * node.op.panels.depth
     if isinstance(node.op, Conv):

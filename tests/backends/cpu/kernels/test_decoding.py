@@ -83,18 +83,19 @@ def test_cached_attention(seed):
     stored = np.float32 if dtype is np.float32 else np.uint16
     inputs = [
         b.input("q", ["n", "tokens", heads * group, size]),
-        *(b.input(name, ["cache", heads, size], stored) for name in "kv"),
-        b.input("slots", ["n", "length"], np.int32),
+        *(b.input(name, ["cache", heads, 32, size], stored) for name in "kv"),
+        b.input("pages", ["n", "length"], np.int32),
         b.input("starts", ["n"], np.int32),
     ]
     b.output("y", b.add(CachedAttention(0.4, window), *inputs))
     native, reference = (strop.Session(b.graph(), backend=x, cache=False, threads=2) for x in ("native", "reference"))
-    cache = rng.standard_normal((2, 300, heads, size)).astype(dtype)
-    cache[:, 250:] = np.nan  # rows that no sequence has
     for sequences, tokens in [(1, 1), (3, 1), (2, 3), (1, 9), (2, 70)]:
-        starts, slots = rng.integers(0, 100, sequences, np.int32), np.full((sequences, 192), 299, np.int32)
+        starts = rng.integers(0, 100, sequences, np.int32)
         starts[0] *= seed % 2
-        for row, start in zip(slots, starts, strict=True):
-            row[: start + tokens] = rng.permutation(250)[: start + tokens]
+        pages = rng.permutation(20)[: sequences * 6].reshape(sequences, 6).astype(np.int32)
+        cache = np.full((2, 20, heads, 32, size), np.nan, dtype)  # where no sequence has a token
+        for own, start in zip(pages, starts, strict=True):
+            for position in range(start + tokens):
+                cache[:, own[position // 32], :, position % 32] = rng.standard_normal((2, heads, size))
         feeds = rng.standard_normal((sequences, tokens, heads * group, size), np.float32), *cache.view(stored)
-        np.testing.assert_allclose(native(*feeds, slots, starts), reference(*feeds, slots, starts), atol=2e-5)
+        np.testing.assert_allclose(native(*feeds, pages, starts), reference(*feeds, pages, starts), atol=2e-5)

@@ -161,5 +161,5 @@ class Target:
         return functools.reduce(joined, parts)
 
     def in_order(self, x: Vec) -> Vec:
-        """The same vector, computed where the code says. LLVM regroups a long integer sum until its registers spill."""
+        """The same vector, computed where the code says. LLVM reorders a tile's sums until its registers spill."""
         return x

@@ -82,6 +82,8 @@ class X86(Target):
         return unsigned.f.call(f"llvm.x86.{name}", unsigned, signed, result=I16, lanes=unsigned.lanes // 2)
 
     def in_order(self, x: Vec) -> Vec:
+        if x.lanes * x.dtype.itemsize != self.vector_bytes:
+            return x
         return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x.typed})', x.dtype, x.lanes)
 
     def looked_up_bytes(self, table: Vec, indices: Vec) -> Vec:

@@ -17,13 +17,13 @@ from strop.backends.cpu.kernels.evaluate import evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import MAX_SIZE, Dim, Shape
-from strop.ir.types import F16, F32, I32, U16, U32
+from strop.ir.pages import PAGE
+from strop.ir.types import F16, F32, I32, I64, U16, U32
 from strop.ops.base import ints
 from strop.ops.decoding import CachedAttention
 from strop.schedule.elements import Load, Operand, Sink
 
-_KEYS = 32  # at a time, so that they stay in the first-level cache
-_AHEAD = 16  # keys that are fetched before their turn
+_KEYS = 32  # at a time, in the first-level cache, while the next ones are fetched
 _VECTORS = 3  # of queries, in a band
 
 
@@ -31,20 +31,22 @@ class _Attention:
     """What both ways need of the inputs, for one sequence and one head of keys."""
 
     def __init__(self, k: Kernel, op: CachedAttention, inputs: list[Operand], sink: Sink) -> None:
-        q, keys, values, self._slots, self._starts = inputs
-        self.k, self.op, self.tokens, self.length, self._cache = k, op, q.shape[1], self._slots.shape[1], keys.shape[0]
-        self.key_heads, self.size, self.group = ints([*keys.shape[1:], q.shape[2] // keys.shape[1]])
+        q, keys, values, self._pages, self._starts = inputs
+        length = self._pages.shape[1] * PAGE
+        self.k, self.op, self.tokens, self.length, self._cache = k, op, q.shape[1], length, keys.shape[0]
+        self.key_heads, self.size, self.group = ints([keys.shape[1], keys.shape[3], q.shape[2] // keys.shape[1]])
         self.keys, self.values = (self._start_of(x) for x in (keys, values))
         self.narrow = math.gcd(self.size, k.target.lanes(F32))  # lanes along the features
         self._loops = list(map(Loop.over, q.shape))
         index = tuple(loop.symbol.dim for loop in self._loops)
         self._q, self._store = q.element(index), sink.store(index)
+        self._offsets = k.scratch(I64, self.length + 2 * _KEYS)
         self.sequence: Dim = 0
         self.head: Dim = 0
         self.start: Dim = 0
 
     def _start_of(self, x: Operand) -> Pointer:
-        first = x.element((0, 0, 0))
+        first = x.element((0, 0, 0, 0))
         assert isinstance(first, Load)
         return pointer(self.k, first, {})
 
@@ -57,14 +59,25 @@ class _Attention:
         self.sequence, self.head = sequence, head
         self.start = self._integer(self._starts, (sequence,), self.length - self.tokens)
 
+    def look_up(self, first: Dim, stop: Dim) -> None:
+        """Finds where these positions lie in the cache. The last is repeated, for loops that run or fetch past it."""
+        k, lanes = self.k, self.k.target.lanes(I64)
+        for number in k.range(first // PAGE, dims.ceildiv(stop, PAGE)):
+            page = self._integer(self._pages, (self.sequence, number), self._cache - 1)
+            for i in range(0, PAGE, lanes):
+                row = (page * self.key_heads + self.head) * PAGE + i + k.lane(lanes)
+                self._offsets[number * PAGE + i + k.lane(lanes)] = row * self.size
+        last = self._offsets[stop - 1]
+        for i in k.range(0, 2 * _KEYS, lanes):
+            self._offsets[stop + i + k.lane(lanes)] = last
+
     def row(self, cache: Pointer, position: Dim) -> Pointer:
-        slot = self._integer(self._slots, (self.sequence, position), self._cache - 1)
-        return cache + (slot * self.key_heads + self.head) * self.size
+        return cache + self.k.bind(self._offsets[position])
 
     def fetch(self, cache: Pointer, position: Dim) -> None:
         row = self.row(cache, position)
         for i in range(0, self.size, 64 // cache.dtype.itemsize):
-            (row + i).prefetch()
+            (row + i).prefetch(first_level=True)
 
     def features(self, row: Pointer, first: Dim) -> Vec:
         x = row[first + self.k.lane(self.narrow)]
@@ -118,12 +131,12 @@ class _Token:
         self.pitch = dims.round_up(a.length, 16) + 16
         self.scores, self.sums = k.scratch(F32, a.group * self.pitch), stack_array(k, F32, a.group * a.size)
 
-    def _position(self, key: Dim) -> Dim:
-        return self.first + dims.minimum(key, self.count - 1)
-
     def run(self) -> None:
         k, a = self.k, self.a
+        a.look_up(self.first, self.first + self.count)
         self._score()
+        for key in k.range(_KEYS):
+            a.fetch(a.values, self.first + key)
         totals = stack_array(k, F32, a.group)
         for member in k.range(a.group):
             totals[member] = self._weigh(self.scores + member * self.pitch)
@@ -138,10 +151,12 @@ class _Token:
         queries, partial = stack_array(k, F32, a.group * a.size), stack_array(k, F32, a.group * lanes * lanes)
         for member, i in k.grid([a.group, a.size // lanes]):
             queries[member * a.size + i * lanes + lane] = a.query(self.token, member, i * lanes + lane)
+        for key in k.range(_KEYS):
+            a.fetch(a.keys, self.first + key)
         for first in k.range(0, self.count, lanes):
             for key in k.range(lanes):
-                a.fetch(a.keys, self._position(first + key + _AHEAD))
-                row, sums = a.row(a.keys, self._position(first + key)), [k.constant(0, F32, lanes)] * a.group
+                a.fetch(a.keys, self.first + first + key + _KEYS)
+                row, sums = a.row(a.keys, self.first + first + key), [k.constant(0, F32, lanes)] * a.group
                 for i in range(0, a.size, lanes):
                     x = a.features(row, i)
                     sums = [x.multiply_add(queries[m * a.size + i + lane], total) for m, total in enumerate(sums)]
@@ -179,13 +194,15 @@ class _Token:
                 ]
                 sums = [[k.variable(place.load()) for place in line] for line in places]
                 for key in k.range(first, stop):
-                    (a.row(a.values, self._position(key + _KEYS)) + start).prefetch()
+                    ahead = a.row(a.values, self.first + key + _KEYS) + start
+                    for i in range(0, breadth * lanes, 64 // ahead.dtype.itemsize):
+                        (ahead + i).prefetch(first_level=True)
                     row = a.row(a.values, self.first + key)
                     weights = [self.scores[m * self.pitch + key].broadcast(lanes) for m in range(a.group)]
                     for i in range(breadth):
                         x = a.features(row, start + i * lanes)
                         for line, weight in zip(sums, weights, strict=True):
-                            line[i].value = x.multiply_add(weight, line[i].value)
+                            line[i].value = k.target.in_order(x.multiply_add(weight, line[i].value))
                 for homes, totals in zip(places, sums, strict=True):
                     for place, total in zip(homes, totals, strict=True):
                         place.store(total.value)
@@ -210,11 +227,12 @@ class _Band:
         k, a = self.k, self.a
         self._start()
         low, stop = a.first_seen(a.start + self.first // a.group), a.start + self.last // a.group + 1
+        a.look_up(low, stop)
         for first in k.range(low, stop, _KEYS):
-            self._widen(a.keys, first, stop)
+            self._widen(a.keys, first)
             self._multiply(self.scores, _KEYS, self.queries, a.size, (a.size, 1), decays=False)
             self._weigh(first)
-            self._widen(a.values, first, stop)
+            self._widen(a.values, first)
             self._multiply(self.sums, a.size, self.scores, _KEYS, (1, a.size), decays=True)
         for query in k.range(self.first, self.last + 1):
             scale, lane = 1 / self.totals[query - self.first], k.lane(a.narrow)
@@ -234,11 +252,11 @@ class _Band:
         for i in k.range(0, a.size * self.width, self.lanes):
             self.sums[i + k.lane(self.lanes)] = k.constant(0, F32)
 
-    def _widen(self, cache: Pointer, first: Dim, stop: Dim) -> None:
+    def _widen(self, cache: Pointer, first: Dim) -> None:
         k, a = self.k, self.a
         for key in k.range(_KEYS):
-            a.fetch(cache, dims.minimum(first + key + _KEYS, stop - 1))
-            row = a.row(cache, dims.minimum(first + key, stop - 1))
+            a.fetch(cache, first + key + _KEYS)
+            row = a.row(cache, first + key)
             for i in k.range(0, a.size, a.narrow, unroll=8):
                 self.rows[key * a.size + i + k.lane(a.narrow)] = a.features(row, i)
 
@@ -260,7 +278,7 @@ class _Band:
                 for i, line in enumerate(sums):
                     x = self.rows[(first + i) * strides[0] + j * strides[1]].broadcast(self.lanes)
                     for total, vector in zip(line, vectors, strict=True):
-                        total.value = x.multiply_add(vector, total.value)
+                        total.value = k.target.in_order(x.multiply_add(vector, total.value))
             for row, line in zip(places, sums, strict=True):
                 for place, total in zip(row, line, strict=True):
                     place.store(total.value)
