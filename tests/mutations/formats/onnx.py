@@ -4,6 +4,7 @@ from tests.formats.onnx import (
     test_classical,
     test_contrib,
     test_control,
+    test_decoders,
     test_features,
     test_microsoft,
     test_operators,
@@ -26,6 +27,7 @@ _CASES = [
     *test_classical.CASES,
     *test_features.CASES,
     *test_contrib.CASES,
+    *test_decoders.CASES,
 ]
 _PROGRAMS = ["WHILE", "GROWING", "SCAN", "COLLECTING", "KNOWN_SEQUENCE", "MAYBE", "FUNCTIONS"]
 

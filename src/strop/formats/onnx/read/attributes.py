@@ -41,25 +41,25 @@ _COUNT, _SIZE = _between(1), _between(0)
 
 # Any other attribute is an integer.
 _NAMES = {
-    _COUNT: """K N bits blocksize channels group hidden_size kv_num_heads max_gram_length max_map min_gram_length
-        mincharnum n_targets num_groups num_heads num_outputs num_scan_inputs offset_group output_height output_width
-        q_num_heads size step targets""",
+    _COUNT: """K N bits blocksize channels dilation group hidden_size kv_num_heads max_gram_length max_map
+        min_gram_length mincharnum n_targets num_groups num_heads num_outputs num_scan_inputs offset_group output_height
+        output_width q_num_heads size step targets""",
     _SIZE: "batch_dims block_size max_skip_count n_supports rotary_embedding_dim sample_size sampling_ratio",
     _between(0, 1): "causal center_point_box layout storage_order",
     _between(-1, 1 << 62): "left_window_size local_window_size right_window_size",
     _between(-MAX_SIZE): "k",
     _NUMBER: """alpha beta bias clip cubic_coeff_a decay_factor default_float epsilon extrapolation_value gamma
         height_scale high lambd low mask_filter_value max mean min momentum norm_coefficient norm_coefficient_post
-        replaced_value_float scale seed softcap spatial_scale threshold value_float width_scale""",
+        replaced_value_float scale seed softcap spatial_scale swiglu_limit threshold value_float width_scale""",
     Form("a positive number", lambda x: _NUMBER.suits(x) and 0 < x < math.inf): "p",
-    _STRING: """activation approximate auto_pad case_change_action cast_to coordinate_transformation_mode default_string
-        delimiter direction equation format k_quant_type keep_aspect_ratio_policy kernel_type map_form metric mode
-        nearest_mode norm pad_value padding_mode pattern pixel_format reduction round_mode tokenexp v_quant_type
-        value_string""",
+    _STRING: """activation activation_type approximate auto_pad case_change_action cast_to
+        coordinate_transformation_mode default_string delimiter direction equation format k_quant_type
+        keep_aspect_ratio_policy kernel_type map_form metric mode nearest_mode norm pad_value padding_mode pattern
+        pixel_format reduction round_mode tokenexp update_rule v_quant_type value_string""",
     _INTEGER | _STRING: "aggregate_function post_transform to",
     _COUNT.listed(): "dilations kernel_shape pooled_shape qkv_hidden_sizes strides",
-    _SIZE.listed(): """border class_ids inputdimensions leaf_targetids ngram_counts ngram_indexes nodes_featureids
-        output_padding output_shape split target_ids tree_roots vectors_per_class""",
+    _SIZE.listed(): """border class_ids inputdimensions leaf_targetids mrope_section ngram_counts ngram_indexes
+        nodes_featureids output_padding output_shape split target_ids tree_roots vectors_per_class""",
     _between(0, 1).listed(): "directions scan_input_directions scan_output_directions",
     _INTEGER.listed(): """axes cats_int64s class_nodeids class_treeids classlabels_int64s classlabels_ints ends
         imputed_value_int64s int64_vocabulary keys_int64s nodes_falseleafs nodes_falsenodeids
@@ -88,11 +88,15 @@ _EXCEPTIONS = {
     ("ImageScaler", "bias"): _NUMBER.listed(),
     ("MatMulBnb4", "block_size"): _COUNT,
     ("MatMulNBits", "block_size"): _COUNT,
+    ("MRotaryEmbedding", "num_heads"): _SIZE,
     ("Pad", "value"): _NUMBER,
+    ("QMoE", "quant_type"): _STRING,
     ("ReorderInput", "block_size"): _COUNT,
     ("RotaryEmbedding", "num_heads"): _SIZE,
     ("Scaler", "scale"): _NUMBER.listed(),
     ("TreeEnsemble", "nodes_modes"): _VECTOR,
+    **{(op, "k"): _COUNT for op in ("MoE", "QMoE")},
+    **{(op, f"activation_{name}"): _NUMBER for op in ("MoE", "QMoE") for name in ("alpha", "beta")},
 }
 
 

@@ -152,6 +152,8 @@ _MICROSOFT = {
     "Attention QAttention": "do_rotary past_present_share_buffer",
     "Attention": "qkv_hidden_sizes rotary_embedding_dim",
     "CDist": "metric",
+    "CausalConvWithState": """activation channels_last dilation input_channel_offset input_channels ndim
+        state_channels_last state_length state_update_capacity state_window""",
     "ConvTransposeWithDynamicPads": "auto_pad dilations group kernel_shape output_padding strides",
     "CropAndResize": "extrapolation_value mode",
     "DequantizeLinear QuantizeLinear": "axis block_size output_dtype",
@@ -160,12 +162,18 @@ _MICROSOFT = {
     "FusedConv": f"{_WINDOW} activation activation_params group",
     "FusedGemm": "activation activation_alpha activation_beta activation_gamma alpha beta transA transB",
     "FusedMatMul": "alpha transA transB transBatchA transBatchB",
+    "GatedRMSNorm": "activation epsilon",
     "GatherBlockQuantized": "bits block_size gather_axis quantize_axis",
     "GridSample": "align_corners mode padding_mode",
     "GroupQueryAttention": """causal do_rotary k_quant_type kv_num_heads local_window_size num_heads rotary_interleaved
         scale sliding_window_cache smooth_softmax softcap v_quant_type""",
+    "LinearAttention": "kv_num_heads q_num_heads scale state_window update_rule",
+    "MRotaryEmbedding": """interleaved is_packed_batching mrope_layout mrope_section num_heads rotary_embedding_dim
+        scale""",
     "MatMulBnb4": "K N block_size quant_type transB",
     "MatMulNBits": "K N bits block_size weight_prepacked",
+    "MoE QMoE": """activation_alpha activation_beta activation_type k normalize_routing_weights swiglu_fusion
+        swiglu_limit swiglu_limit_after_activation use_sparse_mixer""",
     "MurmurHash3": "positive seed",
     "NhwcMaxPool": f"{_WINDOW} ceil_mode",
     "Pad": "mode",
@@ -178,7 +186,9 @@ _MICROSOFT = {
     "QLinearLeakyRelu QuickGelu": "alpha",
     "QLinearReduceMean": "axes keepdims",
     "QLinearSoftmax": "axis opset",
+    "QMoE": "expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits quant_type weights_prepacked",
     "RotaryEmbedding": "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
+    "ScaledSiLU": "alpha",
     "SimplifiedLayerNormalization": "axis epsilon",
     "Tokenizer": "mark mincharnum pad_value separators tokenexp",
     "TransposeMatMul": "alpha transA transB",
@@ -214,8 +224,9 @@ _WITHOUT_EFFECT = {
     """GroupNormalization LayerNormalization RMSNormalization Range SimplifiedLayerNormalization
     com.microsoft.SimplifiedLayerNormalization""": "stash_type",
     "Attention": "softmax_precision",
-    "com.microsoft.MatMulNBits": "accuracy_level",
+    "com.microsoft.MatMulNBits com.microsoft.QMoE": "accuracy_level",
     "TopK": "sorted",
+    "com.microsoft.LinearAttention": "chunk_size",
     "GRU LSTM RNN": "output_sequence",
     # They repeat what the types and shapes of the inputs say.
     "BatchNormalization": "spatial",
@@ -223,6 +234,7 @@ _WITHOUT_EFFECT = {
     "Optional": "type",
     "SequenceEmpty": "dtype",
     "com.microsoft.EmbedLayerNormalization": "mask_index_type",
+    "com.microsoft.QMoE": "block_size fc3_expert_weight_bits",
     # They describe training.
     "Dropout": "is_test ratio:1-11",
     "ai.onnx.ml.LinearClassifier": "multi_class",

@@ -6,11 +6,11 @@ from typing import Any
 from strop.builder import GraphBuilder
 from strop.builder.core import Operand
 from strop.formats.common.registry import check_rank
-from strop.formats.onnx.read.registry import Node, operator
+from strop.formats.onnx.read.registry import Node, counted, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import BOOL
+from strop.ir.types import BOOL, I64
 from strop.ops.attention import Attention, RotaryEmbedding, Stages
 
 
@@ -107,3 +107,19 @@ def rotary_from_offset(b: GraphBuilder, node: Node, x: Value, positions: Value, 
     if positions.rank < 2:  # then it is the position of the first step
         positions = (b.iota(x.shape[-2]) + b.reshape(positions, ()))[None]
     return _rotary(b, node, x, cos, sin, positions)
+
+
+@operator("com.microsoft.MRotaryEmbedding", ranks="3|4 3 2 2")
+def rotary_by_sections(b: GraphBuilder, node: Node, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
+    """A token has a time, a row and a column, [3, batch, steps]. Each pair of channels turns by one of the three."""
+    node.choice("is_packed_batching", 0, {0: None})
+    node.choice("scale", 1.0, {1.0: None})
+    times, rows, columns = counted(node["mrope_section"], 3, "sections")
+    pair = b.iota(times + rows + columns)
+    if node.choice("mrope_layout", 0, {0: False, 1: True}):  # they take turns
+        source = b.where(pair < b.gather(b.tensor([0, 3 * rows, 3 * columns]), pair % 3), pair % 3, 0)
+    else:
+        source = b.cast(pair >= times, I64) + b.cast(pair >= times + rows, I64)
+    chosen = b.move_axis(b.gather(b.cast(positions, I64), source), 0, -1)
+    places = b.stack([chosen, b.expand(pair, chosen.shape)], -1)
+    return _rotary(b, node, x, b.gather_nd(cos, places), b.gather_nd(sin, places), None)

@@ -191,6 +191,28 @@ def _fields(b: GraphBuilder, packed: Value, bits: int, count: Dim) -> Value:
     return b.narrow(flat, -1, 0, count)
 
 
+def packed_weights(
+    b: GraphBuilder,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None,
+    bits: int,
+    depth: Dim,
+    block: int,
+    groups: Value | None = None,
+) -> Value:
+    """Weights [depth, columns], from a row of bytes, of scales and of zero points for each column."""
+    stored = _fields(b, packed, bits, depth)
+    if zeros is None:
+        zeros = b.constant(np.broadcast_to(np.int32(2 ** (bits - 1)), b.array(b.tensor(scales.shape))))
+    zeros = b.reshape(zeros, [scales.shape[0], -1])
+    if zeros.dtype == U8:
+        zeros = _fields(b, zeros, bits, scales.shape[1])
+    if groups:  # each row of the weights names its block
+        scales, zeros, block = b.gather(scales, groups[:depth], 1), b.gather(zeros, groups[:depth], 1), 1
+    return dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
+
+
 @operator("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     b: GraphBuilder,
@@ -203,17 +225,8 @@ def matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     node.choice("weight_prepacked", 0, {0: None})
-    columns, bits, block = node["N"], _bits(node), node["block_size"]
-    stored = _fields(b, b.reshape(packed, [columns, -1]), bits, node["K"])
-    scales = b.reshape(scales, [columns, -1])
-    if zeros is None:
-        zeros = b.constant(np.broadcast_to(np.int32(2 ** (bits - 1)), b.array(b.tensor(scales.shape))))
-    zeros = b.reshape(zeros, [columns, -1])
-    if zeros.dtype == U8:
-        zeros = _fields(b, zeros, bits, scales.shape[1])
-    if groups:  # each row of the weights names its block
-        scales, zeros, block = b.gather(scales, groups[: node["K"]], 1), b.gather(zeros, groups[: node["K"]], 1), 1
-    weights = dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
+    packed, scales = (b.reshape(part, [node["N"], -1]) for part in (packed, scales))
+    weights = packed_weights(b, packed, scales, zeros, _bits(node), node["K"], node["block_size"], groups)
     y = b.restore_type(b.cast(x, F32) @ weights, x.dtype)
     return y + bias if bias else y
 
