@@ -84,11 +84,11 @@ def test_a_code_book_on_other_targets(target, monkeypatch):
     assert_close(run(model, feeds, "native"), oracle(model, feeds))
 
 
-@pytest.mark.parametrize("rows", [1, 5, 6, 200])
-def test_a_code_book_for_few_rows_and_for_many(rows):
+def test_a_code_book_for_few_rows_and_for_many():
     model, _ = bitsandbytes(150, 256, 64, 1)
-    feeds = {"in0": real(1, rows, 256)}
-    assert_close(strop.Session(model, threads=2).run(feeds).values(), oracle(model, feeds))
+    session = strop.Session(model, threads=2)
+    for feeds in ({"in0": real(1, rows, 256)} for rows in (1, 5, 6, 200)):
+        assert_close(session.run(feeds).values(), oracle(model, feeds))
 
 
 def test_weights_with_a_code_book_stay_four_bits(tmp_path, monkeypatch):

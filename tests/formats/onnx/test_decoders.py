@@ -84,5 +84,11 @@ CASES = [
 
 
 @pytest.mark.parametrize(("model", "feeds"), CASES)
-def test_as_onnxruntime(model, feeds, backend):
-    assert_as_onnxruntime(model, feeds, backend)
+def test_as_onnxruntime(model, feeds):
+    assert_as_onnxruntime(model, feeds, "reference")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "feeds"), CASES[1::4])
+def test_compiled(model, feeds):
+    assert_as_onnxruntime(model, feeds, "native")

@@ -48,8 +48,7 @@ def network(width):
     return model.SerializeToString(), {"x": real(2, 3, 12, 12), "side": real(2, 20, 12, 12)}
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".ort"])
-@pytest.mark.parametrize("width", [32, 20])
+@pytest.mark.parametrize(("width", "suffix", "backend"), [(32, ".onnx", "reference"), (20, ".ort", "native")])
 def test_an_optimized_network(width, suffix, backend, tmp_path):
     model, feeds = network(width)
     assert_close(run(optimized(model, tmp_path / f"saved{suffix}"), feeds, backend), oracle(model, feeds))

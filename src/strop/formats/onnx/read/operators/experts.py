@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from strop.builder import GraphBuilder
+from strop.builder.control import Step
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.read.operators.quantized import packed_weights
 from strop.formats.onnx.read.registry import Node, counted, operator, required
@@ -43,15 +44,30 @@ def _mixed(
     shares = b.gather_elements(b.cast(shares, F32), chosen, 1)
     if node.get("normalize_routing_weights"):
         shares /= b.sum(shares, 1, keep=True)
-    shares, total = b.reshape(shares, [shares.size]), b.full(tokens.shape, 0, F32)
-    for expert in range(count):
-        choices = b.true_positions(b.map("equal", chosen, expert))
-        y = b.gather(tokens, choices // k)
+    shares, chosen = b.reshape(shares, [shares.size]), b.reshape(chosen, [chosen.size])
+    used = b.true_positions(b.scatter_nd(b.full([count], False), chosen[:, None], b.full(chosen.shape, True)))
+
+    def through(expert: int, y: Value) -> Value:
         for depth, (weights, bias) in enumerate(layers):
             y = _activated(b, node, y) if depth else y
             y = y @ weights(expert, y.shape[1])
             y = y + b.cast(bias[expert], F32) if bias else y
-        total = b.scatter_nd(total, (choices // k)[:, None], y * b.gather(shares, choices)[:, None], combine="add")
+        return y
+
+    def among(first: int, stop: int, expert: Value, y: Value) -> list[Value]:
+        """A tree of branches, whose leaves all have the same number of rows, and so share their kernels."""
+        if stop - first == 1:
+            return [through(first, y)]
+        half = (first + stop) // 2
+        return b.branch(expert < half, lambda: among(first, half, expert, y), lambda: among(half, stop, expert, y))
+
+    def add_expert(i: Dim, total: Value) -> Step:
+        choices = b.true_positions(b.map("equal", chosen, used[i]))
+        (y,) = among(0, count, used[i], b.gather(tokens, choices // k))
+        y *= b.gather(shares, choices)[:, None]
+        return Step([b.scatter_nd(total, (choices // k)[:, None], y, combine="add")])
+
+    (total,) = b.loop(add_expert, [b.full(tokens.shape, 0, F32)], limit=used.size)
     return b.restore_type(b.reshape(total, x.shape), x.dtype)
 
 
