@@ -25,7 +25,8 @@ def _activated(b: GraphBuilder, node: Node, x: Value) -> Value:
     interleaved, limit = node.choice("swiglu_fusion", 0, {1: True, 2: False}), node.get("swiglu_limit", math.inf)
     gate, linear = (x[:, ::2], x[:, 1::2]) if interleaved else b.split(x, 2, 1)
     gate, linear = b.clip(gate, high=limit), b.clip(linear, -limit, limit)
-    return gate * b.sigmoid(gate * node.get("activation_alpha", 1.0)) * (linear + node.get("activation_beta", 0.0))
+    alpha, beta = float(node.get("activation_alpha", 1.0)), float(node.get("activation_beta", 0.0))
+    return gate * b.sigmoid(gate * alpha) * (linear + beta)
 
 
 def _mixed(
@@ -34,9 +35,7 @@ def _mixed(
     """The sum of each token's best experts by `logits`, each times its share. Both are [tokens, experts]."""
     for name in ("use_sparse_mixer", "swiglu_limit_after_activation"):
         node.choice(name, 0, {0: None})
-    if not isinstance(count := logits.shape[1], int):
-        raise b.needs(b.tensor(count), "the number of experts")
-    b.budget.foresee(count)
+    b.budget.foresee(count := b.assume(logits.shape[1], "the number of experts"))
     tokens = b.cast(b.reshape(x, [product(x.shape[:-1]), x.shape[-1]]), F32)
     with b.rules() as rules:
         rules.equal(logits.shape[0], tokens.shape[0], "the numbers of tokens and of the router's rows")

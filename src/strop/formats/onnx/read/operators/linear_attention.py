@@ -25,11 +25,9 @@ def causal_conv(
     """A depthwise convolution over the last steps of earlier runs and the new ones."""
     _refuse_extensions(node)
     node.choice("ndim", 1, {1: None})
-    window, last = Window(*filter_size(b, weights), dilation=node.get("dilation", 1)), node.get("channels_last")
+    window, last = Window(filter_size(b, weights)[0], dilation=node.get("dilation", 1)), node.get("channels_last")
     steps, *held = (b.flatten(y, 2) if last else channels_last(b, y) for y in filter(None, (x, past)))
-    kept, channels = window.span - 1, weights.shape[0]
-    if not isinstance(channels, int):
-        raise b.needs(b.tensor(channels), "the number of channels")
+    kept, channels = window.span - 1, b.assume(weights.shape[0], "the number of channels")
     history = b.concat([*held, steps], 1) if held else b.pad(steps, [0, kept, 0], [0, 0, 0])
     y = b.convolve(history, b.transpose(weights, [2, 1, 0]), [window], groups=channels)
     y = y + bias if bias else y
