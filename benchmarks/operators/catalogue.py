@@ -13,8 +13,11 @@ ON_TEXT: set[str] = set()
 
 _REASONS = {
     "ONNX Runtime does not run it on a CPU": """ImageDecoder DequantizePacked Expm1 Log1p com.microsoft.BiasSplitGelu
-        com.microsoft.GemmFastGelu com.microsoft.QLinearReduceMean com.microsoft.SimplifiedLayerNormalization""",
+        com.microsoft.GemmFastGelu com.microsoft.QLinearReduceMean com.microsoft.SimplifiedLayerNormalization
+        MemcpyFromHost MemcpyToHost ai.onnx.preview.training.*""",
     "LiteRT does not run it": "GRU INSTANCE_NORM RMS_NORM ROPE MaxPoolingWithArgmax2D MaxUnpooling2D",
+    "only ONNX Runtime's optimizer writes it, for one CPU; it is read as the plain operator": "com.microsoft.nchwc.*",
+    "its input is one Python dictionary, and no tensor": "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer",
     "it is done when the model is read": "Constant DENSIFY",
 }
 

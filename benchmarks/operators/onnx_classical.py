@@ -102,3 +102,10 @@ def cases(n: int) -> Iterator[OnnxCase]:
             forest = _forest("class", 100, leaves, 5, boosted=boosted)
             yield _classical("TreeEnsembleClassifier", x, outputs=2, classlabels_int64s=list(range(5)), **forest)
         yield _classical("TreeEnsemble", x, opset=5, n_targets=1, **_full_trees(100, 6))
+    yield _classical("FeatureVectorizer", rows, rows, inputdimensions=[_FEATURES] * 2)
+    for x in (real(n, _FEATURES), real(100 * n, _FEATURES)):
+        kernel = {"kernel_type": "RBF", "kernel_params": [0.03, 0.0, 3.0], "support_vectors": _numbers(600 * _FEATURES)}
+        yield _classical("SVMRegressor", x, n_supports=600, coefficients=_numbers(600), rho=[0.2], **kernel)
+        pairs = {"rho": _numbers(3), "coefficients": _numbers(1200), "vectors_per_class": [200] * 3}
+        for chances in ({}, {"prob_a": [-1.0] * 3, "prob_b": [0.1] * 3}):
+            yield _classical("SVMClassifier", x, outputs=2, classlabels_ints=[0, 1, 2], **kernel, **pairs, **chances)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.operators.onnx_models import OnnxCase, node
-from benchmarks.operators.operands import Operand, between, fixed, flags, given, real, weights, whole
+from benchmarks.operators.operands import Operand, between, fixed, flags, given, real, weights, whole, words
 
 
 def _contrib(name: str, *operands: Any, **attributes: Any) -> OnnxCase:
@@ -25,6 +25,7 @@ def _codes(*shape: int) -> Operand:
 def cases(n: int) -> Iterator[OnnxCase]:
     yield from _fused(n)
     yield from _quantized(n)
+    yield from _others(n)
 
 
 def _fused(n: int) -> Iterator[OnnxCase]:
@@ -92,3 +93,38 @@ def _quantized(n: int) -> Iterator[OnnxCase]:
     yield _contrib(
         "QLinearConv", _bytes(1, 28 * n, 28, 32), *q, _codes(32, 32, 3, 3), *signed, *other, channels_last=1, **near
     )
+
+
+def _others(n: int) -> Iterator[OnnxCase]:
+    x, image = real(64 * n, 384), real(1, 32, 28 * n, 28)
+    yield from (_contrib("ExpandDims", x, np.int32(0)), _contrib("Pad", image, [0, 0, 1, 1] * 2))
+    yield _contrib("Range", given(0, "int32"), given(10000 * n, "int32"))
+    yield _contrib("TransposeMatMul", x, real(128, 384), transB=1)
+    yield from (
+        _contrib("CDist", real(500 * n, 30), weights(100, 30), metric=name) for name in ("sqeuclidean", "euclidean")
+    )
+    yield _contrib("ConvTransposeWithDynamicPads", image, weights(32, 16, 4, 4), [1] * 4, strides=[2, 2])
+    crops = between(0, 1, 30 * n, 4), whole(0, 1, 30 * n, dtype="int32"), np.int32([14, 14])
+    yield _contrib("CropAndResize", real(1, 64, 40, 40), *crops)
+    for count, size in ((500, 4), (2, 32)):
+        regular = Operand(
+            (count * n, size, size),
+            "float32",
+            lambda rng, at=(count * n, size, size): rng.random(at) + at[1] * np.eye(at[1]),
+        )
+        yield _contrib("Inverse", regular)
+    yield _contrib("UnfoldTensor", real(1, 16000 * n), dim=1, size=400, step=160)
+    yield from (_contrib("Unique", whole(0, kinds, 20000 * n, dtype="float32"), outputs=3) for kinds in (100, 10**6))
+    yield _contrib("NhwcMaxPool", _bytes(1, 56 * n, 56, 64), kernel_shape=[3, 3], strides=[2, 2])
+    for count, columns in ((1, 1024 * n), (32 * n, 512)):
+        sizes = {"K": 1024, "N": columns, "block_size": 64, "quant_type": 1}
+        yield _contrib("MatMulBnb4", real(count, 1024), fixed(_bytes(columns * 512)), weights(columns * 16), **sizes)
+    tokens, segments = (whole(0, high, n, 64, dtype="int32") for high in (8000, 2))
+    tables = [fixed(_bytes(*shape)) for shape in ((8000, 384), (512, 384), (2, 384), (384,), (384,))]
+    yield _contrib(
+        "QEmbedLayerNormalization", tokens, segments, *tables, None, *[0.01] * 5, *[np.uint8(128)] * 5, outputs=2
+    )
+    yield from (
+        _contrib("MurmurHash3", keys) for keys in (whole(0, 10**6, 10000 * n, dtype="int32"), words(5000, 1000 * n))
+    )
+    yield _contrib("Tokenizer", words(5000, 1000 * n), mark=0, mincharnum=1, pad_value="#", separators=["r"])

@@ -43,6 +43,7 @@ def _elementwise(n: int) -> Iterator[OnnxCase]:
     yield node("Gelu", x, approximate="tanh")
     yield node("Swish", x, opset=24)
     yield from (node(name, x, opset=9, alpha=0.5, beta=2.0) for name in ("Affine", "ScaledTanh"))
+    yield from (node("Scale", x, opset=9, scale=1.5), node("ParametricSoftplus", x, opset=9, alpha=2.0, beta=0.5))
     yield node("ImageScaler", real(n, 3, 224, 224), opset=9, scale=0.5, bias=[1.0, 2.0, 3.0])
     yield node("Clip", x, 0.0, 6.0)
     yield node("PRelu", image, weights(64, 1, 1))
@@ -136,6 +137,7 @@ def _movement(n: int) -> Iterator[OnnxCase]:
         yield node("Pad", image, [0, 0, 1, 1] * 2, mode=mode)
     yield node("Pad", real(1, 1, 160000 * n), [0, 0, 200] * 2, mode="reflect")
     yield node("Pad", real(1, 224 * n, 224, 3), [0] * 7 + [1])
+    yield node("Crop", image, opset=9, border=[4] * 4)
     yield node("CenterCropPad", real(256 * n, 256, 3), [224 * n, 224], axes=[0, 1])
     yield from (node("Expand", real(*shape), [12, 128 * n, 128]) for shape in ((1, 1, 128), (1, 128 * n, 1)))
     yield from (node("Tile", real(128 * n, 64), repeats) for repeats in ([12, 1], [1, 12]))
@@ -145,6 +147,7 @@ def _movement(n: int) -> Iterator[OnnxCase]:
     yield from (node("SpaceToDepth", picture, blocksize=2), node("Trilu", real(n, 512, 512), upper=0))
     yield node("ReverseSequence", real(50, 8 * n, 256), whole(1, 51, 8 * n))
     yield node("Col2Im", real(1, 16 * 9, 32 * n * 32), [32 * n, 32], [3, 3], pads=[1] * 4)
+    yield node("Col2Im", real(1, 16 * 9, 32 * n * 32), [64 * n, 64], [3, 3], pads=[1] * 4, strides=[2, 2])
     yield node("Col2Im", real(1, 1024, 100 * n), [1, 768 + 25600 * n], [1, 1024], strides=[1, 256])
 
 
@@ -238,7 +241,7 @@ def _convolutions(n: int) -> Iterator[OnnxCase]:
     yield from (node("Conv", real(1, c, 128 * n, 128), weights(c, 1, 5, 5), group=c, pads=[2] * 4) for c in (1, 3))
     yield node("Conv", image, weights(1, 32, 3, 3), **same)
     yield from (node("Conv", sound, weights(64, 64, 7), pads=[3, 3]), node("Conv", sound, weights(64, 1, 31), group=64))
-    yield node("Conv", real(1, 1, 8000 * n), weights(128, 1, 10), strides=[5])
+    yield node("Conv", real(1, 1, 8000 * n), weights(128, 1, 10), weights(128), strides=[5])
     yield node("Conv", real(1, 1, 8000 * n), weights(1, 1, 129))
     yield node("Conv", real(1, 16, 4 * n, 16, 16), weights(16, 16, 3, 3, 3), pads=[1] * 6)
     yield node("ConvTranspose", image, weights(32, 16, 2, 2), strides=[2, 2])
@@ -287,7 +290,7 @@ def _sampling(n: int) -> Iterator[OnnxCase]:
         "Resize", image, None, twice, mode="linear", coordinate_transformation_mode="align_corners", tolerance=1e-3
     )
     for how in ({"mode": "nearest"}, {"mode": "linear"}, {"mode": "cubic"}, {"mode": "linear", "antialias": 1}):
-        yield node("Resize", picture, None, None, [1, 3, 128 * n, 128], **how)
+        yield node("Resize", picture, None, None, [1, 3, 128 * n, 128], **how, tolerance=1e-3)  # the peer rounds places
     yield node("Resize", real(1, 21, 16 * n, 16), None, [1.0, 1.0, 8.0, 8.0], mode="linear")
     yield node(
         "Resize", whole(0, 256, 1, 240 * n, 320, 3, dtype="uint8"), None, [1.0, 0.5, 0.5, 1.0], mode="linear", steps=1

@@ -52,6 +52,8 @@ def cases(n: int) -> Iterator[Case]:
         _recurrent,
         _quantized,
         _control,
+        _audio,
+        _stablehlo,
     ):
         yield from group(n)
 
@@ -285,3 +287,33 @@ def _looked_up(queries: Tensor, keys: Tensor, values: Tensor, missing: Tensor) -
         op("HASHTABLE_SIZE", table, out="int64"),
     ]
     return Graph(results, effects=[once(op("HASHTABLE_IMPORT", empty, keys, values, out=[]))])
+
+
+def _audio(n: int) -> Iterator[Case]:
+    window = {"window_size": 480, "stride": 160, "magnitude_squared": True}
+    yield builtin("AudioSpectrogram", real(16000 * n, 1), custom=window)
+    bands = {"lower_frequency_limit": 20.0, "upper_frequency_limit": 4000.0}
+    bands |= {"filterbank_channel_count": 40, "dct_coefficient_count": 13}
+    yield builtin("Mfcc", between(0, 9, 1, 100 * n, 257), 16000, custom=bands)
+
+
+def _stablehlo(n: int) -> Iterator[Case]:
+    x, numbers, rows = real(1, 28 * n, 56, 64), _indices(9, 1, 28 * n, 56, 64), real(1000, 64)
+    yield from (builtin(f"STABLEHLO_{name}", x, x) for name in ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"))
+    yield from (builtin(f"STABLEHLO_{name}", numbers, numbers) for name in ("AND", "SHIFT_LEFT"))
+    sides = [0, 1, 1, 0]
+    for gaps in ([0] * 4, sides):
+        yield builtin("STABLEHLO_PAD", x, 0.0, edgePaddingLow=sides, edgePaddingHigh=sides, interiorPadding=gaps)
+    larger = function(lambda a, b: [op("MAXIMUM", a, b)], (F32, ()), (F32, ()))
+    window = {"windowDimensions": [1, 3, 3, 1], "windowStrides": [1, 2, 2, 1], "padding": [0] * 8}
+    window |= {"windowDilations": [1] * 4, "baseDilations": [1] * 4, "bodySubgraphIndex": larger}
+    yield builtin("STABLEHLO_REDUCE_WINDOW", x, -np.inf, **window)
+    taken = {"sliceSizes": [1, 64], "offsetDims": [1], "collapsedSliceDims": [0], "startIndexMap": [0]}
+    yield builtin(
+        "STABLEHLO_GATHER", rows, _indices(1000, 100 * n, 1), out=Tensor(F32, (1, 1)), indexVectorDim=1, **taken
+    )
+    put = {"updateWindowDims": [1], "insertedWindowDims": [0], "scatterDimsToOperandDims": [0], "indexVectorDim": 1}
+    put["updateComputationSubgraphIndex"] = function(lambda a, b: [op("STABLEHLO_ADD", a, b)], (F32, ()), (F32, ()))
+    yield builtin("STABLEHLO_SCATTER", rows, _indices(1000, 100 * n, 1), real(100 * n, 64), **put)
+    branches = tuple(function(lambda a, name=name: [op(name, a)], (F32, x.shape)) for name in ("NEG", "ABS"))
+    yield builtin("STABLEHLO_CASE", given(1, I32), x, out=F32, branchSubgraphIndices=branches)

@@ -1,5 +1,7 @@
 """Convolution and pooling for the formats whose images are channels-first."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from strop.builder import GraphBuilder
@@ -8,6 +10,8 @@ from strop.ir import dims
 from strop.ir.dims import Dim, product
 from strop.ir.graph import Value
 from strop.ops.spatial import Window
+
+_MOST_SHIFTED = 32  # taps
 
 
 def channels_last(b: GraphBuilder, x: Value) -> Value:
@@ -46,6 +50,8 @@ def columns_to_image(b: GraphBuilder, x: Value, lengths: Sequence[Dim], windows:
     padded = [w.before + length + w.after for w, length in zip(windows, lengths, strict=True)]
     leading = [x.shape[0], x.shape[1] // dims.product(blocks)]
     grid = [*blocks, *counts]
+    if math.prod(blocks) <= _MOST_SHIFTED and all(w.stride == 1 for w in windows):
+        return _shifted_sum(b, b.reshape(x, [*leading, math.prod(blocks), *counts]), lengths, windows)
     places = [
         b.expand(b.positions(grid, axis) * w.dilation + b.positions(grid, len(blocks) + axis) * w.stride, grid)
         for axis, w in enumerate(windows)
@@ -55,6 +61,19 @@ def columns_to_image(b: GraphBuilder, x: Value, lengths: Sequence[Dim], windows:
     for axis, (w, length) in enumerate(zip(windows, lengths, strict=True)):
         image = b.narrow(image, axis, w.before, length)
     return b.transpose(image, [-2, -1, *range(len(blocks))])
+
+
+def _shifted_sum(b: GraphBuilder, planes: Value, lengths: Sequence[Dim], windows: Sequence[Window]) -> Value:
+    """Without strides, each tap of planes [batch, channels, taps, *positions] adds a shifted copy of itself."""
+    terms = []
+    for number, tap in enumerate(itertools.product(*(range(w.size) for w in windows))):
+        before = [t * w.dilation for w, t in zip(windows, tap, strict=True)]
+        after = [w.span - 1 - start for w, start in zip(windows, before, strict=True)]
+        terms.append(b.pad(planes[:, :, number], [0, 0, *before], [0, 0, *after]))
+    image = b.add_n(terms)
+    for axis, (w, length) in enumerate(zip(windows, lengths, strict=True), 2):
+        image = b.narrow(image, axis, w.before, length)
+    return image
 
 
 def places_of_maxima(b: GraphBuilder, x: Value, y: Value, windows: Sequence[Window]) -> Value:

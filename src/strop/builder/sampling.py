@@ -32,7 +32,7 @@ def _reflected(b: GraphBuilder, place: Value, length: Dim, outside: Outside) -> 
 def _weighted_taps(
     b: GraphBuilder, images: Value, which: Value, places: Sequence[Value], taps: int, outside: Outside
 ) -> Value:
-    """[..., taps, channels], whose sum over the taps is the channels-last image `which` at `places`."""
+    """[..., taps on each axis, channels], whose sum over the taps is the channels-last image `which` at `places`."""
     if (rank := len(places)) != images.rank - 2:
         raise ModelError(f"places with {rank} coordinates do not suit images with {images.rank - 2} spatial axes")
     spread = list(range(-rank, 0))
@@ -50,8 +50,14 @@ def _weighted_taps(
             inside &= (tap >= 0) & (tap < length)
         index = index * length + b.clip(b.cast(tap, I64), 0, length - 1)
     pixels = b.gather(b.reshape(images, [product(images.shape[:-1]), images.shape[-1]]), index)
-    weighted = b.where(inside[..., None], pixels * weight[..., None], 0)
-    return b.reshape(weighted, [*weighted.shape[: -rank - 1], taps**rank, images.shape[-1]])
+    return b.where(inside[..., None], pixels * weight[..., None], 0)
+
+
+def _sampled(
+    b: GraphBuilder, images: Value, which: Value, places: Sequence[Value], taps: int, outside: Outside
+) -> Value:
+    """[..., channels]: the channels-last image `which` at `places`."""
+    return b.sum(_weighted_taps(b, images, which, places, taps, outside), range(-len(places) - 1, -1))
 
 
 def grid_sampled(b: GraphBuilder, x: Value, grid: Value, taps: int, padding: str, *, aligned: bool) -> Value:
@@ -65,7 +71,7 @@ def grid_sampled(b: GraphBuilder, x: Value, grid: Value, taps: int, padding: str
     shares = [b.widened(grid)[..., -1 - axis] + 1 for axis in range(x.rank - 2)]
     places = [s / 2 * (n - 1) if aligned else (s * n - 1) / 2 for s, n in zip(shares, x.shape[2:], strict=True)]
     images = channels_last(b, b.widened(x) if is_float(x.dtype) else b.cast(x, F32))
-    y = b.sum(_weighted_taps(b, images, b.positions(grid.shape[:-1], 0), places, taps, outside), -2)
+    y = _sampled(b, images, b.positions(grid.shape[:-1], 0), places, taps, outside)
     return b.restore_type(channels_first(b, y), x.dtype)
 
 
@@ -89,7 +95,7 @@ def deformed_convolution(
     for axis, w in enumerate(windows):
         plain = b.positions(grid, 1 + axis) * w.dilation + b.positions(grid, 1 + rank + axis) * w.stride - w.before
         places.append(b.cast(plain, offsets.dtype) + step_of(b, offsets, axis, 1 + rank))
-    columns = b.sum(_weighted_taps(b, images, b.positions(grid, 0), places, 2, "zeros" if fading else "border"), -2)
+    columns = _sampled(b, images, b.positions(grid, 0), places, 2, "zeros" if fading else "border")
     for place, length in () if fading else zip(places, space, strict=True):
         columns = b.where(((place >= 0) & (place < length))[..., None], columns, 0)
     if mask:
@@ -125,12 +131,12 @@ def regions_aligned(
             inside &= (place >= -1) & (place <= length)
             places.append(b.clip(place, 0, length - 1))
         which = b.cast(step_of(b, image_indices, index), I64)
-        taps = b.where(inside[..., None, None], _weighted_taps(b, images, which, places, 2, "border"), 0)
+        taps = b.where(inside[..., None, None, None], _weighted_taps(b, images, which, places, 2, "border"), 0)
         total = product(taps.shape[2:4])
         if pooling == "mean":
-            return Step([], [b.sum(taps, [2, 3, 4]) / dims.maximum(total, 1)])
-        taps = b.sum(taps, 4, keep=True) if pooling == "largest sample" else taps
-        return Step([], [b.where(b.tensor(total) > 0, b.reduce("max", taps, [2, 3, 4]), 0)])
+            return Step([], [b.sum(taps, [2, 3, 4, 5]) / dims.maximum(total, 1)])
+        taps = b.sum(taps, [4, 5], keep=True) if pooling == "largest sample" else taps
+        return Step([], [b.where(b.tensor(total) > 0, b.reduce("max", taps, [2, 3, 4, 5]), 0)])
 
     return b.restore_type(channels_first(b, b.loop(pooled, [], limit=corners.shape[0])[0]), x.dtype)
 
@@ -168,5 +174,5 @@ def regions_cropped(b: GraphBuilder, x: Value, regions: Value, cells: Sequence[i
         share = b.along(b.iota(count, regions.dtype) / (count - 1) if count > 1 else 0.5, 1 + axis, 3)
         places.append((start * (1 - share) + end * share) * (length - 1))
         inside &= (places[-1] >= 0) & (places[-1] <= length - 1)
-    taps = _weighted_taps(b, channels_last(b, x), b.cast(regions[:, 0, None, None], I64), places, 2, "border")
-    return channels_first(b, b.where(inside[..., None], b.sum(taps, -2), 0))
+    samples = _sampled(b, channels_last(b, x), b.cast(regions[:, 0, None, None], I64), places, 2, "border")
+    return channels_first(b, b.where(inside[..., None], samples, 0))

@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strop.ir.axes import Order, inverse, joined, keeps_order, permuted, refine
-from strop.ir.dims import typical
+from strop.ir.dims import product, typical
 from strop.ir.graph import Value
+from strop.ir.types import is_float
 from strop.ops.base import AlongAxes, Op
 from strop.ops.elementwise import Elementwise
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Reshape, Transpose
 from strop.ops.reduction import Normalize
-from strop.ops.spatial import Pool
+from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.matching import with_constant
 from strop.passes.packed import packed
 
 SINKING = RuleSet()
 PLANES = RuleSet()  # for the transposes that are left afterwards
 _SHORTEST_PLANE_ROW, _WIDEST_PLANE_STRIDE = 16, 4
+_MOST_PATCH_DEPTH = 32
 
 
 @SINKING.on(AlongAxes)
@@ -174,3 +177,25 @@ def pool_each_plane(b: Rewriter, op: Pool, x: Value) -> Value | None:
         return None
     y = b.add(op, b.reshape(x.operands[0], [batch * channels, *space, 1]))
     return b.move_axis(b.reshape(y, [batch, channels, *y.shape[1:-1]]), 1, -1)
+
+
+@PLANES.on(Transpose)
+def convolve_into_planes(b: Rewriter, op: Transpose, y: Value) -> Value | None:
+    """A convolution with few taps costs less than transposing its result. Its filters times its patches need not be."""
+    sums, bias = with_constant(y, "add") or (y, None)
+    if op.order != (0, y.rank - 1, *range(1, y.rank - 1)) or not isinstance(conv := sums.op, Conv) or not b.sole(sums):
+        return None
+    x, filters = sums.operands
+    depth, channels = typical(product(filters.shape[:-1])), filters.shape[-1]
+    if conv.groups > 1 or not is_float(x.dtype) or sums.shape != y.shape or filters.data is None:
+        return None
+    if not 0 < depth <= min(_MOST_PATCH_DEPTH, typical(channels) // 4):
+        return None
+    sides = [0, 0, *(w.before for w in conv.windows)], [0, 0, *(w.after for w in conv.windows)]
+    patches = [b.pad(b.move_axis(x, -1, 1), *sides)]
+    for axis, (w, count) in enumerate(zip(conv.windows, y.shape[1:], strict=False), 2):
+        patches = [b.narrow(part, axis, tap * w.dilation, count, w.stride) for part in patches for tap in range(w.size)]
+    columns = b.reshape(b.concat(patches, 1), [y.shape[0], depth, product(y.shape[1:-1])])
+    planes = b.transpose(b.reshape(filters, [depth, channels]), [1, 0]) @ columns
+    planes = b.reshape(planes, permuted(y.shape, op.order))
+    return planes if bias is None else planes + _moved_back(b, b.constant(bias), inverse(op.order))

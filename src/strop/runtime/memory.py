@@ -18,9 +18,9 @@ def address_of(array: Array) -> int:
     return _word_at(id(array) + _DATA).value
 
 
-def aligned(size: int) -> Array:
-    """Zeroed bytes that start on a cache line. The system provides pages only as they are touched."""
-    block = np.zeros(size + 2 * ALIGNMENT, U8)
+def aligned(size: int, *, zeroed: bool = True) -> Array:
+    """Bytes that start on a cache line. The system provides pages only as they are touched."""
+    block = (np.zeros if zeroed else np.empty)(size + 2 * ALIGNMENT, U8)
     return block[-address_of(block) % (2 * ALIGNMENT) :][:size]
 
 

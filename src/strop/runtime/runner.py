@@ -19,7 +19,7 @@ from strop.ir.types import I64, OBJECT, Array, DType
 from strop.runtime.callbacks import CallPython, PythonContext
 from strop.runtime.cancel import Cancel
 from strop.runtime.feeds import NO_MEMORY, as_input
-from strop.runtime.memory import address_of, copied_from
+from strop.runtime.memory import address_of, aligned, copied_from
 from strop.runtime.outputs import Out, check_shape, is_direct
 from strop.runtime.pool import Pool
 from strop.runtime.program import MOST_DETAILS, Call, Program, Status
@@ -31,6 +31,7 @@ _STATUS, _STATE, _TENSORS = int(Call.STATUS), int(Call.STATE), int(Call.TENSORS)
 _ndarray, _empty = np.ndarray, np.empty
 _PLAIN = 0x101  # NumPy's flags for contiguous and aligned
 _REMEMBERED_SHAPES = 64
+_LARGE_OUTPUT = 1 << 19  # bytes
 _MOST_ELEMENTS = 1 << 58  # beyond this, NumPy refuses a shape before it tries to allocate
 
 
@@ -54,6 +55,16 @@ class _Call:
 
     def interrupt(self) -> None:
         self.words[_STATUS] = Status.CANCELLED
+
+    def taken_from_arena(self, address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """An output. If it is large and fills most of the arena, it gets the arena, and the next run asks for another."""
+        size, block = math.prod(shape) * dtype.itemsize, self.handler.arena[-1]
+        start = address - address_of(block)
+        if size < max(_LARGE_OUTPUT, block.size // 2) or not 0 <= start < block.size:
+            return copied_from(address, dtype, shape)
+        self.words[Call.CAPACITY] = 0
+        self.handler.arena.append(aligned(0))
+        return block[start : start + size].view(dtype).reshape(shape)
 
 
 class Runner:
@@ -162,9 +173,8 @@ class Runner:
         at = outputs_at + len(results) + len(self.program.sizes)
         for i, output in enumerate(self._outputs):
             if self.program.late[i]:
-                results[i] = copied_from(
-                    call.words[outputs_at + i], results[i].dtype, tuple(call.words[at : at + output.type.rank])
-                )
+                shape = tuple(call.words[at : at + output.type.rank])
+                results[i] = call.taken_from_arena(call.words[outputs_at + i], results[i].dtype, shape)
                 at += output.type.rank
         return [unboxed(context.from_handles(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
 

@@ -36,7 +36,7 @@ class Handler:
 
     def serve(self, request: Any, call: Any) -> None:
         if request[0] == Request.ARENA:
-            self.arena.append(block := aligned(max(call[Call.NEEDED], self.arena[-1].size * 3 // 2)))
+            self.arena.append(block := aligned(max(call[Call.NEEDED], self.arena[-1].size * 3 // 2), zeroed=False))
             call[Call.ARENA], call[Call.CAPACITY] = address_of(block), block.size
         elif request[0] == Request.VARIABLE:
             assert self.state

@@ -15,7 +15,7 @@ from strop.ir.structure import Uses
 from strop.ir.types import is_integer
 from strop.ops.attention import Attention
 from strop.ops.elementwise import Cast, Elementwise, Map, Require
-from strop.ops.indexing import Gather, GatherElements, GatherND
+from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
 from strop.ops.movement import Concat, Pad, Reshape, Transpose, View
 from strop.ops.quantized import Dequantize, Reinterpret
 from strop.ops.sizes import Dims, Iota
@@ -233,6 +233,15 @@ def _merges_axes(before: dims.Shape, after: dims.Shape) -> bool:
     return not boundaries(before) <= boundaries(after)
 
 
+def _moves_many_rows(node: Node, position: int) -> bool:
+    """Whether a gather or a scatter takes about all the rows of that operand, which had better be contiguous."""
+    if isinstance(node.op, ScatterND):
+        return position == 2 and node.inputs[1].shape[-1] != node.inputs[0].rank
+    if not isinstance(node.op, Gather) or position or node.op.axis == node.inputs[0].rank - 1:
+        return False
+    return dims.typical(node.inputs[1].size) >= dims.typical(node.inputs[0].shape[node.op.axis])
+
+
 def _need_of(node: Node, position: int, value: Value, passed_on: Need) -> Need:
     """What `node` asks of one operand. `passed_on` is what is asked of the node itself, if it is not stored."""
     op = node.op
@@ -240,8 +249,8 @@ def _need_of(node: Node, position: int, value: Value, passed_on: Need) -> Need:
         return Need.DENSE
     if is_product(node) or isinstance(op, Attention):
         return Need.REPEATED if position else Need.STRIDED
-    if op.rereads:
-        return Need.WINDOWED
+    if op.rereads or (isinstance(value.op, Transpose) and _moves_many_rows(node, position)):
+        return passed_on | Need.WINDOWED
     if op.role is Role.ANCHOR or isinstance(op, Concat):
         return Need.NOTHING
     if isinstance(op, Reshape):

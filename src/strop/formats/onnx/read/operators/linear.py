@@ -53,12 +53,15 @@ def determinant(b: GraphBuilder, node: Node, x: Value) -> Value:
 
     def eliminate(k: Dim, matrix: Value, result: Value) -> Step:
         pivot = b.arg_reduce("max", b.where(row >= k, abs(b.narrow(matrix, -1, k, 1)), -1), -2, keep=True)
-        swapped = b.where(b.map("equal", row, k), pivot, b.where(b.map("equal", row, pivot), k, row))
-        matrix = b.gather_elements(matrix, b.expand(swapped, matrix.shape), -2)
-        top = b.narrow(matrix, -2, k, 1)
+        top = b.gather_elements(matrix, b.expand(pivot, [*batch, 1, size]), -2)
         lead = b.narrow(top, -1, k, 1)
-        factors = b.where((row > k) & ~b.map("equal", lead, 0), b.narrow(matrix, -1, k, 1) / lead, 0)
-        return Step([matrix - factors * top, result * b.where(b.map("equal", pivot, k), lead, -lead)])
+
+        def swapped(part: Value) -> Value:
+            """Row k takes the pivot's place. It is not read again where it was."""
+            return b.where(b.map("equal", row, pivot), b.narrow(part, -2, k, 1), part)
+
+        factors = b.where(b.map("equal", lead, 0), 0, swapped(b.narrow(matrix, -1, k, 1)) / lead)
+        return Step([swapped(matrix) - factors * top, result * b.where(b.map("equal", pivot, k), lead, -lead)])
 
     _, result = b.loop(eliminate, [b.cast(x, F64), b.full([*batch, 1, 1], 1, F64)], limit=size)
     return b.cast(b.reshape(result, batch), x.dtype)
