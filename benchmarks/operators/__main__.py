@@ -21,7 +21,7 @@ def _is_chosen(case: Case, patterns: list[str]) -> bool:
 
 def _verdict(case: Case, result: Result) -> str:
     if result.is_slow:
-        return "excepted" if case.operators[0] in catalogue.ON_TEXT and "object" in case.label else "slow"
+        return "excepted" if result.on_text and case.operators[0] in catalogue.ON_TEXT else "slow"
     return result.fault or ""
 
 

@@ -60,7 +60,7 @@ class Case:
 
 def label_of(operands: Sequence[object], options: dict[str, Any]) -> str:
     """The first inputs, and the options and lists that are short."""
-    shown = [x for x in operands if isinstance(x, Operand) and x.shape][:2]
+    shown = [x for x in operands if isinstance(x, Operand)][:2]
     shown += [x for x in operands if isinstance(x, list | int | float)]
     shown += [f"{name}={value}" for name, value in options.items() if not callable(value)]
     return " ".join(text.replace(" ", "") for x in shown if len(text := str(x)) <= _LONGEST_OPTION + 20 * ("=" in text))

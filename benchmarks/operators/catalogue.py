@@ -8,8 +8,16 @@ from benchmarks.operators.onnx_models import OnnxCase, with_free_sizes
 from strop.formats.onnx import read as onnx
 from strop.formats.tflite import read as tflite
 
-# These work on Python's strings, one at a time. They are timed, and may be slow.
-ON_TEXT: set[str] = set()
+# On strings, which Python handles one at a time, these are timed but may be slow.
+ON_TEXT = {
+    "Cast",
+    "RegexFullMatch",
+    "StringSplit",
+    "ai.onnx.ml.LabelEncoder",
+    "com.microsoft.MurmurHash3",
+    "com.microsoft.Tokenizer",
+    "HASHTABLE_FIND",
+}
 
 _REASONS = {
     "ONNX Runtime does not run it on a CPU": """ImageDecoder DequantizePacked Expm1 Log1p com.microsoft.BiasSplitGelu

@@ -78,7 +78,9 @@ def cases(n: int) -> Iterator[OnnxCase]:
     for count in (10, 1000, 100_000):
         keys = np.random.default_rng(0).choice(10**9, count, replace=False)
         known = Operand((1000 * n,), "int64", lambda rng, keys=keys: rng.choice(keys, 1000 * n))
-        yield _classical("LabelEncoder", known, keys_int64s=keys.tolist, values_int64s=np.arange(count).tolist)
+        yield _classical(
+            "LabelEncoder", known, keys_int64s=keys.tolist, values_int64s=np.arange(count).tolist, default_int64=count
+        )
     yield _classical(
         "LabelEncoder",
         whole(0, 99, 1000 * n, dtype="float32"),

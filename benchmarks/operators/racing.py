@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Result:
     ours: float = math.nan
     theirs: float = math.nan
     fault: str | None = None
+    on_text: bool = False
 
     @property
     def is_slow(self) -> bool:
@@ -92,10 +93,10 @@ def race(case: Case, *, timed: bool = True) -> Result:
         return Result(fault=f"wrong: {fault}")
     if not timed:
         return Result()
+    best = Result(math.inf, math.inf, on_text=any(np.asarray(x).dtype == object for x in (*inputs, *results)))
     del results, expected
-    best = Result(math.inf, math.inf)
     for done in range(1, _MORE_ROUNDS + 1):
-        best = Result(min(best.ours, _best_of_burst(run)), min(best.theirs, _best_of_burst(peer)))
+        best = replace(best, ours=min(best.ours, _best_of_burst(run)), theirs=min(best.theirs, _best_of_burst(peer)))
         if done >= _ROUNDS and (not best.is_slow or best.ours > 2 * MOST_TIMES_SLOWER * best.theirs + GRACE):
             break  # only a doubtful case gets more rounds
     return best

@@ -67,6 +67,7 @@ def searching(b, x, boxes):
         find(b, b.cast(x * 99, "int64"), keys),
         find(b, b.map("round", x * 99), keys.astype("float32")),
         b.true_positions(x > 1),
+        *b.unique(b.cast(x[0] * 3, "int32")),
         b.log_softmax(x),
         b.transpose(b.tile(x, [11, 1]) + 1, [1, 0]),
         plane,

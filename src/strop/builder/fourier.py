@@ -95,11 +95,22 @@ def _unscrambled_inverse(b: GraphBuilder, x: Sequence[Value], roots: tuple[Value
     return b.loop(stage, x, limit=stages)
 
 
+def _by_pairs(b: GraphBuilder, x: Value, half: int) -> tuple[Value, Value]:
+    """Half the spectrum of a real signal. Its even and odd elements are transformed together, as complex numbers."""
+    p, q = _transformed(b, (x[..., 0::2], x[..., 1::2]), half)
+    p, q = (b.concat([part, part[..., :1]], -1) for part in (p, q))
+    r, s = b.flip(p, -1), b.flip(q, -1)
+    odd = _times((q + s, r - p), _turned(b, b.iota(half + 1, F64) / (2 * half)))
+    return (p + r + odd[0]) * 0.5, (q - s + odd[1]) * 0.5
+
+
 def _transformed(b: GraphBuilder, x: Complex, bins: Dim) -> tuple[Value, Value]:
     """The first `bins` of the forward transform along the last axis."""
     real, imaginary = x
     *batch, length = real.shape
     if isinstance(length, int) and length > _LONGEST_TABLE:
+        if imaginary is None and length % 2 == 0 and bins == length // 2 + 1:
+            return _by_pairs(b, real, length // 2)
         across = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
         if across > 1:  # one step of Cooley and Tukey's algorithm
             down = length // across
@@ -109,7 +120,8 @@ def _transformed(b: GraphBuilder, x: Complex, bins: Dim) -> tuple[Value, Value]:
             )
             p, q = _transformed(b, (b.move_axis(real, -1, -2), imaginary and b.move_axis(imaginary, -1, -2)), down)
             p, q = (b.move_axis(y, -1, -2) for y in _times((p, q), _roots(b, across, down, length)))
-            p, q = (b.reshape(b.move_axis(y, -1, -2), [*batch, length]) for y in _transformed(b, (p, q), across))
+            rows = dims.ceildiv(bins, down)
+            p, q = (b.reshape(b.move_axis(y, -1, -2), [*batch, rows * down]) for y in _transformed(b, (p, q), rows))
             return b.narrow(p, -1, 0, bins), b.narrow(q, -1, 0, bins)
     if not isinstance(length, int) or length > _LONGEST_PRIME_TABLE:
         return _by_convolution(b, x, bins)

@@ -13,7 +13,7 @@ from strop.ir.graph import Value
 from strop.ir.types import BOOL, F32, I32, I64, OBJECT, Array, is_integer
 from strop.ops.objects import as_text
 from strop.ops.ordering import Suppress, TopK
-from strop.ops.selection import Find, SelectBoxes, TruePositions
+from strop.ops.selection import Find, FirstEqual, SelectBoxes, TruePositions, first_of_equal_rows
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder, Operand
@@ -88,21 +88,16 @@ def unique(b: GraphBuilder, rows: Value, *, ordered: bool = True) -> tuple[Value
     of them each slice is, and how often each appears."""
     length = rows.shape[0]
     flat = b.reshape(rows, [length, dims.product(rows.shape[1:])])
-    order = _lexical_order(b, flat)
-    in_order = b.gather(flat, order)
-    previous = b.gather(in_order, b.relu(b.iota(length) - 1))
-    starts = ~b.reduce("min", b.map("equal", in_order, previous), 1) | b.map("equal", b.iota(length), 0)
-    first = b.gather(order, b.true_positions(starts))
-    group = b.cumulate("add", b.cast(starts, I64), 0) - 1
-    if not ordered:
-        first, by_appearance = b.top_k(first, first.size, largest=False)
-        group = b.gather(_inverse(b, by_appearance), group)
-    counts = b.scatter_nd(b.full(first.shape, 0), group[:, None], b.full([length], 1), combine="add")
-    return first, b.gather(group, _inverse(b, order)), counts
-
-
-def _inverse(b: GraphBuilder, permutation: Value) -> Value:
-    return b.scatter_nd(permutation, permutation[:, None], b.iota(permutation.size))
+    if flat.shape[1] == 1:
+        earliest = b.composite(FirstEqual(), flat[:, 0])
+    else:
+        order = _lexical_order(b, flat)
+        earliest = first_of_equal_rows(b, b.gather(flat, order), order)
+    first = b.true_positions(b.map("equal", earliest, b.iota(length)))
+    if ordered:
+        first = b.gather(first, _lexical_order(b, b.gather(flat, first)))
+    group = b.gather(b.scatter_nd(b.full([length], 0), first[:, None], b.iota(first.size)), earliest)
+    return first, group, b.scatter_nd(b.full(first.shape, 0), group[:, None], b.full([length], 1), combine="add")
 
 
 def _lexical_order(b: GraphBuilder, rows: Value) -> Value:

@@ -82,8 +82,9 @@ def sequence_erase(box: Array, position: Array) -> Array:
 def sequence_split(x: Array, sizes: Array, *, axis: int, keep: bool) -> Array:
     if sizes.sum() != x.shape[axis] or (sizes < 0).any():
         raise InputError(f"an axis of size {x.shape[axis]} cannot be split into {sizes.tolist()}")
-    parts = np.split(x, np.cumsum(sizes), axis)[:-1]
-    return boxed([(part if keep else part.squeeze(axis)).copy() for part in parts])
+    before, spans = (slice(None),) * (axis % x.ndim), itertools.pairwise([0, *np.cumsum(sizes).tolist()])
+    parts = [x[*before, start:stop].copy() for start, stop in spans]
+    return boxed(parts if keep else [part.squeeze(axis) for part in parts])
 
 
 @registered
@@ -124,8 +125,12 @@ def as_text(item: object) -> str:
 
 
 def _texts(x: Array) -> list[str]:
-    items = x.ravel().tolist()
-    return items if set(map(type, items)) <= {str} else list(map(as_text, items))
+    items: list[str] = x.ravel().tolist()
+    try:
+        "".join(items)  # the quickest test that all are strings
+    except TypeError:
+        return list(map(as_text, items))
+    return items
 
 
 def _each(function: Callable[..., Any], *strings: Array, dtype: DType = OBJECT) -> Array:

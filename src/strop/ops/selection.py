@@ -41,6 +41,35 @@ class TruePositions(Composite):
         return b.narrow(b.scatter_nd(b.full([self.count + 1], 0), places[:, None], b.iota(mask.size)), 0, 0, self.count)
 
 
+@dataclass(frozen=True)
+class FirstEqual(Composite):
+    """For each element of a vector, the position of the first that equals it. NaN equals only itself."""
+
+    role = Role.ANCHOR
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        rules.require(x.rank == 1, f"the input must be a vector, got {x}")
+        rules.category(x, ORDERED)
+        return TensorType(I64, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        _, first, which = np.unique(x, return_index=True, return_inverse=True)
+        return np.where(x == x, first[which], np.arange(x.size))
+
+    def expand(self, b: GraphBuilder, x: Value) -> Value:
+        in_order, order = b.top_k(x, x.size, largest=False)
+        return first_of_equal_rows(b, in_order[:, None], order)
+
+
+def first_of_equal_rows(b: GraphBuilder, in_order: Value, order: Value) -> Value:
+    """`FirstEqual` for the rows of a matrix, from the result of a stable sort and where each of its rows came from."""
+    places = b.iota(order.size)
+    previous = b.gather(in_order, b.relu(places - 1))
+    starts = ~b.reduce("min", b.map("equal", in_order, previous), 1) | b.map("equal", places, 0)
+    first = b.gather(b.gather(order, b.true_positions(starts)), b.cumulate("add", b.cast(starts, I64), 0) - 1)
+    return b.scatter_nd(order, order[:, None], first)
+
+
 def overlaps(b: GraphBuilder, boxes: Value, others: Value) -> Value:
     """The intersection over union of boxes [..., 4] that broadcast. It is 0 where they do not meet."""
 

@@ -1,5 +1,6 @@
 """Channels-last for the whole graph: transposes sink toward the outputs until they meet their inverses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ from strop.passes.packed import packed
 
 SINKING = RuleSet()
 PLANES = RuleSet()  # for the transposes that are left afterwards
-_SHORTEST_PLANE_ROW, _WIDEST_PLANE_STRIDE = 16, 4
+_SHORTEST_PLANE_ROW, _FEWEST_POOLED, _WIDEST_PLANE_STRIDE = 24, 8, 4
 _MOST_PATCH_DEPTH = 32
 
 
@@ -173,7 +174,11 @@ def pool_each_plane(b: Rewriter, op: Pool, x: Value) -> Value | None:
     if x.op != Transpose((0, *range(2, x.rank), 1)) or x.shape[-1] == 1 or not b.sole(x):
         return None
     batch, *space, channels = x.shape
-    if typical(op.windows[-1].count(space[-1])) < _SHORTEST_PLANE_ROW or op.windows[-1].stride > _WIDEST_PLANE_STRIDE:
+    *outer, last = op.windows
+    # A wide stride is slow along a row, but that counts for little once many rows have been combined.
+    if typical(last.count(space[-1])) < _FEWEST_POOLED or typical(space[-1]) < _SHORTEST_PLANE_ROW:
+        return None
+    if last.stride > _WIDEST_PLANE_STRIDE and math.prod(w.size for w in outer) < _WIDEST_PLANE_STRIDE:
         return None
     y = b.add(op, b.reshape(x.operands[0], [batch * channels, *space, 1]))
     return b.move_axis(b.reshape(y, [batch, channels, *y.shape[1:-1]]), 1, -1)
@@ -192,7 +197,10 @@ def convolve_into_planes(b: Rewriter, op: Transpose, y: Value) -> Value | None:
     if not 0 < depth <= min(_MOST_PATCH_DEPTH, typical(channels) // 4):
         return None
     sides = [0, 0, *(w.before for w in conv.windows)], [0, 0, *(w.after for w in conv.windows)]
-    patches = [b.pad(b.move_axis(x, -1, 1), *sides)]
+    image = b.reshape(x, permuted(x.shape, op.order)) if x.shape[-1] == 1 else b.transpose(x, op.order)
+    if isinstance(image.op, Transpose):
+        return None
+    patches = [b.pad(image, *sides)]
     for axis, (w, count) in enumerate(zip(conv.windows, y.shape[1:], strict=False), 2):
         patches = [b.narrow(part, axis, tap * w.dilation, count, w.stride) for part in patches for tap in range(w.size)]
     columns = b.reshape(b.concat(patches, 1), [y.shape[0], depth, product(y.shape[1:-1])])

@@ -10,7 +10,7 @@ from strop.ops.elementwise import Bitcast, Cast, Map
 from strop.ops.foreign import Callback
 from strop.ops.ordering import TopK
 from strop.ops.reduction import ArgReduce, Normalize
-from strop.ops.selection import SelectBoxes
+from strop.ops.selection import FirstEqual, SelectBoxes
 from strop.passes.exactness import JUMPING, amplifies, kinks_of
 from strop.passes.matching import PRODUCTS
 
@@ -47,4 +47,4 @@ def _tells(node: Node) -> bool:
             return dtype == BOOL
         case Normalize(epsilon=epsilon):
             return epsilon < _LEAST_EPSILON
-    return isinstance(node.op, Bitcast | ArgReduce | TopK | SelectBoxes | Callback)
+    return isinstance(node.op, Bitcast | ArgReduce | TopK | FirstEqual | SelectBoxes | Callback)

@@ -36,7 +36,7 @@ def as_input(name: str, type_: TensorType, given: Any) -> Array:
             return boxed(given)
         if (array := as_array(name, given)).size and array.dtype.kind not in "OSUT":
             raise InputError(f"input {name!r} must hold strings, got {array.dtype.name}")
-        return array.astype(OBJECT)
+        return array.astype(OBJECT, copy=False)
     if type(given) is np.ndarray and given.dtype == type_.dtype and given.flags.c_contiguous and given.flags.aligned:
         return given
     array = as_array(name, given)

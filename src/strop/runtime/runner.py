@@ -57,10 +57,13 @@ class _Call:
         self.words[_STATUS] = Status.CANCELLED
 
     def taken_from_arena(self, address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-        """An output. If it is large and fills most of the arena, it gets the arena, and the next run asks for another."""
+        """An output. A large one that fills most of the arena keeps it, and the next run asks for another."""
         size, block = math.prod(shape) * dtype.itemsize, self.handler.arena[-1]
-        start = address - address_of(block)
-        if size < max(_LARGE_OUTPUT, block.size // 2) or not 0 <= start < block.size:
+        if (
+            size < _LARGE_OUTPUT
+            or 2 * size < block.size
+            or not 0 <= (start := address - address_of(block)) < block.size
+        ):
             return copied_from(address, dtype, shape)
         self.words[Call.CAPACITY] = 0
         self.handler.arena.append(aligned(0))
@@ -81,7 +84,14 @@ class Runner:
         self._objects = np.fromiter(program.objects, OBJECT, len(program.objects))
         self._idle: list[_Call] = []
         has_objects = any(x.type.dtype == OBJECT for x in (*self._inputs, *self._outputs))
-        self._plain = not (program.callbacks or has_objects or any(program.late))
+        self._plain = not (program.callbacks or has_objects)
+        # Each output that lies in the arena, with the positions of the words that give its address and its shape.
+        self._late: list[tuple[int, int, slice]] = []
+        at = _TENSORS + len(self._inputs) + len(self._outputs) + len(program.sizes)
+        for i, output in enumerate(self._outputs):
+            if program.late[i]:
+                self._late.append((i, _TENSORS + len(self._inputs) + i, slice(at, at + output.type.rank)))
+                at += output.type.rank
         self._plan = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_plan, program))
 
     def output_shapes(self, inputs: Sequence[tuple[int, ...]]) -> list[tuple[int, ...] | None]:
@@ -117,7 +127,7 @@ class Runner:
                     words[_STATUS] = 0
                     if status := self._entry(call.address):
                         self._fail(call, status, None)
-                    return results
+                    return self._with_late(call, results) if self._late else results
             return self._run_in_full(call, given, cancel, out)
         except MemoryError as error:
             raise InputError(f"{NO_MEMORY}: {error}") from None
@@ -141,7 +151,7 @@ class Runner:
                     results[i] = wanted
         if self._plain:
             self._enter(call, arrays + results, cancel)
-            return results
+            return self._with_late(call, results)
         return self._run_with_extras(call, arrays, results, cancel)
 
     def ticks(self, given: Sequence[Any], state: Variables | None) -> Array:
@@ -163,20 +173,15 @@ class Runner:
         try:
             call.handler.operator = context.handle_call
             self._enter(call, [*map(context.to_handles, arrays), *results], cancel)
-            return self._gathered(call, len(arrays), results, context)
+            pairs = zip(self._with_late(call, results), self._outputs, strict=True)
+            return [unboxed(context.from_handles(x, output.type)) for x, output in pairs]
         finally:
             call.handler.operator = None
 
-    def _gathered(self, call: _Call, inputs: int, results: list[Array], context: PythonContext) -> list[Array]:
-        """With the outputs that lie in the arena, and with objects in place of their indices."""
-        outputs_at = _TENSORS + inputs
-        at = outputs_at + len(results) + len(self.program.sizes)
-        for i, output in enumerate(self._outputs):
-            if self.program.late[i]:
-                shape = tuple(call.words[at : at + output.type.rank])
-                results[i] = call.taken_from_arena(call.words[outputs_at + i], results[i].dtype, shape)
-                at += output.type.rank
-        return [unboxed(context.from_handles(x, output.type)) for x, output in zip(results, self._outputs, strict=True)]
+    def _with_late(self, call: _Call, results: list[Array]) -> list[Array]:
+        for i, address, shape in self._late:
+            results[i] = call.taken_from_arena(call.words[address], results[i].dtype, tuple(call.words[shape]))
+        return results
 
     def _enter(self, call: _Call, tensors: list[Array], cancel: Cancel | None) -> None:
         for i, tensor in enumerate(tensors, _TENSORS):

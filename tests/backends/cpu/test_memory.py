@@ -133,3 +133,13 @@ def test_a_concatenation_of_very_many_parts():
     c = Case(0)
     x = c.input([2, 150])
     c.check(c.b.concat([x[:, i : i + 1] for i in reversed(range(150))], 1))
+
+
+def test_large_outputs_whose_size_comes_from_data_stay_apart():
+    b = strop.GraphBuilder()
+    count = b.input("count", [], "int64")
+    b.output("y", b.range(0, count) + count)
+    session, counts = strop.Session(b.graph()), [200_000, 200_000, 5, 150_000, 900_000, 70_000, 200_000]
+    results = [session(np.int64(n)) for n in counts]
+    for n, y in zip(counts, results, strict=True):
+        assert y.flags.writeable and np.array_equal(y, np.arange(n, 2 * n))

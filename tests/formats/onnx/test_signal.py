@@ -33,3 +33,10 @@ def test_a_known_length_with_a_large_prime_factor(length, backend):
     x = real(3, length, 1)
     (got,) = run(*one_node("DFT", x), backend)
     assert_near(got, as_parts(np.fft.fft(x[..., 0].astype(float))))
+
+
+@pytest.mark.parametrize("length", [66, 130, 400, 512, 2 * 263])
+def test_half_the_spectrum_of_a_real_signal(length, backend):
+    x = real(3, length, 1)
+    (got,) = run(*one_node("DFT", x, onesided=1), backend)
+    assert_near(got, as_parts(np.fft.rfft(x[..., 0].astype(float))))

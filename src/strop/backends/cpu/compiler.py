@@ -16,7 +16,7 @@ from strop.backends.cpu.selftest import check_instructions
 from strop.ir.graph import Graph
 from strop.ops.attention import Attention
 from strop.ops.reduction import LogSoftmax, Normalize
-from strop.ops.selection import Find, SelectBoxes, TruePositions
+from strop.ops.selection import Find, FirstEqual, SelectBoxes, TruePositions
 from strop.passes import defined_arithmetic, lower, optimize, recognise_attention
 from strop.passes.precomputing import precomputed
 from strop.runtime.program import Program, Tensor
@@ -24,7 +24,7 @@ from strop.runtime.system import allowed_cores
 from strop.runtime.weights import WeightStore
 from strop.schedule.planning import plan
 
-_KEPT_WHOLE = (Attention, Find, LogSoftmax, Normalize, SelectBoxes, TruePositions)  # composites
+_KEPT_WHOLE = (Attention, Find, FirstEqual, LogSoftmax, Normalize, SelectBoxes, TruePositions)  # composites
 _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
 

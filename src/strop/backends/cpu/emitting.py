@@ -40,7 +40,7 @@ from strop.ops.linear import MatMul
 from strop.ops.movement import Pad
 from strop.ops.ordering import Suppress, TopK
 from strop.ops.reduction import ArgReduce, Cumulate, LogSoftmax, Normalize, Reduce, Softmax
-from strop.ops.selection import SelectBoxes, TruePositions
+from strop.ops.selection import FirstEqual, SelectBoxes, TruePositions
 from strop.ops.spatial import Conv, Pool
 from strop.schedule.buffers import Buffer
 from strop.schedule.elements import Operand, Sink
@@ -209,6 +209,8 @@ class _Emitter:
                 sorting.top_k(k, op, inputs[0], sink)
             case TruePositions():
                 sorting.true_positions(k, inputs[0], sink)
+            case FirstEqual():
+                sorting.first_equal(k, inputs[0], sink)
             case SelectBoxes():
                 suppression.select_boxes(k, inputs, sink)
             case Suppress():

@@ -133,9 +133,11 @@ def unpack_unusual_weights(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value
 
 
 @_RULES.on(MatMul)
-def one_row_by_rows(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value | None:
-    """One row times a transposed matrix that is no constant: dot products read that matrix in order, as it lies."""
-    swap = Transpose((*range(w.rank - 2), w.rank - 1, w.rank - 2))
-    if x.shape[-2] != 1 or w.op != swap or not is_float(x.dtype) or dims.typical(x.shape[-1]) < _LONG_ROW:
+def one_row_by_sums(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value | None:
+    """A product would first copy a matrix that is transposed, or whose width is free. For one row, sums read it as
+    it lies."""
+    if x.shape[-2] != 1 or not is_float(x.dtype) or dims.typical(x.shape[-1]) < _LONG_ROW:
         return None
+    if w.op != Transpose((*range(w.rank - 2), w.rank - 1, w.rank - 2)):
+        return None if isinstance(w.shape[-1], int) else b.sum(b.move_axis(x, -1, -2) * w, -2, keep=True)
     return b.unsqueeze(b.sum(x * w.operands[0], -1), -2)

@@ -165,8 +165,9 @@ def test_short_rows_are_interleaved(seed):
 
 
 @seeds(4, 32)
-def test_one_row_times_a_transposed_input(seed):
+def test_one_row_times_an_input(seed):
     c = Case(seed)
     depth, batch = c.size(16, 33, 130), c.batch()
     w = c.input([*[batch] * c.pick(0, 1), c.size(0, 1, 9, 33), depth])
-    c.check(c.input([*[batch] * c.pick(0, 1), 1, depth]) @ c.b.move_axis(w, -1, -2))
+    x = c.input([*[batch] * c.pick(0, 1), 1, depth])
+    c.check(x @ c.b.move_axis(w, -1, -2), x @ c.input([depth, c.symbol(0, 7, 130)]))

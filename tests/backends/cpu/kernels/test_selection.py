@@ -26,6 +26,7 @@ def check_three_ways(c, *outputs):
     for inputs in runs:
         got = session.run({spec.name: x for spec, x in zip(session.inputs, inputs, strict=True)})
         assert_same(list(got.values()), interpret(graph, inputs), 0)
+    return session
 
 
 def awkward_numbers(c, dtype, count):
@@ -108,3 +109,17 @@ def test_search_sorted(seed):
         each, first = session.run({"x0": rows, "x1": values}).values()
         assert each.tolist() == [np.searchsorted(*pair, "right").tolist() for pair in zip(rows, values, strict=True)]
         assert first.tolist() == np.searchsorted(rows[0], values, "right").tolist()
+
+
+@seeds(9, 72)
+def test_unique(seed):
+    c, dtype = keeping_composites(seed), NUMBERS[seed % len(NUMBERS)]
+    numbers, ordered = awkward_numbers(c, dtype, c.pick(1, 9, 4000)), c.chance()
+    x = c.input([c.size(0, 1, 2, 33, 3000)], dtype, fill=lambda shape, run: c.rng.choice(numbers, shape))
+    session = check_three_ways(c, *c.b.unique(x, ordered=ordered))
+    for (values,) in c.runs():
+        first, which, counts = session.run({"x0": values}).values()
+        distinct, wanted, times = np.unique(values, return_index=True, return_counts=True, equal_nan=False)
+        order = np.arange(distinct.size) if ordered else np.argsort(wanted)
+        assert (first.tolist(), counts.tolist()) == (wanted[order].tolist(), times[order].tolist())
+        np.testing.assert_array_equal(values[first][which], values)

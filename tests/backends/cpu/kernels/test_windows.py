@@ -135,3 +135,12 @@ def test_a_stride_in_the_millions_takes_only_the_memory_of_the_result(symbolic):
     assert (got.shape, np.count_nonzero(got)) == ((1, 3, 5_000_003, 1), 18)
     assert (got[0, :, :3, 0] == weights).all() and (got[0, :, -3:, 0] == 10 * weights).all()
     assert guarded.arena_bytes < got.nbytes + 10_000
+
+
+@seeds(6, 48)
+def test_convolution_of_few_taps_into_planes(seed):
+    c = Case(seed)
+    (windows, lengths), inner = c.windows(c.pick(1, 1, 2), most=3), c.pick(1, 1, 2)
+    x = c.b.move_axis(c.input([c.batch(), inner, *lengths]), 1, -1)
+    y = c.b.convolve(x, c.b.constant(c.noise([*(w.size for w in windows), inner, 75])), windows)
+    c.check(c.b.move_axis(y + c.noise(c.pick([75], [])) if c.chance() else y, -1, 1))

@@ -101,7 +101,7 @@ def cheapest_to_vectorise(loops: Sequence[Loop], lanes: int, *elements: Element)
     nodes = list(walk(*elements))
 
     def cost(loop: Loop) -> float:
-        used = max(1, min(lanes, dims.typical(loop.size)))
+        used = max(1, min(lanes, dims.typical(loop.size) or lanes))  # a difference of unknown sizes is typically 0
         looked_up = {e.symbol for e in nodes if isinstance(e, Lookup) and loop.symbol in e.position.indices}
         total: float = instructions(*elements)
         for e in nodes:

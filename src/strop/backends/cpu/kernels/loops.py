@@ -18,11 +18,12 @@ from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.transposing import Transposing
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import BOOL, F32
+from strop.ir.types import BOOL, F32, I8, U8
 from strop.ops.movement import Pad
 from strop.schedule.elements import Sink, Store, instructions
 
 _ENOUGH_TASKS = 8
+_LIGHT = 16  # instructions
 _MOST_INTERLEAVED, _MOST_UNROLLED = 4, 64  # vectors, and their instructions
 
 
@@ -33,6 +34,13 @@ def loop_nest(k: Kernel, sink: Sink) -> None:
         write(k, store, {})
         return
     lanes = lanes_for(k, store)
+    if (
+        store.dtype in (I8, U8)
+        and lanes == k.target.lanes(F32)
+        and instructions(store) <= _LIGHT
+        and not k.target.frugal
+    ):
+        lanes *= 2  # an instruction that narrows takes two vectors at once
     cycles = dims.product(sink.shape) * (2 + instructions(store)) // (2 * lanes)
     if transposing := Transposing.find(k, store, loops):
         transposing.emit(k, lanes, cycles)

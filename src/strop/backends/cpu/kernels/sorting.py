@@ -1,4 +1,4 @@
-"""Kernels that order elements or pick some out: TopK, and the positions of true elements."""
+"""Kernels that order elements or pick some out: TopK, the positions of true elements, and repeats."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,7 @@ from strop.schedule.elements import Element, Operand, Sink
 _WIDEST_MASK = 32  # lanes
 _FEWEST_BY_DIGITS, _LEAST_SHARE_BY_DIGITS = 48, 32  # a heap is quicker for fewer, or for less than 1/32 of a row
 _NARROW_DIGIT, _WIDE_DIGIT = 8, 11  # bits
+_MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def key_type(dtype: DType) -> DType:
@@ -66,6 +67,33 @@ def true_positions(k: Kernel, mask: Operand, sink: Sink) -> None:
         with k.when(count.value < place.size):
             write(k, store, {place.symbol: k.bind(count.value, 0, place.symbol.high)}, k.index(i))
         count.value = count.value + 1
+
+
+def first_equal(k: Kernel, x: Operand, sink: Sink) -> None:
+    """By a hash table that is at most half full. Its address seeds the hash, so that no input is always slow."""
+    step, size = Loop.over(x.shape[0]), 2 * x.shape[0]
+    element, store = x.element((step.symbol.dim,)), sink.store((step.symbol.dim,))
+    keys, slots = k.scratch(key_type(x.dtype), step.size), k.scratch(I32, size)
+    seed = k.emit(f"ptrtoint {slots.address.typed} to i64", U64)
+    for i in vectors(k, size, k.target.lanes(I32)):
+        slots[i] = -1
+    for i in k.range(step.size):
+        value, first = evaluate(k, element, {step.symbol: i}), k.variable(i)
+        keys[i] = key = sort_key(value, descending=False)
+        mixed = key.to(U64) ^ seed
+        for factor in _MIXERS:
+            mixed = (mixed ^ mixed >> 32) * factor
+        slot = k.variable(((mixed >> 32) * size >> 32).bitcast(I64))
+        searching = k.variable(value.equals(value))
+        with k.as_long_as(lambda searching=searching: searching.value):  # type: ignore[misc]
+            place = slots + k.bind(slot.value)
+            owner = place.load()
+            with k.when(owner < 0):
+                place[0] = i
+            first.value = (owner < 0).select(i, owner.to(I64))
+            searching.value = keys[k.bind(first.value)].differs(key)
+            slot.value = (slot.value + 1).equals(size).select(0, slot.value + 1)
+        write(k, store, {step.symbol: i}, first.value)
 
 
 class Heap:

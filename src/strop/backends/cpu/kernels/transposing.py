@@ -58,12 +58,12 @@ class Transposing:
             return next((loop for loop in loops if dims.coefficient(load.offset, loop.symbol) == 1), None)
 
         column = contiguous_loop(store.place)
-        if column is None or dims.typical(dims.product(sizes_of(loops))) < _FEWEST_ELEMENTS:
+        if column is None or dims.at_least(_FEWEST_ELEMENTS, dims.product(sizes_of(loops))):
             return None
         loads = [e for e in elements if isinstance(e, Load) and e.dtype != BOOL and column.symbol in e.indices]
         row = next((loop for loop in map(contiguous_loop, loads) if loop not in (None, column)), None)
         loads = [load for load in loads if contiguous_loop(load) == row]
-        if row is None or min(dims.typical(row.size), dims.typical(column.size)) < max(_side(k, x) for x in loads):
+        if row is None or any(dims.at_least(_side(k, x) - 1, loop.size) for x in loads for loop in (row, column)):
             return None
         return Transposing(store, loads, [loop for loop in loops if loop not in (row, column)], row, column)
 

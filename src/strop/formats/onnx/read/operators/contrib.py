@@ -98,20 +98,21 @@ def crop_and_resize(b: GraphBuilder, node: Node, x: Value, boxes: Value, owners:
 
 @operator("com.microsoft.Inverse", ranks="2+")
 def inverse(b: GraphBuilder, node: Node, x: Value) -> Value:
-    """Gauss-Jordan elimination with partial pivoting, on the matrix beside an identity."""
+    """Gauss-Jordan elimination in place. Rows stay where they are, and `turns` says when each was the pivot."""
     size = x.shape[-2]
     with b.rules() as rules:
         rules.equal(size, x.shape[-1], "the sides of a matrix")
-    row = b.iota(size)[:, None]
+    places = b.iota(size)
 
-    def eliminate(k: Dim, matrix: Value) -> Step:
-        pivot = b.arg_reduce("max", b.where(row >= k, abs(b.narrow(matrix, -1, k, 1)), -1), -2, keep=True)
-        swapped = b.where(b.map("equal", row, k), pivot, b.where(b.map("equal", row, pivot), k, row))
-        matrix = b.gather_elements(matrix, b.expand(swapped, matrix.shape), -2)
-        top = b.narrow(matrix, -2, k, 1)
-        top = top / b.narrow(top, -1, k, 1)
-        return Step([b.where(b.map("equal", row, k), top, matrix - b.narrow(matrix, -1, k, 1) * top)])
+    def eliminate(k: Dim, matrix: Value, turns: Value) -> Step:
+        """Column k is not needed afterwards, so it takes the identity's column for the pivot."""
+        column = b.narrow(matrix, -1, k, 1)
+        pivot = b.arg_reduce("max", b.where(turns < k, -1, abs(column)), -2, keep=True)
+        is_pivot, is_column = b.map("equal", places[:, None], pivot), b.map("equal", places, k)
+        top = b.where(is_column, 1, b.gather_elements(matrix, b.expand(pivot, [*x.shape[:-2], 1, size]), -2))
+        top /= b.gather_elements(column, pivot, -2)
+        return Step([b.where(is_pivot, top, b.where(is_column, 0, matrix) - column * top), b.where(is_pivot, k, turns)])
 
-    identity = b.expand(b.cast(b.map("equal", row, b.iota(size)), F64), x.shape)
-    (both,) = b.loop(eliminate, [b.concat([b.cast(x, F64), identity], -1)], limit=size)
-    return b.cast(b.narrow(both, -1, size, size), x.dtype)
+    matrix, turns = b.loop(eliminate, [b.cast(x, F64), b.full([*x.shape[:-1], 1], size)], limit=size)
+    matrix = b.gather_elements(matrix, b.expand(b.top_k(turns, size, -2, largest=False)[1], x.shape), -2)
+    return b.cast(b.gather_elements(matrix, b.expand(b.move_axis(turns, -1, -2), x.shape), -1), x.dtype)
