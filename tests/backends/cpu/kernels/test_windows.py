@@ -109,7 +109,8 @@ def test_pooling_of_few_channels_or_of_planes(seed):
     numbers = [*range(200)] + [np.nan, -np.inf] * (dtype != "uint8" and combine == "max")
     shape = [c.batch(), c.size(1, 5), *lengths] if is_planar else [c.batch(), *lengths, c.pick(1, 1, 2, 3)]
     x = c.input(shape, dtype, fill=lambda shape, run: c.rng.choice(numbers, shape))
-    c.check(c.epilogue(c.b.pool(combine, c.b.move_axis(x, 1, -1) if is_planar else x, windows)))
+    y = c.b.pool(combine, c.b.move_axis(x, 1, -1) if is_planar else x, windows)
+    c.check(c.b.move_axis(y + 1, -1, 1) if c.chance() else y, tolerance=0)
 
 
 @seeds(6, 64)
