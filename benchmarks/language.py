@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -58,13 +59,39 @@ def together(path: Path, threads: int, rounds: int) -> float:
     return statistics.median(4 * steps(sequences[:1]) / steps(sequences[1:]) for _ in range(rounds))
 
 
+def divergences(path: Path, original: Path) -> list[float]:
+    """Of strop and of llama.cpp: the mean Kullback-Leibler divergence from llama.cpp's logits for the original."""
+    import llama_cpp
+
+    def theirs(file: Path) -> np.ndarray:
+        model = llama_cpp.Llama(str(file), n_ctx=len(tokens), logits_all=True, flash_attn=True, verbose=False)
+        model.eval(tokens)
+        return model.scores[: len(tokens)].copy()
+
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        logits = logits - logits.max(1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+    ours = strop.LanguageModel(path)
+    tokens = ours.encode(" ".join(topics["exceptions"].split() + topics["objects"].split()))[:512]
+    want, *got = map(log_softmax, (theirs(original), ours.start().feed(tokens, every=True), theirs(path)))
+    return [float((np.exp(want) * (want - x)).sum(1).mean()) for x in got]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.language", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--contexts", nargs="+", type=int, default=[128, 2048])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--original", type=Path, help="the F16 file: measure the divergence from it, and not speed")
     options = parser.parse_args()
+    if options.original:
+        print("| file | strop's divergence | llama.cpp's | ratio |\n|---|--:|--:|--:|")
+        for path in options.files:
+            ours, theirs = divergences(path, options.original)
+            print(f"| {path.stem} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
+        return
     print("| file | threads | context | prompt | llama.cpp | ratio | decoding | llama.cpp | ratio | four at once |")
     print("|---|" + "--:|" * 9)
     ratios = []
