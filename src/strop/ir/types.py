@@ -60,7 +60,9 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 
 
 def float_info(dtype: npt.DTypeLike) -> Any:
-    """`numpy.finfo`, for narrow floats too."""
+    """`numpy.finfo`, for narrow floats too. Their library takes most of a second to import."""
+    if issubclass(np.dtype(dtype).type, np.floating):
+        return np.finfo(np.dtype(dtype).name)
     import ml_dtypes
 
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

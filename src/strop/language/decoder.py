@@ -22,6 +22,8 @@ from strop.language.architecture import Architecture, Blocks, Layer, Rotary, Wei
 from strop.ops.attention import RotaryEmbedding
 from strop.ops.decoding import BlockMatMul, BlockRows, CachedAttention
 
+_LARGEST_HALF = 65504.0
+
 
 def decoder(architecture: Architecture, weights: Weights) -> Graph:
     return _Decoder(architecture, weights).graph()
@@ -117,6 +119,6 @@ class _Decoder:
         """The variable, with these rows written to it."""
         b = self.b
         b.variable(name, b.constant(np.empty((0, self.model.key_heads, PAGE, self.model.head_size), self.cache_type)))
-        rows = x if self.cache_type == F32 else b.bitcast(b.saturating_cast(x, F16), U16)
+        rows = x if self.cache_type == F32 else b.bitcast(b.cast(b.clip(x, -_LARGEST_HALF, _LARGEST_HALF), F16), U16)
         b.assign(name, written := b.scatter_nd(b.read(name), self.places, rows))
         return written

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.ir.types import F16, F32, I8, Array
+from strop.ir.types import F16, F32, I8, U8, U64, Array
 
 GROUP = 32  # activations that share one scale. Every block is a whole number of groups
 
@@ -66,7 +66,11 @@ def _half(x: Array, at: int) -> Array:
 def _split(x: Array, bits: int, run: int) -> Array:
     """The fields of these bytes. A run of bytes gives all its lowest fields, then all its next ones, and so on."""
     runs = x.reshape(len(x), x.shape[1] // run, run)
-    fields = np.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2)
+    if run % 8:
+        fields = np.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2)
+    else:  # eight bytes at a time, and each run moved as one element
+        words, mask = np.ascontiguousarray(runs).view(U64), 0x0101010101010101 * ((1 << bits) - 1)
+        fields = np.stack([(words >> shift & mask).view(f"V{run}") for shift in range(0, 8, bits)], 2).view(U8)
     return fields.reshape(len(x), x.shape[1] * 8 // bits)
 
 
