@@ -8,6 +8,7 @@ import pytest
 
 import strop
 from strop.language.engine import Engine
+from strop.language.generation import IdleSequences
 from tests.language import vocabularies
 from tests.language.models import write_folder, write_gguf
 
@@ -121,6 +122,16 @@ def test_leaving_the_loop_or_ctrl_c_keeps_the_cache(model, monkeypatch):
     assert (generation.text, generation.finish_reason) == (first, None)
     after = finished(model.generate(prompt, temperature=0, max_tokens=6))
     assert (after.cached_tokens, after.tokens) == (19, greedy(model, prompt, 6))
+
+
+def test_replies_that_run_together_each_reuse_a_shared_start(model):
+    idle = IdleSequences(model, 3)
+    for expected in (0, 4):
+        sequences = [idle.take([1, 2, 3, 4, 5]) for _ in range(3)]
+        assert list(map(len, sequences)) == [expected] * 3
+        for sequence in sequences:
+            sequence.feed([1, 2, 3, 4] + [9] * 20)
+            idle.put(sequence)
 
 
 def test_generations_on_several_threads_do_not_mix(model):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Literal
 
@@ -21,25 +22,26 @@ class IdleSequences:
     def __init__(self, engine: "Engine", count: int) -> None:
         self._engine, self._count = engine, count
         self._idle: list[Sequence] = []  # oldest first
+        self._taken: weakref.WeakSet[Sequence] = weakref.WeakSet()  # that of a failed reply never comes back
         self._lock = threading.RLock()  # the garbage collector may end a Generation, and so call `put`, within `take`
 
     def take(self, prompt: list[int]) -> "Sequence":
         """A sequence that holds a start of the prompt. The last token is left out, since its logits are needed."""
         with self._lock:
             matches = [(_common_length(sequence.tokens, prompt[:-1]), sequence) for sequence in self._idle]
-            if len(matches) < self._count:  # there is room, so spare the chats that this prompt does not continue
+            if len(self._idle) + len(self._taken) < self._count:  # there is room, so spare other chats
                 matches = [(length, sequence) for length, sequence in matches if 2 * length >= len(sequence)]
-            if not matches:
-                return self._engine.start()
-            length, sequence = max(matches, key=lambda match: match[0])
+            length, sequence = max(matches, key=lambda match: match[0]) if matches else (0, None)
             self._idle = [other for other in self._idle if other is not sequence]
-        if not length:
-            return self._engine.start()
+            if sequence is None or not length:
+                sequence = self._engine.start()
+            self._taken.add(sequence)
         sequence.rewind(length)
         return sequence
 
     def put(self, sequence: "Sequence") -> None:
         with self._lock:
+            self._taken.discard(sequence)
             self._idle = [*self._idle, sequence][-self._count :]
 
 
