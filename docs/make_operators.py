@@ -45,6 +45,9 @@ not say which. strop tells from the shapes where it can. Otherwise it assumes th
 and refuses the model if the weights clearly speak against that. To move a model between CPUs, save it at the level
 `ORT_ENABLE_EXTENDED`.
 
+`BeamSearch` and `WhisperBeamSearch` give the sequences and their scores. They refuse Whisper's timestamps, and decoders
+that share one buffer for past and present.
+
 A map, which `DictVectorizer` takes, is fed as a dictionary. Of the onnx package's node tests, 37 record a result that
 is random, undefined or wrong, as `tests/formats/onnx/test_node_failures.py` shows. strop passes all the others."""
 

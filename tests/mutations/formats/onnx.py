@@ -9,6 +9,7 @@ from tests.formats.onnx import (
     test_microsoft,
     test_operators,
     test_quantized,
+    test_search,
 )
 from tests.formats.onnx.helpers import parsed
 from tests.mutations.protobufs import mutated
@@ -27,6 +28,7 @@ _CASES = [
     *test_classical.CASES,
     *test_features.CASES,
     *test_contrib.CASES,
+    *test_search.CASES[::3],
     *test_decoders.CASES,
 ]
 _PROGRAMS = ["WHILE", "GROWING", "SCAN", "COLLECTING", "KNOWN_SEQUENCE", "MAYBE", "FUNCTIONS"]

@@ -77,7 +77,7 @@ _NAMES = {
         nodes_values_as_tensor target_weights_as_tensor""",
     Form("a vector", lambda x: _VECTOR.suits(x) or (_TENSOR.suits(x) and x.ndim == 1 and x.dtype == OBJECT)): """
         keys_tensor values_tensor""",
-    Form("a graph", callable): "body else_branch then_branch",
+    Form("a graph", callable): "body decoder else_branch encoder init_decoder then_branch",
 }
 _FORMS = {name: form for form, names in _NAMES.items() for name in names.split()}
 _EXCEPTIONS = {

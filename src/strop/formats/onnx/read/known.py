@@ -151,6 +151,9 @@ _MICROSOFT = {
     "Attention MultiHeadAttention QAttention": "mask_filter_value num_heads scale unidirectional",
     "Attention QAttention": "do_rotary past_present_share_buffer",
     "Attention": "qkv_hidden_sizes rotary_embedding_dim",
+    "BeamSearch GreedySearch WhisperBeamSearch": """decoder decoder_start_token_id encoder eos_token_id init_decoder
+        model_type no_repeat_ngram_size pad_token_id vocab_size""",
+    "BeamSearch WhisperBeamSearch": "early_stopping",
     "CDist": "metric",
     "CausalConvWithState": """activation channels_last dilation input_channel_offset input_channels ndim
         state_channels_last state_length state_update_capacity state_window""",
@@ -241,6 +244,8 @@ _WITHOUT_EFFECT = {
     "com.microsoft.MatMulBnb4": "training_mode",
     # They count only beside an input or an output that is refused.
     "com.microsoft.GroupQueryAttention": "k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon qk_output",
+    "com.microsoft.WhisperBeamSearch": """beginning_timestamp_token_id decoder_output_cross_qk no_speech_token_id
+        no_timestamps_token_id start_of_lm_token_id transcribe_token_id translate_token_id""",
 }
 
 _DOMAINS = {
