@@ -1,4 +1,4 @@
-"""GGUF's block formats, each as one row of a table. A kernel sees only the description, and never the file's layout.
+"""Block formats, each as one row of a table. A kernel sees only the description, and never the file's layout.
 
 A weight is scale × sub-scale × (level − zero) − minimum × sub-minimum.
 Its level is its code, or a table's entry for that.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.ir.types import F16, F32, I8, U8, U64, Array
+from strop.ir.types import F16, F32, I8, U8, U64, Array, DType
 
 GROUP = 32  # activations that share one scale. Every block is a whole number of groups
 
@@ -35,6 +35,7 @@ class BlockFormat:
     has_minimum: bool = False
     sub_block: int = GROUP  # elements with one sub-scale, if a block is longer than that
     levels: tuple[int, ...] = ()
+    scale_dtype: DType = F16  # of the minimum too
 
     @property
     def has_sub_scales(self) -> bool:
@@ -135,7 +136,7 @@ def _iq4_xs(x: Array) -> Fields:
 
 _UNEVEN = tuple(128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
-BLOCK_FORMATS = {
+BLOCK_FORMATS = {  # GGUF's
     "Q4_0": BlockFormat(32, 18, 4, 8, _q4_0),
     "Q4_1": BlockFormat(32, 20, 4, 0, _q4_1, has_minimum=True),
     "Q5_0": BlockFormat(32, 22, 5, 16, _q5_0),
@@ -149,3 +150,20 @@ BLOCK_FORMATS = {
     "IQ4_NL": BlockFormat(32, 18, 4, 128, _q4_0, levels=_UNEVEN),
     "IQ4_XS": BlockFormat(256, 136, 4, 128, _iq4_xs, levels=_UNEVEN),
 }
+
+
+def _n_bits(bits: int, scale_dtype: DType) -> BlockFormat:
+    """A scale, and then codes as ONNX Runtime's MatMulNBits packs them."""
+    width = scale_dtype.itemsize
+
+    def fields(x: Array) -> Fields:
+        codes = x[:, width:]
+        if bits == 4:  # each byte becomes two
+            pairs = codes.astype("<u2")
+            codes = ((pairs | pairs << 4) & 0x0F0F).view(U8)
+        return Fields(np.ascontiguousarray(codes), np.ascontiguousarray(x[:, :width]).view(scale_dtype))
+
+    return BlockFormat(GROUP, width + GROUP * bits // 8, bits, 1 << bits - 1, fields, scale_dtype=scale_dtype)
+
+
+ALL_FORMATS = BLOCK_FORMATS | {f"{n} bits, {dtype}": _n_bits(n, dtype) for n in (4, 8) for dtype in (F16, F32)}

@@ -1,31 +1,41 @@
 """The operators of a language model's decoder: products with weights in blocks, and attention to a shared cache."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from strop.errors import InputError
-from strop.ir.dims import Dim
-from strop.ir.graph import Role
+from strop.ir.dims import Dim, Shape
+from strop.ir.graph import Role, Value
 from strop.ir.pages import PAGE
-from strop.ir.types import F16, F32, F64, I32, U8, U16, Array, TensorType
-from strop.ops.base import Op, Rules
-from strop.ops.blocks import BLOCK_FORMATS, GROUP
+from strop.ir.types import F16, F32, F64, I32, U8, U16, Array, Quantization, TensorType, dtype_named
+from strop.ops.base import Composite, Op, Rules
+from strop.ops.blocks import ALL_FORMATS, GROUP
+
+if TYPE_CHECKING:
+    from strop.builder import GraphBuilder
 
 LEAST_PEAK = 1e-35  # of a group of activations: 127 over anything less might overflow
 NO_SUCH_ROW = "the table has no such row"
 
 
 def _columns(rules: Rules, format_: str, weights: TensorType) -> Dim:
-    block = BLOCK_FORMATS[format_]
+    block = ALL_FORMATS[format_]
     suits = weights.dtype == U8 and weights.rank == 2 and weights.shape[1] % block.bytes == 0
     rules.require(suits, f"{weights} is no matrix of {format_} blocks")
     return weights.shape[1] // block.bytes * block.elements
 
 
 @dataclass(frozen=True)
-class BlockMatMul(Op):
-    """x times the transpose of a constant matrix in a block format. Each group of x is first rounded to 8 bits."""
+class BlockMatMul(Composite):
+    """x times the transpose of a constant matrix in a block format. Each group of x is first rounded to 8 bits.
+
+    Back ends keep it. Its expansion, for writers and the quantizer, does without the rounding.
+    """
 
     format: str
     role = Role.ANCHOR
@@ -40,8 +50,21 @@ class BlockMatMul(Op):
         groups = x.reshape(-1, GROUP)
         peaks = np.abs(groups).max(1, keepdims=True)
         rounded = np.rint(groups * (127 / np.maximum(peaks, LEAST_PEAK))) * (peaks / 127)
-        result: Array = rounded.reshape(x.shape) @ BLOCK_FORMATS[self.format].dequantize(weights).T
+        result: Array = rounded.reshape(x.shape) @ ALL_FORMATS[self.format].dequantize(weights).T
         return result
+
+    def working_axes(self, shape: Shape) -> Sequence[int]:
+        return (1,)
+
+    def expand(self, b: GraphBuilder, x: Value, weights: Value) -> Value:
+        block, data = ALL_FORMATS[self.format], b.array(weights)
+        if block.has_minimum or block.has_sub_scales or block.levels:
+            return x @ b.constant(block.dequantize(data).T)
+        fields = block.fields(data.reshape(-1, block.bytes))
+        codes, scales = (y.reshape(len(data), -1).T for y in (fields.codes, fields.scale.astype(F32)))
+        quantization = Quantization(scales, np.broadcast_to(I32.type(block.zero), scales.shape), 0, GROUP)
+        stored = codes.view(dtype_named("uint4")) if block.bits == 4 else codes
+        return x @ b.dequantize(b.constant(stored, quantization=quantization))
 
 
 @dataclass(frozen=True)
@@ -59,7 +82,7 @@ class BlockRows(Op):
     def evaluate(self, numbers: Array, weights: Array) -> Array:
         if ((numbers < 0) | (numbers >= len(weights))).any():
             raise InputError(NO_SUCH_ROW)
-        return BLOCK_FORMATS[self.format].dequantize(weights[numbers])
+        return ALL_FORMATS[self.format].dequantize(weights[numbers])
 
 
 @dataclass(frozen=True)

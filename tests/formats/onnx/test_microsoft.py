@@ -3,7 +3,19 @@
 import numpy as np
 import pytest
 
-from tests.formats.onnx.helpers import Fixed, Varying, assert_as_onnxruntime, case, ints, real, whole
+import strop
+from tests.formats.onnx.helpers import (
+    Fixed,
+    Varying,
+    assert_as_onnxruntime,
+    case,
+    ints,
+    one_node,
+    oracle,
+    real,
+    run,
+    whole,
+)
 
 
 def microsoft(op, *operands, **attributes):
@@ -102,3 +114,18 @@ CASES = [
 @pytest.mark.parametrize(("model", "feeds"), CASES)
 def test_as_onnxruntime(model, feeds, backend):
     assert_as_onnxruntime(model, feeds, backend)
+
+
+@pytest.mark.parametrize(("bits", "block", "scale_type"), [(4, 32, "float32"), (4, 128, "float16"), (8, 64, "float32")])
+def test_n_bits_with_activations_of_eight_bits(bits, block, scale_type, backend, tmp_path):
+    weights = Fixed(whole(0, 256, 40, 256 // block, block * bits // 8, dtype=np.uint8))
+    scales = Fixed(real(40, 256 // block, scale=0.01).astype(scale_type).astype(np.float32))
+    operands = Varying(real(2, 5, 256)), weights, scales
+    sizes = {"K": 256, "N": 40, "bits": bits, "block_size": block}
+    (model, feeds), (exact, _) = (
+        one_node("com.microsoft.MatMulNBits", *operands, accuracy_level=level, **sizes) for level in (4, 1)
+    )
+    (want,), (got,) = oracle(exact, feeds), run(model, feeds, backend)
+    assert 1e-3 < np.std(got - want) / np.std(want) < 7e-3  # the noise of rounding to 255 steps
+    strop.save(strop.load(model), tmp_path / "saved.onnx")
+    np.testing.assert_allclose(run(tmp_path / "saved.onnx", feeds, "reference")[0], want, atol=1e-3)

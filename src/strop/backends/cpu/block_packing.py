@@ -19,7 +19,7 @@ from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, UNSIGNED_QUAD
 from strop.ir.dims import Shape
 from strop.ir.types import I32, U8, U16, U32, Array, DType
 from strop.ops.base import ints
-from strop.ops.blocks import BLOCK_FORMATS, GROUP, BlockFormat
+from strop.ops.blocks import ALL_FORMATS, GROUP, BlockFormat
 from strop.schedule.buffers import Buffer
 
 PANELS_AT_ONCE = 4  # a matrix is filled up to a multiple of so many
@@ -53,12 +53,12 @@ class BlockPanels:
     @staticmethod
     def of(name: str, shape: Shape, target: Target) -> BlockPanels:
         """`shape` is that of the matrix's bytes."""
-        block, (outputs, row_bytes) = BLOCK_FORMATS[name], ints(shape)
+        block, (outputs, row_bytes) = ALL_FORMATS[name], ints(shape)
         return BlockPanels(name, outputs, block.columns(row_bytes), target.lanes(I32), dot_for(block, target))
 
     @property
     def block(self) -> BlockFormat:
-        return BLOCK_FORMATS[self.name]
+        return ALL_FORMATS[self.name]
 
     @property
     def unit(self) -> DType:
@@ -72,7 +72,7 @@ class BlockPanels:
 
     @property
     def header_bytes(self) -> int:
-        return 2 * self.lanes * (1 + self.block.has_minimum)
+        return self.block.scale_dtype.itemsize * self.lanes * (1 + self.block.has_minimum)
 
     @property
     def sub_scale_bytes(self) -> int:

@@ -108,7 +108,8 @@ def _parameter(argument: Argument, stages: Stages) -> Parameter:
         case Buffer():
             return SlotAddress(slots[argument], is_table=argument in stages.indexer.tables)
         case Packed():
-            return SlotAddress(slots[argument.buffer], argument.format)
+            is_table = any(isinstance(group.node.op, BlockRows) for group in stages.groups)
+            return SlotAddress(slots[argument.buffer], argument.format, is_table)
         case Check():
             return FailureStatus(stages.graph.numbers[argument.node], argument.message)
     return argument

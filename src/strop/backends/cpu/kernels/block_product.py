@@ -24,7 +24,7 @@ from strop.backends.cpu.kernels.kernel import Check, Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Node, Role
-from strop.ir.types import F16, F32, I8, I16, I32, U8, U32, DType, TensorType
+from strop.ir.types import F32, I8, I16, I32, U8, U32, DType, TensorType
 from strop.ops.base import Op, Rules
 from strop.ops.blocks import GROUP
 from strop.ops.decoding import LEAST_PEAK, NO_SUCH_ROW, BlockRows
@@ -141,7 +141,8 @@ class _PackedGroup:
     def scales(self, sub: int) -> _Scales:
         panels, found = self.panels, []
         for part in range(1 + panels.block.has_minimum):
-            factor = functions.cast(Pointer(self.header.address, F16)[part * panels.lanes + self.lane], F32)
+            header = Pointer(self.header.address, panels.block.scale_dtype)
+            factor = functions.cast(header[part * panels.lanes + self.lane], F32)
             if panels.block.has_sub_scales:
                 place = (part * GROUP // panels.block.sub_block + sub) * panels.lanes + self.lane
                 factor = factor * self.start.cast(I8)[place].to(I32).to(F32)

@@ -68,8 +68,8 @@ class _Attention:
                 row = (page * self.key_heads + self.head) * PAGE + i + k.lane(lanes)
                 self._offsets[number * PAGE + i + k.lane(lanes)] = row * self.size
         last = self._offsets[stop - 1]
-        for i in k.range(0, 2 * _KEYS, lanes):
-            self._offsets[stop + i + k.lane(lanes)] = last
+        for beyond in k.range(0, 2 * _KEYS, lanes):
+            self._offsets[stop + beyond + k.lane(lanes)] = last
 
     def row(self, cache: Pointer, position: Dim) -> Pointer:
         return cache + self.k.bind(self._offsets[position])

@@ -174,7 +174,7 @@ _MICROSOFT = {
     "MRotaryEmbedding": """interleaved is_packed_batching mrope_layout mrope_section num_heads rotary_embedding_dim
         scale""",
     "MatMulBnb4": "K N block_size quant_type transB",
-    "MatMulNBits": "K N bits block_size weight_prepacked",
+    "MatMulNBits": "K N bits block_size weight_prepacked accuracy_level",
     "MoE QMoE": """activation_alpha activation_beta activation_type k normalize_routing_weights swiglu_fusion
         swiglu_limit swiglu_limit_after_activation use_sparse_mixer""",
     "MurmurHash3": "positive seed",
@@ -227,7 +227,6 @@ _WITHOUT_EFFECT = {
     """GroupNormalization LayerNormalization RMSNormalization Range SimplifiedLayerNormalization
     com.microsoft.SimplifiedLayerNormalization""": "stash_type",
     "Attention": "softmax_precision",
-    "com.microsoft.MatMulNBits com.microsoft.QMoE": "accuracy_level",
     "TopK": "sorted",
     "com.microsoft.LinearAttention": "chunk_size",
     "GRU LSTM RNN": "output_sequence",
@@ -237,7 +236,7 @@ _WITHOUT_EFFECT = {
     "Optional": "type",
     "SequenceEmpty": "dtype",
     "com.microsoft.EmbedLayerNormalization": "mask_index_type",
-    "com.microsoft.QMoE": "block_size fc3_expert_weight_bits",
+    "com.microsoft.QMoE": "block_size fc3_expert_weight_bits accuracy_level",  # the last permits a lower precision
     # They describe training.
     "Dropout": "is_test ratio:1-11",
     "ai.onnx.ml.LinearClassifier": "multi_class",

@@ -21,8 +21,10 @@ from strop.formats.onnx.read.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import F32, F64, I32, U8, DType, Quantization, dtype_named, integer_range, is_integer
+from strop.ir.types import F16, F32, F64, I32, U8, DType, Quantization, dtype_named, integer_range, is_integer
 from strop.ops.base import NUMBER, Rules
+from strop.ops.blocks import GROUP
+from strop.ops.decoding import BlockMatMul
 from strop.ops.quantized import Reinterpret
 
 
@@ -213,6 +215,26 @@ def packed_weights(
     return dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
 
 
+def _in_integers(b: GraphBuilder, node: Node, x: Value, packed: Value, scales: Value) -> Value | None:
+    """Accuracy level 4 asks for activations of 8 bits. None if no block format holds the weights."""
+    columns, depth, bits, block = node["N"], node["K"], _bits(node), node["block_size"]
+    codes, factors = packed.data, scales.data
+    if codes is None or factors is None or codes.dtype != U8 or bits == 2 or not x.rank or x.data is not None:
+        return None
+    if min(columns, depth, block) < 1 or block % GROUP or depth % block:
+        return None
+    if codes.size * 8 != columns * depth * bits or factors.size * block != columns * depth:
+        return None
+    b.afford(2 * codes.size, "the weights")
+    factors = factors.astype(F32).reshape(-1, 1)
+    factors = halves if ((halves := factors.astype(F16)) == factors).all() else factors
+    repeated = np.repeat(factors, block // GROUP, 0)
+    data = np.hstack([repeated.view(U8), codes.reshape(len(repeated), -1)]).reshape(columns, -1)
+    rows = b.reshape(b.cast(x, F32), [dims.product(x.shape[:-1]), x.shape[-1]])
+    y = b.add(BlockMatMul(f"{bits} bits, {factors.dtype}"), rows, b.constant(data))
+    return b.restore_type(b.reshape(y, [*x.shape[:-1], columns]), x.dtype)
+
+
 @operator("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     b: GraphBuilder,
@@ -225,6 +247,8 @@ def matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     node.choice("weight_prepacked", 0, {0: None})
+    if node.get("accuracy_level") == 4 and not zeros and not groups and (y := _in_integers(b, node, x, packed, scales)):
+        return y + bias if bias else y
     packed, scales = (b.reshape(part, [node["N"], -1]) for part in (packed, scales))
     weights = packed_weights(b, packed, scales, zeros, _bits(node), node["K"], node["block_size"], groups)
     y = b.restore_type(b.cast(x, F32) @ weights, x.dtype)
