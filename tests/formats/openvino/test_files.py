@@ -79,10 +79,10 @@ def test_one_error_lists_every_missing_operator(tmp_path):
     net.layers[1].set("version", "extension")
     net.add("CTCLoss-4", x)  # nothing needs it
     y = net.add("TensorIterator", x)
-    (result,) = body.result(body.add("MatrixNms-8", inner := body.input(X)))
+    (result,) = body.result(body.add("NMSRotated-13", inner := body.input(X)))
     net.attach(body, [control.link(0, inner)], [control.link(1, result)])
     net.result(y)
-    with pytest.raises(strop.UnsupportedError, match=r"have: Inverse, MatrixNms, Swish \(an extension\)$"):
+    with pytest.raises(strop.UnsupportedError, match=r"have: Inverse, NMSRotated, Swish \(an extension\)$"):
         strop.load(net.save(tmp_path))
 
 
