@@ -102,7 +102,7 @@ def test_the_cache_follows_the_tokens_in_use(folder):
     engine = Engine(open_checkpoint(folder))
 
     def rows():
-        return len(engine.cache.each[0].array) * 32
+        return len(engine.caches.variables.each[0].array) * 32
 
     long = engine.start()
     long.feed(TOKENS)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,17 +49,23 @@ class Timing:
 
 
 def time_steps(
-    runner: Runner, inputs: Sequence[Array], seconds: float, count: int | None, state: Variables | None = None
+    runner: Runner,
+    inputs: Sequence[Array],
+    seconds: float,
+    count: int | None,
+    state: Variables | None = None,
+    undo: Callable[[], None] = lambda: None,
 ) -> list[Timing]:
     """The median time of each step that ran, over `count` runs or else for `seconds`.
 
-    A step in a loop has the sum over the iterations.
+    A step in a loop has the sum over the iterations. `undo` is called between the runs.
     """
     program, state = runner.program, state or Variables(runner.state, {}, 0)
     runner.run(inputs, state)
     runs: list[Array] = []
     end = time.perf_counter() + seconds
     while len(runs) < (count or _FEWEST_RUNS) or (count is None and time.perf_counter() < end):
+        undo()
         runs.append(runner.ticks(inputs, state))
     times = np.median(runs, axis=0) / Pool(1, program).tick_rate(0.02) * 1e6
     sizes = bind_shapes((x.name, x.type, array.shape) for x, array in zip(program.inputs, inputs, strict=True))

@@ -4,11 +4,14 @@ Each format has a package `read`, with one function `read(file, builder, signatu
 written. What several formats need is in `common`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
+from strop.builder import GraphBuilder
 from strop.errors import InputError, ModelError, StropError
 from strop.files import nnpackage
 from strop.files.model_file import FileLike, ModelFile
@@ -35,14 +38,19 @@ def read(
 ) -> Graph:
     """Errors name the file."""
     shapes = {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
+    with reading(file) as reader:
+        return FileBuilder.from_reader(lambda builder: reader(builder, signature), shapes, case, lambda: file.size)
+
+
+@contextmanager
+def reading(file: ModelFile) -> Iterator[Callable[[GraphBuilder, str | None], None]]:
+    """Gives the function that reads a signature of the file into a builder. Errors inside name the file."""
     try:
         if matches(rb"PK\x03\x04", file.head(HEAD)) and (packed := nnpackage.in_zip(file.data)) is not None:
             file = ModelFile(file.name, memoryview(packed))
         reader = import_module(f"strop.formats.{identify(file.head(HEAD))}.read")
         with np.errstate(all="ignore"):  # a file's numbers overflow as they would in a run
-            return FileBuilder.from_reader(
-                lambda builder: reader.read(file, builder, signature), shapes, case, lambda: file.size
-            )
+            yield partial(reader.read, file)
     except MemoryError as error:
         raise ModelError(f"{file.name}: there is not enough memory to read it") from error
     except RecursionError as error:  # once a limit has been raised

@@ -15,9 +15,10 @@ import functools
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.ir.dims import Dim
 from strop.ir.graph import Graph, Value
 from strop.ir.pages import PAGE
-from strop.ir.types import F16, F32, I32, U16
+from strop.ir.types import F16, F32, I32, U16, DType
 from strop.language.architecture import Architecture, Blocks, Layer, Rotary, Weights
 from strop.ops.attention import RotaryEmbedding
 from strop.ops.decoding import BlockMatMul, BlockRows, CachedAttention
@@ -27,6 +28,16 @@ _LARGEST_HALF = 65504.0
 
 def decoder(architecture: Architecture, weights: Weights) -> Graph:
     return _Decoder(architecture, weights).graph()
+
+
+def cache_places(b: GraphBuilder, pages: Value, positions: Value, heads: Dim) -> Value:
+    """For each new token and each head of keys, its page, that head, and its place in the page."""
+    parts = b.reshape(pages, [-1, 1]), b.iota(heads, I32), b.reshape(positions % PAGE, [-1, 1])
+    return b.stack([b.expand(x, [pages.size, heads]) for x in parts], -1)
+
+
+def as_cached(b: GraphBuilder, x: Value, dtype: DType) -> Value:
+    return x if dtype == F32 else b.bitcast(b.cast(b.clip(x, -_LARGEST_HALF, _LARGEST_HALF), F16), U16)
 
 
 class _Decoder:
@@ -42,7 +53,8 @@ class _Decoder:
         self.pages = b.input("pages", ["sequences", "length"], I32)
         self.wanted = b.input("wanted", ["logits"], I32)
         self.positions = self.starts[:, None] + b.iota(self.tokens.shape[1], I32)
-        self.places = self._places()
+        page = b.gather_elements(self.pages, self.positions // PAGE, 1)
+        self.places = cache_places(b, page, self.positions, architecture.key_heads)
         # Beside the error of quantized weights, that of a 16-bit cache does not count.
         self.cache_type = U16 if any(isinstance(x, Blocks) for x in weights.values()) else F32
 
@@ -61,13 +73,6 @@ class _Decoder:
             x = self._norm(b.gather(x, self.wanted), "norm")
             b.output("logits", self._linear(x, "output" if "output" in self.weights else "embedding"))
         return b.graph()
-
-    def _places(self) -> Value:
-        """For each new token and each head of keys, its page, that head, and its place in the page."""
-        b = self.b
-        page = b.reshape(b.gather_elements(self.pages, self.positions // PAGE, 1), [-1, 1])
-        parts = page, b.iota(self.model.key_heads, I32), b.reshape(self.positions % PAGE, [-1, 1])
-        return b.stack([b.expand(x, [page.shape[0], self.model.key_heads]) for x in parts], -1)
 
     def _constant(self, name: str) -> Value:
         x = self.weights[name]
@@ -119,6 +124,5 @@ class _Decoder:
         """The variable, with these rows written to it."""
         b = self.b
         b.variable(name, b.constant(np.empty((0, self.model.key_heads, PAGE, self.model.head_size), self.cache_type)))
-        rows = x if self.cache_type == F32 else b.bitcast(b.cast(b.clip(x, -_LARGEST_HALF, _LARGEST_HALF), F16), U16)
-        b.assign(name, written := b.scatter_nd(b.read(name), self.places, rows))
+        b.assign(name, written := b.scatter_nd(b.read(name), self.places, as_cached(b, x, self.cache_type)))
         return written

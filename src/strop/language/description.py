@@ -3,20 +3,23 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from strop.language.architecture import Blocks
+from strop.language.architecture import Architecture, Blocks
 from strop.language.checkpoint import Checkpoint
+from strop.language.engine import graph_of
 from strop.ops.blocks import BLOCK_FORMATS
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     model = checkpoint.architecture
-    sizes = "vocabulary", "context", "width", "hidden_width", "heads", "key_heads", "head_size", "activation"
-    architecture = {"family": model.family, "layers": len(model.layers)} | {x: getattr(model, x) for x in sizes}
-    if windows := [layer.window for layer in model.layers if layer.window]:
-        architecture |= {"window": max(windows), "layers_with_a_window": len(windows)}
+    if isinstance(model, Architecture):
+        architecture, tensors = _sizes(model), list(checkpoint.weights().values())
+    else:
+        constants = {x for node in graph_of(checkpoint).walk() for x in node.inputs}
+        architecture = {"family": "exported", **vars(model)}
+        tensors = [x.data for x in constants if x.data is not None and x.data.ndim]
 
     weights: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for x in checkpoint.weights().values():
+    for x in tensors:
         if isinstance(x, Blocks):
             block = BLOCK_FORMATS[x.format]
             weights[x.format].update(count=x.data.size // block.bytes * block.elements, bytes=x.data.size)
@@ -30,3 +33,11 @@ def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": sum(weights.values(), Counter[str]()),
         "chat_template": checkpoint.chat_template,
     }
+
+
+def _sizes(model: Architecture) -> dict[str, Any]:
+    sizes = "vocabulary", "context", "width", "hidden_width", "heads", "key_heads", "head_size", "activation"
+    architecture = {"family": model.family, "layers": len(model.layers)} | {x: getattr(model, x) for x in sizes}
+    if windows := [layer.window for layer in model.layers if layer.window]:
+        architecture |= {"window": max(windows), "layers_with_a_window": len(windows)}
+    return architecture

@@ -1,20 +1,21 @@
-"""Runs a checkpoint's decoder on sequences of tokens, which share its weights and one cache of keys and values."""
+"""Runs a checkpoint's decoder on sequences of tokens, which share its weights."""
 
 from __future__ import annotations
 
 import collections
 import operator
 import os
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from strop.errors import InputError
-from strop.ir.pages import PAGE
+from strop.errors import InputError, ModelError
 from strop.ir.types import F32, I32, Array
+from strop.language.architecture import Architecture
+from strop.language.exported.caches import OwnCaches
+from strop.language.paging import SharedPages
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.runtime.variables import Variables
 from strop.session.opening import Config, cache_folder, check_threads
@@ -30,9 +31,17 @@ _PIECE = 128  # tokens in one run. More would no longer leave the activations in
 
 
 def graph_of(checkpoint: Checkpoint, quantize: str | None = None) -> Graph:
+    if checkpoint.export:
+        from strop.language.exported import graph
+
+        if quantize is not None:
+            raise InputError("an exported model cannot be quantized as it is loaded: use `strop quantize`")
+        return graph.decoder(checkpoint.export)
+
     from strop.language import quantizing
     from strop.language.decoder import decoder
 
+    assert isinstance(checkpoint.architecture, Architecture)
     weights = checkpoint.weights()
     if quantize is not None:
         weights = quantizing.quantized(weights, quantizing.format_named(quantize))
@@ -46,7 +55,10 @@ class _DecoderOptions(Options):
 
     @property
     def key(self) -> object:
-        return repr(replace(self.checkpoint.architecture, context=0)), self.quantize and str(self.quantize).upper()
+        export, architecture = self.checkpoint.export, self.checkpoint.architecture
+        return repr(export.key if export else replace(architecture, context=0)), self.quantize and str(
+            self.quantize
+        ).upper()
 
     def graph(self, source: object) -> Graph:
         return graph_of(self.checkpoint, self.quantize)
@@ -58,14 +70,30 @@ def warm(checkpoint: Checkpoint, targets: Iterable[Target], folder: Folder, quan
     warming.warm(checkpoint.file, _DecoderOptions(checkpoint=checkpoint, quantize=quantize), targets, folder)
 
 
+class Caches(Protocol):
+    """Where the sequences' keys and values are kept. A `cache` is whatever `start` gave."""
+
+    piece: int  # the most tokens of a run
+    together: int  # the most sequences of a run
+
+    def start(self, owner: object) -> Any:
+        """An empty cache, which is needed for as long as its owner lives."""
+
+    def cut(self, cache: Any, held: int, count: int) -> int:
+        """Of the tokens that it holds, keeps the first `count`, or fewer if it must. Gives their number."""
+
+    def prepare(self, caches: list[Any], starts: list[int], tokens: list[list[int]]) -> tuple[list[Array], Variables]:
+        """Makes room for the tokens. Gives the decoder's inputs, but for `wanted`, and its variables."""
+
+
 class Sequence:
     """The tokens that have been fed so far, with their keys and values."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._tokens: list[int] = []
-        self._pages: list[int] = []
-        weakref.finalize(self, engine._dropped.append, self._pages)
+        self._cache = engine.caches.start(self)
+        self._held = 0  # how many tokens the cache has. One that cannot be shortened is emptied, and fed again
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -86,15 +114,8 @@ class Sequence:
             self._cut(count)
 
     def _cut(self, count: int) -> None:
-        kept = -(-count // PAGE)
-        freed = self._pages[kept:]
-        del self._tokens[count:], self._pages[kept:]
-        self._engine._free += reversed(freed)
-
-    def _extend(self, tokens: list[int]) -> None:
-        while len(self._pages) * PAGE < len(self._tokens) + len(tokens):
-            self._pages.append(self._engine._free_page())
-        self._tokens += tokens
+        del self._tokens[count:]
+        self._held = self._engine.caches.cut(self._cache, self._held, min(count, self._held))
 
     def __reduce__(self) -> Any:
         raise TypeError("a sequence cannot be copied or pickled: feed its tokens to a new one")
@@ -119,12 +140,11 @@ class Engine:
         finally:
             config.release_files()
         self._mutex = ForkSafeLock()
-        self._dropped: collections.deque[list[int]] = collections.deque()  # filled without the lock, by finalizers
-        self._clear()
-
-    def _clear(self) -> None:
-        self.cache, self._page_count = Variables(self.backend.state, {}, None), 0
-        self._free: list[int] = []  # the last is used first
+        self.caches: Caches = (OwnCaches if checkpoint.export else SharedPages)(self.backend, _PIECE)
+        if (shape := self.backend.outputs[0].shape) and shape[-1] != self.vocabulary:
+            raise ModelError(
+                f"{checkpoint.file.name}: it gives {shape[-1]} logits, but vocab_size is {self.vocabulary}"
+            )
 
     def _turn(self) -> Any:
         yield_while_held(self._mutex.lock)
@@ -168,47 +188,34 @@ class Engine:
     def _feed(self, pairs: list[tuple[Sequence, list[int]]], every: bool) -> list[Array]:
         by_count = collections.defaultdict(list)
         for sequence, tokens in pairs:
+            if lost := sequence._tokens[sequence._held :]:
+                self._feed_alike((sequence,), (lost,), every=False)
+            sequence._tokens += tokens
             by_count[len(tokens)].append((sequence, tokens))
         results: dict[Sequence, Array] = {}
         for count, alike in by_count.items():
-            together = max(_PIECE // count, 1)
+            together = max(self.caches.together // count, 1)
             for i in range(0, len(alike), together):
                 sequences, lists = zip(*alike[i : i + together], strict=True)
                 results.update(zip(sequences, self._feed_alike(sequences, lists, every), strict=True))
         return [results[sequence] for sequence, _ in pairs]
 
     def _feed_alike(self, sequences: tuple[Sequence, ...], tokens: tuple[list[int], ...], every: bool) -> Array:
-        count = len(tokens[0])
+        count, piece = len(tokens[0]), self.caches.piece
         logits = np.empty((len(sequences), count if every else 0, self.vocabulary), F32)
-        for first in range(0, count, _PIECE):
-            inputs = self.prepare(sequences, [x[first : first + _PIECE] for x in tokens])
+        for first in range(0, count, piece):
+            inputs, variables = self.prepare(sequences, [x[first : first + piece] for x in tokens])
             places = np.arange(inputs[0].size, dtype=I32).reshape(inputs[0].shape)
-            wanted = places if every else places[:, -1:] if first + _PIECE >= count else places[:, :0]
-            (result,) = self.backend.run([*inputs, wanted.flatten()], self.cache)
+            wanted = places if every else places[:, -1:] if first + piece >= count else places[:, :0]
+            (result,) = self.backend.run([*inputs, wanted.flatten()], variables)
             if every:
-                logits[:, first : first + _PIECE] = result.reshape(*places.shape, -1)
+                logits[:, first : first + piece] = result.reshape(*places.shape, -1)
         return logits if every else result
 
-    def prepare(self, sequences: Iterable[Sequence], tokens: list[list[int]]) -> list[Array]:
-        """Appends the tokens, and gives the decoder's inputs for them, but for `wanted`."""
+    def prepare(self, sequences: Iterable[Sequence], tokens: list[list[int]]) -> tuple[list[Array], Variables]:
+        """As `Caches.prepare`. The tokens count as held from now on, so that a failed run is cut off."""
         sequences = list(sequences)
-        starts = np.array(list(map(len, sequences)), I32)
+        starts = [sequence._held for sequence in sequences]
         for sequence, own in zip(sequences, tokens, strict=True):
-            sequence._extend(own)
-        pages = np.zeros((len(sequences), max(len(x._pages) for x in sequences)), I32)
-        for row, sequence in zip(pages, sequences, strict=True):
-            row[: len(sequence._pages)] = sequence._pages
-        return [np.array(tokens, I32), starts, pages]
-
-    def _free_page(self) -> int:
-        """The cache grows if it must."""
-        while self._dropped:
-            self._free += reversed(self._dropped.pop())
-            if len(self._free) == self._page_count:
-                self._clear()  # which gives back the memory of a long conversation
-        if self._free:
-            return self._free.pop()
-        for variable in self.cache.each:
-            variable.lengthen(self._page_count + 1)
-        self._page_count += 1
-        return self._page_count - 1
+            sequence._held += len(own)
+        return self.caches.prepare([sequence._cache for sequence in sequences], starts, tokens)

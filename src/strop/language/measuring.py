@@ -11,8 +11,6 @@ from strop.ir.types import I32
 from strop.language.engine import Engine
 from strop.runtime.runner import Runner
 
-_PROFILED_TOKENS = 128  # of a prompt, as the engine feeds them in one pass
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -39,11 +37,18 @@ def time_reply(engine: Engine, work: Workload) -> tuple[float, float]:
 
 def time_kernels(engine: Engine, work: Workload, seconds: float, runs: int | None) -> tuple[Runner, list[Timing]]:
     """Of the last pass: the reply's last token, or the prompt's last piece if there is no reply."""
-    tokens, sequences = work.tokens(engine), [engine.start() for _ in range(work.sequences)]
-    count = 1 if work.reply_tokens else min(work.prompt_tokens, _PROFILED_TOKENS)
+    tokens = work.tokens(engine)
+    sequences = [engine.start() for _ in range(min(work.sequences, engine.caches.together))]
+    count = 1 if work.reply_tokens else min(work.prompt_tokens, engine.caches.piece)
     if before := tokens[:-count]:
         engine.feed([(sequence, before) for sequence in sequences])
-    last_tokens = np.arange(count - 1, count * work.sequences, count, dtype=I32)
-    inputs = [*engine.prepare(sequences, [tokens[-count:]] * work.sequences), last_tokens]
+    inputs, variables = engine.prepare(sequences, [tokens[-count:]] * len(sequences))
+    inputs.append(np.arange(count - 1, count * len(sequences), count, dtype=I32))
+    lengths = {x: len(x.array) for x, state in zip(variables.each, engine.backend.state, strict=True) if state.grows}
+
+    def shorten() -> None:
+        for variable, length in lengths.items():
+            variable.lengthen(length)
+
     assert isinstance(engine.backend, Runner)
-    return engine.backend, time_steps(engine.backend, inputs, seconds, runs, engine.cache)
+    return engine.backend, time_steps(engine.backend, inputs, seconds, runs, variables, shorten)

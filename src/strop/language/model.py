@@ -12,7 +12,7 @@ from strop.language.prompts import Prompt, Prompter
 
 
 class LanguageModel:
-    """A GGUF file, a Hugging Face folder, or either at an hf:// address, compiled for this CPU."""
+    """A GGUF file, a Hugging Face folder or an exported decoder, here or at an hf:// address, compiled for this CPU."""
 
     def __init__(
         self,

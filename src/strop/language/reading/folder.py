@@ -43,26 +43,13 @@ _NOT_NEEDED = r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class Folder:
-    def __init__(self, config: Path, name: str, context: int | None) -> None:
-        """`config` is the path of its config.json."""
-        self._folder, self._anchor = real(config.parent), ModelFile.open(config)
-        self._config = self._settings(CONFIG)
-        self._family, self._text_config = text_config(self._config)
-        self.architecture = describe(self._family, self._text_config, context)
-        # The weights stand for the model, since all the fine-tunings of one model have the same config.json.
-        self._sharded = self._has(INDEX) and not self._has(WEIGHTS)
-        self.file = self._open(INDEX if self._sharded else WEIGHTS)
-        self.file.name = name
-        self.file.side(CONFIG)
-        self._anchor.release()
+class FolderSettings:
+    """All that a folder says beside the model itself."""
 
-    def _open(self, name: str) -> ModelFile:
-        if not os.path.lexists(path := sibling(self._folder / CONFIG, name)):
-            raise NoSuchFile(f"it has no {name}")
-        if re.match(LFS_POINTER, self._anchor.peek(name).head(512)):
-            raise ModelError(f"its file {name!r} is {LFS_ADVICE}")
-        return ModelFile.open(path)
+    def __init__(self, anchor: Path) -> None:
+        """`anchor` is the path of one of its files."""
+        self._folder, self._anchor = real(anchor.parent), ModelFile.open(anchor)
+        self._config = self._text_config = self._settings(CONFIG)
 
     def _has(self, name: str) -> bool:
         return os.path.lexists(self._folder / name)
@@ -77,42 +64,6 @@ class Folder:
     def _settings(self, name: str) -> Settings:
         """None at all, if there is no such file."""
         return Settings(json_object(self._bytes(name), name) if self._has(name) else {}, f"{name}'s ")
-
-    def weights(self) -> Weights:
-        files = {WEIGHTS: self.file.data}
-        if self._sharded:
-            places = Settings(json_object(self.file.data, INDEX), f"{INDEX}'s ").part("weight_map")
-            shards = {places.text(name) for name in places.values if not re.match(_NOT_NEEDED, name)}
-            files = {shard: self.file.side(shard) for shard in sorted(shards)}
-        tensors = Tensors()
-        for name, data in files.items():
-            needed = (tensor for tensor in read_table(data, name) if not re.match(_NOT_NEEDED, tensor.name))
-            tensors.add((replace(tensor, name=_text_name(tensor.name)) for tensor in needed), data)
-
-        tied = self._text_config.flag("tie_word_embeddings") or self._config.flag("tie_word_embeddings")
-        embedding, output = "model.embed_tokens.weight", "lm_head.weight"
-        if tied and embedding not in tensors.left and output in tensors.left:  # safetensors keeps either of a pair
-            tensors.left[embedding] = tensors.left.pop(output)
-        if not tied and output not in tensors.left:
-            raise ModelError(f"it lacks the tensor {output!r}, and tie_word_embeddings is not set")
-        layer = _LAYER | _WITH_POST_NORMS if self._family.post_norms else _LAYER
-        names = {part: f"model.layers.{{}}.{name}" for part, name in layer.items()}
-        names |= {"embedding": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
-        weights = {}
-        for name, x in tensors.weights(self.architecture, self._family, names).items():
-            if isinstance(x, Blocks):
-                raise UnsupportedError(f"a safetensors file cannot hold tensors of the type {x.format}")
-            if name.endswith("_bias") and not self._has_bias(name.split(".")[1]):
-                raise ModelError(f"it has a bias for {name.removesuffix('_bias')!r}, where {CONFIG} gives it none")
-            weights[name] = x + 1 if self._family.gains_from_one and name.endswith("norm") else x
-        if tied and "output" in weights and _same_bytes(weights["output"], weights["embedding"]):
-            del weights["output"]
-        return weights
-
-    def _has_bias(self, part: str) -> bool:
-        if self._family.qkv_biases:
-            return part in ("q_bias", "k_bias", "v_bias")
-        return self._text_config.flag("mlp_bias" if part.startswith(("gate", "up", "down")) else "attention_bias")
 
     @cached_property
     def _tokenizer_config(self) -> Settings:
@@ -152,6 +103,63 @@ class Folder:
     def metadata(self) -> dict[str, str]:
         notes = ("model_type", "dtype", "torch_dtype", "transformers_version")
         return {key: value for key in notes if isinstance(value := self._config.get(key), str)}
+
+
+class Folder(FolderSettings):
+    def __init__(self, config: Path, name: str, context: int | None) -> None:
+        """`config` is the path of its config.json."""
+        super().__init__(config)
+        self._family, self._text_config = text_config(self._config)
+        self.architecture = describe(self._family, self._text_config, context)
+        # The weights stand for the model, since all the fine-tunings of one model have the same config.json.
+        self._sharded = self._has(INDEX) and not self._has(WEIGHTS)
+        self.file = self._open(INDEX if self._sharded else WEIGHTS)
+        self.file.name = name
+        self.file.side(CONFIG)
+        self._anchor.release()
+
+    def _open(self, name: str) -> ModelFile:
+        if not os.path.lexists(path := sibling(self._folder / CONFIG, name)):
+            raise NoSuchFile(f"it has no {name}")
+        if re.match(LFS_POINTER, self._anchor.peek(name).head(512)):
+            raise ModelError(f"its file {name!r} is {LFS_ADVICE}")
+        return ModelFile.open(path)
+
+    def weights(self) -> Weights:
+        files = {WEIGHTS: self.file.data}
+        if self._sharded:
+            places = Settings(json_object(self.file.data, INDEX), f"{INDEX}'s ").part("weight_map")
+            shards = {places.text(name) for name in places.values if not re.match(_NOT_NEEDED, name)}
+            files = {shard: self.file.side(shard) for shard in sorted(shards)}
+        tensors = Tensors()
+        for name, data in files.items():
+            needed = (tensor for tensor in read_table(data, name) if not re.match(_NOT_NEEDED, tensor.name))
+            tensors.add((replace(tensor, name=_text_name(tensor.name)) for tensor in needed), data)
+
+        tied = self._text_config.flag("tie_word_embeddings") or self._config.flag("tie_word_embeddings")
+        embedding, output = "model.embed_tokens.weight", "lm_head.weight"
+        if tied and embedding not in tensors.left and output in tensors.left:  # safetensors keeps either of a pair
+            tensors.left[embedding] = tensors.left.pop(output)
+        if not tied and output not in tensors.left:
+            raise ModelError(f"it lacks the tensor {output!r}, and tie_word_embeddings is not set")
+        layer = _LAYER | _WITH_POST_NORMS if self._family.post_norms else _LAYER
+        names = {part: f"model.layers.{{}}.{name}" for part, name in layer.items()}
+        names |= {"embedding": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+        weights = {}
+        for name, x in tensors.weights(self.architecture, self._family, names).items():
+            if isinstance(x, Blocks):
+                raise UnsupportedError(f"a safetensors file cannot hold tensors of the type {x.format}")
+            if name.endswith("_bias") and not self._has_bias(name.split(".")[1]):
+                raise ModelError(f"it has a bias for {name.removesuffix('_bias')!r}, where {CONFIG} gives it none")
+            weights[name] = x + 1 if self._family.gains_from_one and name.endswith("norm") else x
+        if tied and "output" in weights and _same_bytes(weights["output"], weights["embedding"]):
+            del weights["output"]
+        return weights
+
+    def _has_bias(self, part: str) -> bool:
+        if self._family.qkv_biases:
+            return part in ("q_bias", "k_bias", "v_bias")
+        return self._text_config.flag("mlp_bias" if part.startswith(("gate", "up", "down")) else "attention_bias")
 
 
 def _text_name(name: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from strop.builder import GraphBuilder
+from strop.builder.symbolic import content
 from strop.errors import UnsupportedError
 from strop.formats.onnx.read.operators.attention import (
     attention_of,
@@ -178,15 +179,21 @@ def group_query_attention(
         q, k, v = b.split(split_heads(b, q, sum(counts)), counts, 1)
     steps, total = q.shape[2], b.reshape(b.cast(required(total, 6), I64), ())
     lengths = b.reshape(b.cast(required(last_keys, 5), I64), [q.shape[0], 1]) + 1
-    before = b.where(b.map("equal", total, steps), 0, lengths - steps)  # a first prompt may be padded on the right
-    before = b.require(before, (before >= 0) & (lengths <= total), "seqlens_k does not suit total_sequence_length")
+    room = past_k.shape[2] if past_k else 0
+    is_full = all((known := content(x)) is not None and (known == room + steps).all() for x in (lengths, total))
+    if is_full:  # nothing is padded, and the cache has no spare room
+        before = b.full([q.shape[0], 1], b.tensor(room, I64))
+    else:
+        before = b.where(b.map("equal", total, steps), 0, lengths - steps)  # a first prompt may be padded on the right
+        before = b.require(before, (before >= 0) & (lengths <= total), "seqlens_k does not suit total_sequence_length")
     if node.get("do_rotary"):
         cos, sin = (b.gather(x, positions or before + b.iota(steps)) for x in (required(cos, 7), required(sin, 8)))
         q, k = (b.composite(RotaryEmbedding(bool(node.get("rotary_interleaved"))), x, cos, sin) for x in (q, k))
-    k, v = _cached(b, past_k, k, before, total), _cached(b, past_v, v, before, total)
+    pairs = (past_k, k), (past_v, v)
+    k, v = (with_past(b, *pair) if is_full else _cached(b, *pair, before, total) for pair in pairs)
     (used,), window = b.dims(total, low=0), node.get("local_window_size", -1)
     masks = [b.narrow(score_bias, -1, 0, used)] if score_bias else []
-    masks.append(b.iota(used) < b.along(lengths, 0, 4))
+    masks += [] if is_full else [b.iota(used) < b.along(lengths, 0, 4)]
     if not sink and node.get("smooth_softmax") == 1:
         sink = b.tensor(0, q.dtype)
     keys, values = (b.narrow(x, 2, 0, used) for x in (k, v))

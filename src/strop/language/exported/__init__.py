@@ -1,0 +1,1 @@
+"""Decoders that another tool has exported, as ONNX or OpenVINO IR."""

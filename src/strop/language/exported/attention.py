@@ -1,0 +1,94 @@
+"""Gives an exported decoder's plain causal attention a cache in pages, whose kernel reads the keys where they lie."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from strop.builder.replay import Replayer
+from strop.builder.symbolic import content
+from strop.ir.dims import Dim, Symbol, known, substitute, symbols
+from strop.ir.graph import Graph, Node, Value, Variable
+from strop.ir.pages import PAGE
+from strop.ir.structure import without_dead_code
+from strop.ir.types import F32, I32, U16, TensorType
+from strop.language.decoder import as_cached, cache_places
+from strop.language.exported.caches import PAGED
+from strop.ops.attention import Attention
+from strop.ops.decoding import BlockMatMul, CachedAttention
+from strop.ops.movement import Concat, Expand, Reshape, Transpose
+from strop.passes import recognise_attention
+
+
+def appended(variable: Variable) -> Value | None:
+    """The rows that a run adds to the variable, if it does no more than that."""
+    after = variable.after
+    return after.operands[1] if after.op == Concat(0) and after.operands[:-1] == (variable.before,) else None
+
+
+def with_pages(graph: Graph, past: Dim, new: Dim) -> Graph:
+    """Every variable of the graph must have `past` rows, and be `appended` to."""
+    b = _Paging(recognise_attention(graph), past, new).run()
+    whole = b.whole()
+    kept = [x for x in whole.variables if x.name not in b.paged]
+    paged = without_dead_code(replace(whole, variables=(*kept, *b.paged.values())))
+    dropped = {x.before for x in whole.variables if x.name in b.paged}
+    is_needed = any(x in dropped for node in paged.nodes for x in node.inputs)  # by something other than attention
+    return graph if is_needed else paged
+
+
+class _Paging(Replayer):
+    def __init__(self, graph: Graph, past: Dim, new: Dim) -> None:
+        super().__init__(graph)
+        self._past, self._count, self._pages = past, new, Symbol("pages", typical=16).dim
+        self._rows = {x.after: x for x in graph.variables}
+        self._type = U16 if any(isinstance(node.op, BlockMatMul) for node in graph.nodes) else F32  # as in decoder.py
+        self.paged: dict[str, Variable] = {}
+
+    def replay(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        op = node.op
+        if not isinstance(op, Attention) or not self._is_plain(op, *node.inputs):
+            return self.copied(node, inputs)
+        q, (keys, values) = inputs[0], map(self._variable_of, node.inputs[1:3])
+        if not keys or not values or keys.before.shape != values.before.shape:
+            return self.copied(node, inputs)
+        scale = float(q.shape[3]) ** -0.5 if op.scale is None else op.scale  # type: ignore[arg-type]
+        cached = CachedAttention(scale, None if op.behind is None else op.behind + 1)
+        pages, starts = self.iota(self._pages, I32)[None], self.tensor([self._past], I32)
+        y = self.add(cached, self.move_axis(q, 1, 2), self._written(keys), self._written(values), pages, starts)
+        return [self.move_axis(y, 1, 2)]
+
+    def _is_plain(self, op: Attention, q: Value, k: Value, v: Value, offset: Value, *extras: Value) -> bool:
+        start = content(offset)
+        is_causal = op.ahead == 0 and start is not None and bool((start == self._past).all())
+        suits = q.dtype == F32 and (q.shape[0], q.shape[2]) == (1, self._count) and known(q.shape[1::2]) is not None
+        return is_causal and suits and not extras and not op.cap
+
+    def _variable_of(self, x: Value) -> Variable | None:
+        """The one whose next value x is, as [1, heads, time, size]. Each of its heads may be repeated."""
+        views, source = [], x
+        while isinstance(source.op, Reshape | Transpose | Expand):
+            views.append(source.op)
+            (source,) = source.operands
+        variable, sizes = self._rows.get(source), dict.fromkeys(symbols(self._past, self._count), 3)
+        shape = known(substitute(size, sizes) for size in source.shape)
+        if not variable or x.dtype != F32 or not shape or len(shape) != 4 or shape[1] != 1:
+            return None
+        if any(symbols(*view.dims()) - sizes.keys() for view in views):
+            return None
+        numbers = seen = np.arange(np.prod(shape), dtype=I32).reshape(shape)
+        for view in reversed(views):
+            seen = view.substituted(sizes).evaluate(seen)
+        expected = np.repeat(numbers.transpose(1, 2, 0, 3), seen.shape[1] // shape[2], 1)
+        return variable if np.array_equal(seen, expected) else None
+
+    def _written(self, old: Variable) -> Value:
+        if old.name not in self.paged:
+            rows = self.squeeze(self.new[old.after.operands[1]], [1])
+            _, heads, size = rows.shape
+            name, positions = PAGED + old.name, self.cast(self.iota(self._count) + self._past, I32)
+            before = self.parameter(TensorType(self._type, (self._pages, heads, PAGE, size)), name)
+            places = cache_places(self, positions // PAGE, positions, heads)
+            after = self.scatter_nd(before, places, as_cached(self, rows, self._type))
+            self.paged[old.name] = Variable(name, np.empty((0, heads, PAGE, size), self._type), before, after)  # type: ignore[arg-type]
+        return self.paged[old.name].after
