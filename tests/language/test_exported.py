@@ -2,16 +2,18 @@
 
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import strop
-from strop.ir.dims import substitute, symbols
+from strop.ir.dims import symbols
 from strop.language.checkpoint import is_language_model, open_checkpoint
 from strop.language.description import describe_checkpoint
 from strop.language.engine import Engine
 from strop.language.measuring import Workload, time_kernels
+from strop.runtime.runner import Runner
 from tests.language.exports import HEAD, KEY_HEADS, expected_logits, write_export, write_stateful
 from tests.language.vocabularies import SIZE
 
@@ -65,15 +67,23 @@ def test_a_step_copies_no_cache_and_computes_only_the_wanted_logits(case):
     kind, engine, _ = case
     paged = [state.name.startswith("pages of") for state in engine.backend.state]
     assert paged == [kind in ("spelled", "grouped", "stateful")] * len(paged)
-    _, steps = time_kernels(engine, Workload(300, 1), 0, 2)
-    assert steps
-    for step in engine.backend.program.steps:
-        shape = step.result.shape
-        if SIZE in shape:
-            assert {x.name for x in symbols(*shape)} == {"logits"}
-        sizes = {x: 10**6 if x.name in ("past", "pages") else 1 for x in symbols(step.traffic)}
-        if not step.multiply_adds and "ttention" not in step.kernel:  # those read the cache
-            assert substitute(step.traffic, sizes) < 10**6 * KEY_HEADS * HEAD * 4, step
+    assert time_kernels(engine, Workload(300, 1), 0, 2)[1]
+    steps = engine.backend.program.steps
+    assert [x.name for step in steps if SIZE in step.result.shape for x in symbols(*step.result.shape)] == ["logits"]
+    for step in steps:
+        is_long = {x.name for x in symbols(step.traffic)} & {"past", "pages"}
+        assert not (is_long and step.kernel.startswith("copy")), step
+        assert step.result.dtype.kind != "f" or "past" not in {x.name for x in symbols(*step.result.shape)}, step
+    if all(paged):  # the general attention kernel packs its keys, and this one does not
+        sequence = engine.start()
+        sequence.feed(TOKENS)
+        inputs, variables = engine.prepare([sequence], [TOKENS[:1]])
+        runner = Runner(engine.backend.program, 1, None)  # it has no arena yet
+        tracemalloc.start()
+        runner.run([*inputs, np.zeros(1, np.int32)], variables)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < len(TOKENS) * KEY_HEADS * HEAD * 4  # one layer's keys
 
 
 @pytest.mark.parametrize(("kind", "file"), [("spelled", "onnx/model.onnx"), ("grouped", "other.onnx")])

@@ -12,16 +12,19 @@ from urllib.parse import urlsplit
 import pytest
 
 from strop.language.checkpoint import is_language_model
+from tests.language.exports import write_export
 from tests.language.models import write_folder, write_gguf
 
 COMMIT = "c0ffee" + "0" * 34
 OPEN_EACH = """
 import sys, strop
 from strop.language.checkpoint import open_checkpoint
+from strop.language.engine import graph_of
 for address in sys.argv[1:]:
     try:
         checkpoint = open_checkpoint(address)
-        print(len(checkpoint.weights()), checkpoint.tokenizer.encode(" sky"), bool(checkpoint.chat_template))
+        count = len(graph_of(checkpoint).variables if checkpoint.export else checkpoint.weights())
+        print(count, checkpoint.tokenizer.encode(" sky"), bool(checkpoint.chat_template))
     except strop.StropError as error:
         print(error)
 """
@@ -36,6 +39,8 @@ def hub(tmp_path):
     write_folder(root / "sharded" / "inner")
     write_folder(root / "foreign", model_type="mixtral")
     (root / "whole" / "pytorch_model.bin").write_bytes(b"not needed")
+    write_export(root / "optimum", "spelled", "onnx/model.onnx")
+    write_export(root / "genai" / "int4", "grouped")
     (root / "gguf").mkdir()
     write_gguf(root / "gguf" / "a.gguf", parts=2)
     write_gguf(root / "gguf" / "b.gguf")
@@ -93,6 +98,11 @@ def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub):
     assert len(downloads) == len(set(downloads)) and "/me/sharded/model-00002-of-00002.safetensors" in downloads
     assert not {"/me/whole/pytorch_model.bin", "/me/gguf/b.gguf"} & set(downloads)
     assert open_each(*addresses, HF_HUB_OFFLINE="1") == ["21 [277] True"] * 5
+
+
+def test_exports(hub):
+    open_each, _ = hub
+    assert open_each("optimum/onnx/model.onnx", "genai/int4/", "genai/int4/model.onnx") == ["4 [277] True"] * 3
 
 
 def test_refusals(hub):

@@ -120,7 +120,9 @@ def _from_hub(address: str, context: int | None) -> Checkpoint:
     name = name_on_hub(address).name
     folder = address.removesuffix(name) if name in _FOLDER_FILES else address
     with _named(address):
-        config = folder_from_hub(folder.rstrip("/"), CONFIG, SMALL_FILES)
+        config = folder_from_hub(folder.rstrip("/"), CONFIG, [GENAI, *SMALL_FILES])
+        if os.path.lexists(config.with_name(GENAI)):
+            return Checkpoint(Export(folder_from_hub(folder.rstrip("/"), GENAI, [GENAI]).parent, None, context))
         return _open_folder(config, address, context, lambda: names_on_hub(address))
 
 

@@ -15,6 +15,7 @@ from strop.ir.types import F32, I32, U16, TensorType
 from strop.language.decoder import as_cached, cache_places
 from strop.language.exported.caches import PAGED
 from strop.ops.attention import Attention
+from strop.ops.base import ints
 from strop.ops.decoding import BlockMatMul, CachedAttention
 from strop.ops.movement import Concat, Expand, Reshape, Transpose
 from strop.passes import recognise_attention
@@ -52,7 +53,7 @@ class _Paging(Replayer):
         q, (keys, values) = inputs[0], map(self._variable_of, node.inputs[1:3])
         if not keys or not values or keys.before.shape != values.before.shape:
             return self.copied(node, inputs)
-        scale = float(q.shape[3]) ** -0.5 if op.scale is None else op.scale  # type: ignore[arg-type]
+        scale = ints(q.shape[3:])[0] ** -0.5 if op.scale is None else op.scale
         cached = CachedAttention(scale, None if op.behind is None else op.behind + 1)
         pages, starts = self.iota(self._pages, I32)[None], self.tensor([self._past], I32)
         y = self.add(cached, self.move_axis(q, 1, 2), self._written(keys), self._written(values), pages, starts)
@@ -85,10 +86,10 @@ class _Paging(Replayer):
     def _written(self, old: Variable) -> Value:
         if old.name not in self.paged:
             rows = self.squeeze(self.new[old.after.operands[1]], [1])
-            _, heads, size = rows.shape
+            heads, size = ints(rows.shape[1:])
             name, positions = PAGED + old.name, self.cast(self.iota(self._count) + self._past, I32)
             before = self.parameter(TensorType(self._type, (self._pages, heads, PAGE, size)), name)
             places = cache_places(self, positions // PAGE, positions, heads)
             after = self.scatter_nd(before, places, as_cached(self, rows, self._type))
-            self.paged[old.name] = Variable(name, np.empty((0, heads, PAGE, size), self._type), before, after)  # type: ignore[arg-type]
+            self.paged[old.name] = Variable(name, np.empty((0, heads, PAGE, size), self._type), before, after)
         return self.paged[old.name].after

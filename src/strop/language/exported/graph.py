@@ -89,7 +89,7 @@ class _Builder(GraphBuilder):
                 return mask
             case ("position_ids", [1 | None, 1 | None]) | ("cache_position", [1 | None]):
                 positions = self.cast(self.iota(self._new) + self._past, dtype)
-                return self.reshape(positions, [1, self._new][-len(sizes) :])
+                return self.reshape(positions, (1, self._new)[-len(sizes) :])
             case "beam_idx", [1 | None]:
                 return self.constant([0], dtype)
             case "use_cache_branch", [] | [1]:
