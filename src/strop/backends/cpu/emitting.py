@@ -20,6 +20,7 @@ from strop.backends.cpu.kernels import (
     winograd,
 )
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention, attend
+from strop.backends.cpu.kernels.block_decoding import block_rows
 from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
 from strop.backends.cpu.kernels.cached_attention import cached_attention
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
@@ -184,7 +185,7 @@ class _Emitter:
             case BlockProduct():
                 block_product.block_product(k, op, inputs[0], inputs[1], sink)
             case BlockRows():
-                block_product.block_rows(k, group.node, inputs[0], inputs[1], sink)
+                block_rows(k, group.node, inputs[0], inputs[1], sink)
             case Conv():
                 Sliding(k, "add", op.windows, inputs[0], inputs[1], sink).emit()
                 return "depthwise"

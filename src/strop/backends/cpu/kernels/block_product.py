@@ -8,26 +8,24 @@ once into the first-level cache, and all the rows meet it there.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from strop.backends.cpu.block_packing import PANELS_AT_ONCE, BlockPanels, highest_level, level_shift
-from strop.backends.cpu.codegen import functions
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS
 from strop.backends.cpu.codegen.vectors import Vec
-from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
+from strop.backends.cpu.kernels.axes import Loop, binding, vectors
+from strop.backends.cpu.kernels.block_decoding import DecodedGroup, PackedGroup, Scales
 from strop.backends.cpu.kernels.evaluate import evaluate, pointer, write
-from strop.backends.cpu.kernels.kernel import Check, Kernel
+from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim
-from strop.ir.graph import Node, Role
-from strop.ir.types import F32, I8, I16, I32, U8, U32, DType, TensorType
+from strop.ir.graph import Role
+from strop.ir.types import F32, I8, I16, I32, U32, DType, TensorType
 from strop.ops.base import Op, Rules
 from strop.ops.blocks import GROUP
-from strop.ops.decoding import LEAST_PEAK, NO_SUCH_ROW, BlockRows
+from strop.ops.decoding import LEAST_PEAK
 from strop.schedule.elements import Load, Operand, Sink
 
 _MANY_ROWS = 8  # from here on, decoding the weights beforehand pays
@@ -98,89 +96,6 @@ def round_groups(k: Kernel, op: RoundGroups, x: Operand, sink: Sink) -> None:
             floats[1 + sub] = (total * op.factor).to(F32) * scale
 
 
-class _Scales(NamedTuple):
-    scale: Vec
-    minimum: Vec | None
-
-
-class _PackedGroup:
-    """Decodes one group of a panel. `block` is where its block starts."""
-
-    def __init__(self, k: Kernel, panels: BlockPanels, block: Pointer, group: Dim) -> None:
-        self.k, self.panels, self.lane, self.header = k, panels, k.lane(panels.lanes), block
-        self.start = block + (panels.header_bytes + group * panels.group_bytes)
-        self._words: dict[int, Vec] = {}
-
-    def _word(self, number: int) -> Vec:
-        if number not in self._words:
-            words = Pointer((self.start + self.panels.sub_scale_bytes).address, U32)
-            self._words[number] = words[number * self.panels.lanes + self.lane]
-        return self._words[number]
-
-    def levels(self, step: int) -> Vec:
-        """The weights of one dot product, as 32-bit words."""
-        panels, block, parts, lowest = self.panels, self.panels.block, [], 0
-        unit_bits, ones = 8 * panels.unit.itemsize, 0x01010101 if panels.unit == U8 else 0x00010001
-        for bits in panels.planes:
-            number, field = divmod(step, unit_bits // bits)
-            word, shift = self._word(lowest + number), field * bits - lowest
-            if bits == unit_bits:
-                parts.append(word)
-            elif unit_bits == 16 and not lowest and shift + bits == 16:
-                parts.append((word.bitcast(panels.unit) >> shift).bitcast(U32))
-            else:
-                word = word >> shift if shift > 0 else word << -shift if shift else word
-                parts.append(word & (ones * (2**bits - 1) << lowest))
-            lowest += bits
-        codes: Vec = functools.reduce(operator.or_, parts)
-        if not block.levels:
-            return codes
-        table = self.k.constants([level - level_shift(block, panels.dot) for level in block.levels], U8)
-        return self.k.target.looked_up_bytes(table, codes.bitcast(U8)).bitcast(U32) & ones * 0xFF
-
-    def scales(self, sub: int) -> _Scales:
-        panels, found = self.panels, []
-        for part in range(1 + panels.block.has_minimum):
-            header = Pointer(self.header.address, panels.block.scale_dtype)
-            factor = functions.cast(header[part * panels.lanes + self.lane], F32)
-            if panels.block.has_sub_scales:
-                place = (part * GROUP // panels.block.sub_block + sub) * panels.lanes + self.lane
-                factor = factor * self.start.cast(I8)[place].to(I32).to(F32)
-            found.append(factor)
-        return _Scales(found[0], found[1] if len(found) > 1 else None)
-
-
-class _DecodedGroup:
-    """The same, once it has been written out: a vector for each step, and then the scales."""
-
-    def __init__(self, k: Kernel, panels: BlockPanels, start: Pointer) -> None:
-        self.panels, self.lane, self.start, self.steps = panels, k.lane(panels.lanes), start, GROUP // panels.dot.depth
-
-    @staticmethod
-    def words(panels: BlockPanels) -> int:
-        return panels.lanes * (GROUP // panels.dot.depth + 2 * GROUP // panels.block.sub_block)
-
-    def _vector(self, number: int) -> Pointer:
-        return self.start + (number * self.panels.lanes + self.lane)
-
-    def fill(self, source: _PackedGroup) -> None:
-        for step in range(self.steps):
-            self._vector(step).store(source.levels(step))
-        for sub in range(GROUP // self.panels.block.sub_block):
-            for part, factor in enumerate(source.scales(sub)):
-                if factor is not None:
-                    self._vector(self.steps + 2 * sub + part).store(factor.bitcast(U32))
-
-    def levels(self, step: int) -> Vec:
-        return self._vector(step).load()
-
-    def scales(self, sub: int) -> _Scales:
-        scale = self._vector(self.steps + 2 * sub).load().bitcast(F32)
-        if not self.panels.block.has_minimum:
-            return _Scales(scale, None)
-        return _Scales(scale, self._vector(self.steps + 2 * sub + 1).load().bitcast(F32))
-
-
 class _Product:
     """A task has one panel from each quarter of the matrix. Four long streams come from memory half as fast again as
     one does."""
@@ -222,11 +137,11 @@ class _Product:
     def _total(self, row: Dim, panel: Dim) -> Pointer:
         return self.totals + (row * self.width + panel * self.lanes + self.k.lane(self.lanes))
 
-    def _packed(self, first: Pointer, panel: Dim, block: Dim, group: Dim) -> _PackedGroup:
+    def _packed(self, first: Pointer, panel: Dim, block: Dim, group: Dim) -> PackedGroup:
         start = first + (panel * self.panels.tasks * self.panels.panel_bytes + block * self.panels.block_bytes)
-        return _PackedGroup(self.k, self.panels, start, group)
+        return PackedGroup(self.k, self.panels, start, group)
 
-    def _fetch_ahead(self, groups: Sequence[_PackedGroup], *, soon: bool = False) -> None:
+    def _fetch_ahead(self, groups: Sequence[PackedGroup], *, soon: bool = False) -> None:
         """What the next task reads, or with `soon`, what is only a little way ahead."""
         distance = _SOON if soon else self.panels.panel_bytes
         for group in groups:
@@ -248,12 +163,12 @@ class _Product:
 
     def _many_rows(self, first: Pointer, rows: Dim) -> None:
         """The totals stay in memory: the registers are needed for the integer sums."""
-        k, words = self.k, _DecodedGroup.words(self.panels)
+        k, words = self.k, DecodedGroup.words(self.panels)
         stretch = min(max(_DECODED_BYTES // (8 * words * self.groups), 1), self.blocks)
         room = stack_array(k, U32, stretch * self.groups * 2 * words)
 
-        def decoded(number: Dim) -> list[_DecodedGroup]:
-            return [_DecodedGroup(k, self.panels, room + (2 * number + i) * words) for i in range(2)]
+        def decoded(number: Dim) -> list[DecodedGroup]:
+            return [DecodedGroup(k, self.panels, room + (2 * number + i) * words) for i in range(2)]
 
         for row, panel in k.grid([rows, PANELS_AT_ONCE]):
             self._total(row, panel).store(k.constant(0, F32))
@@ -272,7 +187,7 @@ class _Product:
                             total.store(add(total.load()))
 
     def _group(
-        self, weights: Sequence[_PackedGroup | _DecodedGroup], row: Dim, height: int, number: Dim
+        self, weights: Sequence[PackedGroup | DecodedGroup], row: Dim, height: int, number: Dim
     ) -> Iterator[tuple[int, int, Callable[[Vec], Vec]]]:
         """For each row and panel, functions that add its share of one group to a total."""
         rounding, steps = self.rounding, self.panels.block.sub_block // self.panels.dot.depth
@@ -287,7 +202,7 @@ class _Product:
                     yield r, i, functools.partial(_scaled_sum, sums[r][i].to(F32), scale, offset, own)
 
     def _sums(
-        self, weights: Sequence[_PackedGroup | _DecodedGroup], records: Sequence[Pointer], steps: range
+        self, weights: Sequence[PackedGroup | DecodedGroup], records: Sequence[Pointer], steps: range
     ) -> list[list[Vec]]:
         target, dot = self.k.target, self.panels.dot
         sums = [[self.k.constant(0, I32, self.lanes) for _ in weights] for _ in records]
@@ -311,7 +226,7 @@ class _Product:
         return sums
 
 
-def _scaled_sum(steps: Vec, scale: Vec, offset: Vec, weights: _Scales, total: Vec) -> Vec:
+def _scaled_sum(steps: Vec, scale: Vec, offset: Vec, weights: Scales, total: Vec) -> Vec:
     if weights.minimum is None:
         return steps.multiply_add(scale, offset).multiply_add(weights.scale, total)
     return (steps * scale).multiply_add(weights.scale, offset.multiply_add(weights.minimum, total))
@@ -319,39 +234,3 @@ def _scaled_sum(steps: Vec, scale: Vec, offset: Vec, weights: _Scales, total: Ve
 
 def block_product(k: Kernel, op: BlockProduct, x: Operand, weights: Operand, sink: Sink) -> None:
     _Product(k, op.panels, x, weights).emit(sink)
-
-
-def block_rows(k: Kernel, node: Node, numbers: Operand, weights: Operand, sink: Sink) -> None:
-    """Reads the layout that products read, since a model's output layer is often its table of embeddings."""
-    assert weights.buffer
-    assert isinstance(node.op, BlockRows)
-    panels = BlockPanels.of(node.op.format, weights.shape, k.target)
-    block, lanes, table = panels.block, panels.lanes, k.packed(weights.buffer, panels)
-    loops = Loop.over(numbers.shape[0]), Loop.over(panels.depth)
-    element, store = numbers.element((loops[0].symbol.dim,)), sink.store(tuple(loop.symbol.dim for loop in loops))
-    group_size, real = block.elements // GROUP, stack_array(k, F32, GROUP * lanes)
-    for (row,) in k.each(numbers.shape, numbers.shape[0] * panels.depth * 4):
-        number = evaluate(k, element, {loops[0].symbol: row})
-        k.fail_if(outside := number.bitcast(U32) >= panels.outputs, Check(node, NO_SUCH_ROW))
-        chosen = k.bind(outside.select(0, number), 0, panels.outputs - 1)
-        for i, group in k.grid([panels.depth // block.elements, group_size]):
-            packed = _PackedGroup(
-                k, panels, table + (chosen // lanes * panels.panel_bytes + i * panels.block_bytes), group
-            )
-            _write_out(packed, real)
-            for column in vectors(k, GROUP, lanes):
-                at = binding(loops, (row, (i * group_size + group) * GROUP + column))
-                write(k, store, at, real[column * lanes + chosen % lanes].resized(width(k, column)))
-
-
-def _write_out(group: _PackedGroup, real: Pointer) -> None:
-    """A vector of the panel's real weights, for each position in the group."""
-    panels, block = group.panels, group.panels.block
-    shift, unit_bits = level_shift(block, panels.dot), 8 * panels.unit.itemsize
-    for sub in range(GROUP // block.sub_block):
-        scale, minimum = group.scales(sub)
-        for i in range(sub * block.sub_block, (sub + 1) * block.sub_block):
-            step, part = divmod(i, panels.dot.depth)
-            level = (group.levels(step).bitcast(I32) >> part * unit_bits & 0xFF) ^ shift
-            weight = (level - block.zero).to(F32) * scale
-            real[i * panels.lanes + group.lane] = weight if minimum is None else weight - minimum
