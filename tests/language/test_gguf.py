@@ -132,6 +132,12 @@ def test_notes_and_defaults(tmp_path):
     assert checkpoint.metadata["general.name"] == "A tiny llama" and "<|eot_id|>" in checkpoint.chat_template
 
 
+def test_a_score_that_is_not_a_number(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "mistral", metadata={"tokenizer.ggml.scores": [0.0] * 383 + [np.nan]})
+    with pytest.raises(strop.ModelError, match="scores must be a list of 384 numbers"):
+        _ = open_checkpoint(path).tokenizer
+
+
 def test_a_token_that_is_not_utf8(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", "mistral")
     path.write_bytes(path.read_bytes().replace("好".encode(), b"\xff\xfe\xfd"))

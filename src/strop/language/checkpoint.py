@@ -8,6 +8,8 @@ from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 
+import numpy as np
+
 from strop.errors import InputError, ModelError, StropError
 from strop.files.containment import real
 from strop.files.gguf import MAGIC
@@ -151,7 +153,8 @@ def _open_folder(config: Path, name: str, context: int | None, listing: Callable
 @contextmanager
 def _named(name: str) -> Iterator[None]:
     try:
-        yield
+        with np.errstate(all="ignore"):  # a file's numbers may be any
+            yield
     except MemoryError as error:
         raise ModelError(f"{name}: there is not enough memory to read it") from error
     except StropError as error:

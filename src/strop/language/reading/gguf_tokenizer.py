@@ -100,7 +100,7 @@ def _strings(own: Settings, key: str) -> list[str]:
 
 def _by_token(own: Settings, key: str, count: int, default: int) -> Array:
     def fits(value: Any) -> bool:
-        return isinstance(value, np.ndarray) and len(value) == count
+        return isinstance(value, np.ndarray) and len(value) == count and not np.isnan(value).any()
 
     return np.asarray(own.checked(key, np.full(count, default), fits, f"a list of {count} numbers"))
 
