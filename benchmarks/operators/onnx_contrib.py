@@ -26,6 +26,7 @@ def cases(n: int) -> Iterator[OnnxCase]:
     yield from _fused(n)
     yield from _quantized(n)
     yield from _others(n)
+    yield from _language(n)
 
 
 def _fused(n: int) -> Iterator[OnnxCase]:
@@ -128,3 +129,24 @@ def _others(n: int) -> Iterator[OnnxCase]:
         _contrib("MurmurHash3", keys) for keys in (whole(0, 10**6, 10000 * n, dtype="int32"), words(5000, 1000 * n))
     )
     yield _contrib("Tokenizer", words(5000, 1000 * n), mark=0, mincharnum=1, pad_value="#", separators=["r"])
+
+
+def _language(n: int) -> Iterator[OnnxCase]:
+    steps = 32 * n
+    x, gates, angles = real(1, steps, 512), real(1, steps, 8), weights(2048, 32)
+    yield from (_contrib("ScaledSiLU", x, alpha=0.5), _contrib("GatedAdd", x, x, real(1, steps, 1)))
+    yield _contrib("GatedRMSNorm", x, weights(64), x)
+    yield _contrib("LinearAttentionGate", gates, weights(8), weights(8), gates, outputs=2)
+    yield _contrib(
+        "MRotaryEmbedding", x, whole(0, 2048, 3, 1, steps), angles, angles, mrope_section=[16, 8, 8], num_heads=8
+    )
+    yield _contrib("CausalConvWithState", real(1, 512, steps), weights(512, 1, 4), outputs=2, activation="silu")
+    state = real(1, 8, 64, 64), between(-1, 0, 1, steps, 8), between(0, 1, 1, steps, 8)
+    heads = {"q_num_heads": 8, "kv_num_heads": 8, "update_rule": "gated_delta"}
+    yield _contrib("LinearAttention", x, real(1, steps, 512, scale=0.1), x, *state, outputs=2, **heads)
+    routing = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    for tokens in (n, 16 * n):
+        routed = real(1, tokens, 256), real(tokens, 8)
+        yield _contrib("MoE", *routed, weights(8, 512, 256), None, weights(8, 256, 256), **routing)
+        layers = [x for size in (512, 256) for x in (fixed(_bytes(8, size, 128)), weights(8, size, 8), None)]
+        yield _contrib("QMoE", *routed, *layers, expert_weight_bits=4, block_size=32, tolerance=2e-2, **routing)

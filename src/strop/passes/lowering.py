@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.ir.axes import joined
-from strop.ir.dims import Dim, at_least, floordiv, maximum, product
+from strop.ir.dims import Dim, at_least, floordiv, maximum, product, typical
 from strop.ir.graph import Value
 from strop.ir.types import F64, OBJECT, DType, is_float, working_type
 from strop.ops.base import Op, Rules
@@ -139,6 +139,20 @@ def repeat_within_rows(b: Rewriter, op: Resize, x: Value) -> Value | None:
     pairs = [(size, counts[axis]) if axis in counts else (size,) for axis, size in enumerate(x.shape)]
     spread = b.reshape(x, joined([(size, *[1] * len(count)) for size, *count in pairs]))
     return b.reshape(b.expand(spread, joined(pairs)), list(map(product, pairs)))
+
+
+@LOWERING.on(Resize)
+def resize_rows_first(b: Rewriter, op: Resize, x: Value) -> Value | None:
+    """Gathers along the last axis are slow, so they are done before the other axes grow."""
+    rows = [s for s in op.samplings if s.axis == x.rank - 1]
+    others = [s for s in op.samplings if s not in rows]
+    if (
+        not rows
+        or b.exact
+        or typical(product(s.size for s in others)) <= typical(product(x.shape[s.axis] for s in others))
+    ):
+        return None
+    return b.resample(b.resample(x, rows, linear=op.linear), others, linear=op.linear)
 
 
 @LOWERING.on(Resize)

@@ -1,7 +1,7 @@
 """ONNX's protobuf messages, parsed without copying the weights."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib import util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,7 @@ _HOLDERS = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
 }
+_LISTS = {"attribute": (7, 8, 9)}  # floats, ints and strings: a field for each item, and no tensor beside them
 _PLAIN_DATA = (4, 9, 10)  # float_data, raw_data and double_data are all little-endian arrays on the wire
 
 
@@ -75,10 +76,14 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
-def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _large_fields(
+    data: memoryview, at: int, end: int, stop_at: Container[int] = ()
+) -> Iterator[tuple[int, int, int, int]]:
     """The number of each, and where its tag starts, its content starts, and it ends."""
     while at < end:
         tag, after_tag = _read_varint(data, at)
+        if tag >> 3 in stop_at:
+            return
         if tag & 7 in _FIXED_WIDTHS:
             at = after_tag + _FIXED_WIDTHS[tag & 7]
             continue
@@ -95,7 +100,7 @@ def _without_weights(data: memoryview, start: int, end: int, message: str, locat
     if message == "tensor":
         return _tensor_by_reference(data, start, end, location)
     parts: list[bytes | memoryview] = []
-    for number, field, content, field_end in _large_fields(data, start, end):
+    for number, field, content, field_end in _large_fields(data, start, end, _LISTS.get(message, ())):
         if number in _HOLDERS[message]:
             inner = _without_weights(data, content, field_end, _HOLDERS[message][number], location)
             parts += [data[start:field], _varint(number << 3 | _LENGTH_PREFIXED), _varint(len(inner)), inner]

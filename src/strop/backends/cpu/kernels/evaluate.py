@@ -11,7 +11,7 @@ from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.kernel import Check, Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
-from strop.ir.types import F32, F64, I32, I64, U64, DType, Quantization, integer_range, is_integer
+from strop.ir.types import F32, F64, I32, I64, U32, U64, DType, Quantization, integer_range, is_integer
 from strop.ops.base import literal
 from strop.ops.elementwise import ZERO_DIVISOR, Bitcast, Cast, Map, Require, Where
 from strop.ops.indexing import BAD_INDEX
@@ -93,12 +93,13 @@ def _emit(k: Kernel, element: Element, at: At, result: Vec | None, mask: Vec | N
             return _apply(k, element, [evaluate(k, operand, at, result, mask) for operand in element.operands])
         case Checked():
             index = evaluate(k, element.index, at, result, mask)
-            wide = index.to(I64)
+            is_narrow = index.dtype == I32 and dims.at_least(dims.MAX_SIZE, element.size)
+            wide = index if is_narrow else index.to(I64)
             if index.is_signed:
                 wide = (wide < 0).select(wide + element.size, wide)
-            outside = wide.bitcast(U64) >= element.size
+            outside = wide.bitcast(U32 if is_narrow else U64) >= element.size
             k.fail_if(outside, Check(element.node, BAD_INDEX), [index.to(I64), k.index(element.size)])
-            return outside.select(0, wide)
+            return outside.select(0, wide).to(I64)
         case Lookup():
             position = evaluate(k, element.position, at, result, mask)
             bound = k.bind(position, element.symbol.low, element.symbol.high)

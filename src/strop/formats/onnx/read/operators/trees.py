@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,11 @@ from strop.builder.control import Step
 from strop.errors import ModelError
 from strop.formats.onnx.read.operators.classical import POST_TRANSFORMS, classified, listed
 from strop.formats.onnx.read.registry import Node, operator
-from strop.ir.dims import Dim
+from strop.ir.dims import MAX_SIZE, Dim
 from strop.ir.graph import Value
-from strop.ir.types import F32, F64, I32
+from strop.ir.types import BOOL, F32, F64, I32, I64, Array
+from strop.ops.base import PYTHON_STEP
+from strop.ops.selection import Find
 
 # Whether a test holds when the feature is below, at, or above the threshold. Opset 5 numbers them in this order.
 _TESTS = {"LEQ": (1, 1, 0), "LT": (1, 0, 0), "GTE": (0, 1, 1), "GT": (0, 0, 1), "EQ": (0, 1, 0), "NEQ": (1, 0, 1)}
@@ -26,71 +27,89 @@ _AGGREGATES = ["AVERAGE", "SUM", "MIN", "MAX"]
 
 @dataclass
 class _Forest:
-    """`following` is each node's successor for a feature below, at, above the threshold, or NaN. Leaves stay put."""
+    """`following` is each node's successor for a feature below, at, above the threshold, or NaN. Leaves stay put.
 
-    roots: list[int]
-    features: list[int] = field(default_factory=list)
-    thresholds: list[float] = field(default_factory=list)
-    following: list[list[int]] = field(default_factory=list)
-    votes: list[tuple[int, int, float]] = field(default_factory=list)  # leaf, target, weight
+    A vote is a weight that a leaf gives to a target.
+    """
 
-    def add(self, feature: int, threshold: float, test: str, yes: int, no: int, missing_is_true: object) -> int:
-        if test not in _TESTS:
-            raise ModelError(f"there is no test {test!r}")
-        self.features.append(feature)
-        self.thresholds.append(threshold)
-        self.following.append([yes if holds else no for holds in (*_TESTS[test], missing_is_true or test == "NEQ")])
-        return len(self.features) - 1
-
-    def add_leaf(self) -> None:
-        self.add(0, 0, "EQ", len(self.features), len(self.features), False)
+    roots: Array
+    features: Array
+    thresholds: Array
+    following: Array
+    leaves: Array
+    targets: Array
+    weights: Array
 
     def depth(self, b: GraphBuilder) -> int:
-        level = set(self.roots)
-        if not all(0 <= at < len(self.features) for at in itertools.chain(level, *self.following)):
+        level = np.unique(self.roots)
+        if not all(((at >= 0) & (at < self.features.size)).all() for at in (level, self.following)):
             raise ModelError("its trees lead to a node that it does not have")
-        for depth in range(len(self.features) + 1):
-            b.afford(256 * len(level), "the levels of its trees")
-            if not (level := {after for at in level for after in self.following[at] if after != at}):
+        for depth in range(self.features.size + 1):
+            b.afford(256 * level.size + 4 * PYTHON_STEP, "the levels of its trees")
+            after = self.following[level]
+            if not (level := np.unique(after[after != level[:, None]])).size:
                 return depth
         raise ModelError("its trees have a cycle")
+
+
+def _following(tests: Sequence[str], yes: Array, no: Array, missing_is_true: Array) -> Array:
+    """A leaf must have a test too, and lead to itself either way."""
+    if unknown := set(tests).difference(_TESTS):
+        raise ModelError(f"there is no test {unknown.pop()!r}")
+    numbers = np.fromiter(map({test: i for i, test in enumerate(_TESTS)}.get, tests), I64, len(tests))
+    holds = np.array([(*sides, test == "NEQ") for test, sides in _TESTS.items()], BOOL)[numbers]
+    holds[:, 3] |= missing_is_true != 0
+    return np.where(holds, yes[:, None], no[:, None])
 
 
 def _numbers(node: Node, name: str) -> Any:
     return node.get(f"{name}_as_tensor", node.get(name, []))
 
 
-def _rows(*columns: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _check_lengths(*columns: Sized) -> None:
     if len(lengths := sorted(set(map(len, columns)))) > 1:
         raise ModelError(f"the attributes that describe its trees have different lengths, {lengths}")
+
+
+def _rows(*columns: Sequence[Any]) -> list[tuple[Any, ...]]:
+    _check_lengths(*columns)
     return list(zip(*columns, strict=True))
 
 
 def _by_identifiers(node: Node, prefix: str) -> _Forest:
-    """Before opset 5, a node is named by its tree and a number within that."""
-    names = _rows(node["nodes_treeids"], node["nodes_nodeids"])
-    index = defaultdict(lambda: -1, {name: at for at, name in enumerate(names)})
-    forest = _Forest(list({tree: index[tree, number] for tree, number in reversed(names)}.values()))
-    columns = [node[f"nodes_{name}"] for name in ("modes", "featureids", "truenodeids", "falsenodeids")]
-    missing = node.get("nodes_missing_value_tracks_true") or [0] * len(names)
-    rows = _rows(names, *columns, _numbers(node, "nodes_values"), missing)
-    for (tree, _), mode, feature, yes, no, threshold, if_missing in rows:
-        if mode == "LEAF":
-            forest.add_leaf()
-        else:
-            forest.add(feature, threshold, mode.removeprefix("BRANCH_"), index[tree, yes], index[tree, no], if_missing)
-    leaves = [index[name] for name in _rows(node[f"{prefix}_treeids"], node[f"{prefix}_nodeids"])]
-    forest.votes = _rows(leaves, node[f"{prefix}_ids"], _numbers(node, f"{prefix}_weights"))
-    return forest
+    """Before opset 5, a node is named by its tree and a number within that. A tree's first node is its root."""
+    names = ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
+    trees, numbers, features, yes, no = (np.array(node[f"nodes_{name}"], I64) for name in names)
+    voting_trees, voting_nodes, targets = (np.array(node[f"{prefix}_{x}"], I64) for x in ("treeids", "nodeids", "ids"))
+    thresholds, weights = (np.array(_numbers(node, name), F64) for name in ("nodes_values", f"{prefix}_weights"))
+    modes, missing = node["nodes_modes"], np.array(node.get("nodes_missing_value_tracks_true") or [0] * trees.size)
+    _check_lengths(trees, numbers, features, yes, no, thresholds, modes, missing)
+    _check_lengths(voting_trees, voting_nodes, targets, weights)
+    if not trees.size:
+        raise ModelError("it has no trees")
+    (tree_names, roots), number_names = np.unique(trees, return_index=True), np.unique(numbers)
+
+    def joint_name(tree: Array, number: Array) -> Array:
+        major, minor = Find().evaluate(tree, tree_names).astype(I64), Find().evaluate(number, number_names)
+        return np.where((major < 0) | (minor < 0), -1, major * number_names.size + minor)
+
+    joint_names = joint_name(trees, numbers)
+    is_leaf = np.fromiter(map("LEAF".__eq__, modes), BOOL, trees.size)
+    yes, no = (
+        np.where(is_leaf, np.arange(trees.size), Find().evaluate(joint_name(trees, x), joint_names)) for x in (yes, no)
+    )
+    tests = {mode: "EQ" if mode == "LEAF" else mode.removeprefix("BRANCH_") for mode in set(modes)}
+    following = _following(list(map(tests.__getitem__, modes)), yes, no, missing)
+    leaves = Find().evaluate(joint_name(voting_trees, voting_nodes), joint_names)
+    return _Forest(roots, np.where(is_leaf, 0, features), thresholds, following, leaves, targets, weights)
 
 
 def _by_positions(node: Node) -> _Forest:
     """The leaves come first, then the branches, then a chain of tests for each set of members."""
     leaves, modes = len(node["leaf_weights"]), node["nodes_modes"].tolist()
-    forest = _Forest([leaves + root for root in node["tree_roots"]])
-    forest.votes = _rows(range(leaves), node["leaf_targetids"], node["leaf_weights"])
-    for _ in range(leaves):
-        forest.add_leaf()
+    _check_lengths(node["leaf_targetids"], node["leaf_weights"])
+    rows: list[tuple[Any, ...]] = [(0, 0, "EQ", leaf, leaf, False) for leaf in range(leaves)]
+    tests = dict(enumerate(_TESTS))
     members, chains = iter(node.get("membership_values", [])), list[tuple[Any, ...]]()
     missing = node.get("nodes_missing_value_tracks_true") or [0] * len(modes)
     sides = [
@@ -105,34 +124,46 @@ def _by_positions(node: Node) -> _Forest:
             for value in others:
                 chains.append((feature, value, "EQ", yes, no, False))
                 no = leaves + len(modes) + len(chains) - 1
-            forest.add(feature, first, "EQ", yes, no, if_missing)
+            rows.append((feature, first, "EQ", yes, no, if_missing))
         else:
-            forest.add(feature, split, dict(enumerate(_TESTS)).get(mode, mode), yes, no, if_missing)
-    for test in chains:
-        forest.add(*test)
-    return forest
+            rows.append((feature, split, tests.get(mode, mode), yes, no, if_missing))
+    if not rows:
+        raise ModelError("it has no trees")
+    features, thresholds, names, *ways = zip(*rows, *chains, strict=True)
+    following = _following(names, *(np.array(column, I64) for column in ways))
+    votes = np.arange(leaves), np.array(node["leaf_targetids"], I64), np.array(node["leaf_weights"], F64)
+    return _Forest(
+        leaves + np.array(node["tree_roots"], I64), np.array(features), np.array(thresholds, F64), following, *votes
+    )
 
 
 def _scores(b: GraphBuilder, forest: _Forest, x: Value, targets: int, aggregate: str) -> Value:
     depth = forest.depth(b)
-    if not all(leaf >= 0 and target < targets for leaf, target, _ in forest.votes):
+    if (forest.leaves < 0).any() or (forest.targets >= targets).any():
         raise ModelError("a weight is for a leaf or a target that it does not have")
     b.afford(8 * len(forest.features) * targets, "the weights of its leaves")
     rows = b.cast(x if x.rank > 1 else x[None], F64 if x.dtype == F64 else F32)
-    features, following = b.constant(forest.features, I32), b.constant(np.ravel(forest.following), I32)
-    thresholds = b.constant(forest.thresholds, rows.dtype)
+    # A node's code has its feature in the lowest bits, if there is room. That saves one look-up in four.
+    bits = int(forest.features.max()).bit_length()
+    bits = bits if forest.features.size << bits <= MAX_SIZE else 0
+    codes = np.arange(forest.features.size) << bits | (forest.features if bits else 0)
+    following, thresholds = b.constant(codes[forest.following].ravel(), I32), b.constant(forest.thresholds, rows.dtype)
 
-    def descend(_: Dim, at: Value) -> Step:
-        value, threshold = b.gather_elements(rows, b.gather(features, at), 1), b.gather(thresholds, at)
+    def descend(_: Dim, code: Value) -> Step:
+        at = code >> bits
+        feature = code - at * (1 << bits) if bits else b.gather(b.constant(forest.features, I32), at)
+        value, threshold = b.gather_elements(rows, feature, 1), b.gather(thresholds, at)
         order = b.cast(value >= threshold, I32) + b.cast(value > threshold, I32)
         return Step([b.gather(following, at * 4 + b.where(b.map("equal", value, value), order, 3))])
 
-    start = b.expand(b.constant(forest.roots, I32), [rows.shape[0], len(forest.roots)])
-    (leaves,) = b.loop(descend, [start], limit=depth)
+    start = b.expand(b.constant(codes[forest.roots], I32), [rows.shape[0], len(forest.roots)])
+    leaves = b.loop(descend, [start], limit=depth)[0] >> bits
     nothing = {"MIN": math.inf, "MAX": -math.inf}.get(aggregate, 0.0)
     weights = np.full((len(forest.features), targets), nothing)
-    for leaf, target, weight in forest.votes:
-        weights[leaf, target] = weight if nothing else weights[leaf, target] + weight
+    if nothing:
+        weights[forest.leaves, forest.targets] = forest.weights
+    else:
+        np.add.at(weights, (forest.leaves, forest.targets), forest.weights)
     votes = b.gather(b.constant(weights, rows.dtype), leaves)
     if not nothing:
         return b.mean(votes, 1) if aggregate == "AVERAGE" else b.sum(votes, 1)
@@ -162,9 +193,9 @@ def regressor(b: GraphBuilder, node: Node, x: Value) -> Value:
 def classifier(b: GraphBuilder, node: Node, x: Value) -> tuple[Value, Value]:
     forest, classes = _by_identifiers(node, "class"), listed(node, "classlabels").size
     scores = b.cast(_with_base(node, _scores(b, forest, x, classes, "SUM")), F32)
-    if classes == 2 and {target for _, target, _ in forest.votes} == {0}:
+    if classes == 2 and forest.targets.size and not forest.targets.any():
         # The one score speaks for the second class: as a probability if no weight is negative, else as a margin.
         score = b.narrow(scores, 1, 0, 1)
-        probability = node.get("post_transform") != "LOGISTIC" and all(weight >= 0 for *_, weight in forest.votes)
+        probability = node.get("post_transform") != "LOGISTIC" and (forest.weights >= 0).all()
         scores = b.concat([1 - score if probability else -score, score], 1)
     return classified(b, node, scores)
