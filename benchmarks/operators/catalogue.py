@@ -26,6 +26,7 @@ _REASONS = {
     "LiteRT does not run it": "GRU INSTANCE_NORM RMS_NORM ROPE MaxPoolingWithArgmax2D MaxUnpooling2D",
     "only ONNX Runtime's optimizer writes it, for one CPU; it is read as the plain operator": "com.microsoft.nchwc.*",
     "its input is one Python dictionary, and no tensor": "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer",
+    "it runs a whole language model, and is no single step": "com.microsoft.*Search",
     "it is done when the model is read": "Constant DENSIFY",
 }
 
