@@ -153,6 +153,13 @@ def write_stateful(folder):
         readers, gathered = model.input(name).get_target_inputs(), ops.gather(model.input(name), beams, 0)
         for reader in readers:
             reader.replace_source_output(gathered.output(0))
+    for node in model.get_ops():  # it also hides with a finite number, and looks each key up in the attention mask
+        if node.get_type_name() == "Select":
+            flags = ops.convert(model.input("attention_mask"), "boolean")
+            keys = ops.range(0, ops.gather(ops.shape_of(flags), 1, 0), 1, "i64")
+            causal = node.input_value(0).get_node().input_value(0)
+            node.input(0).replace_source_output(ops.logical_and(causal, ops.gather(flags, keys, 1)).output(0))
+            node.input(2).replace_source_output(ops.constant(np.float32(-65504)).output(0))
     apply_make_stateful_transformation(model, pairs)
     batch = ops.gather(ops.shape_of(model.input("input_ids")), [0], 0)
     for node in model.get_ops():

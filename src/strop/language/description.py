@@ -3,10 +3,13 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from strop.ir.graph import Graph
+from strop.ir.types import Array
 from strop.language.architecture import Architecture, Blocks
 from strop.language.checkpoint import Checkpoint
 from strop.language.engine import graph_of
-from strop.ops.blocks import BLOCK_FORMATS
+from strop.ops.blocks import ALL_FORMATS
+from strop.ops.decoding import BlockMatMul, BlockRows
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -14,14 +17,12 @@ def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(model, Architecture):
         architecture, tensors = _sizes(model), list(checkpoint.weights().values())
     else:
-        constants = {x for node in graph_of(checkpoint).walk() for x in node.inputs}
-        architecture = {"family": "exported", **vars(model)}
-        tensors = [x.data for x in constants if x.data is not None and x.data.ndim]
+        architecture, tensors = {"family": "exported", **vars(model)}, _constants(graph_of(checkpoint))
 
     weights: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for x in tensors:
         if isinstance(x, Blocks):
-            block = BLOCK_FORMATS[x.format]
+            block = ALL_FORMATS[x.format]
             weights[x.format].update(count=x.data.size // block.bytes * block.elements, bytes=x.data.size)
         else:
             weights[x.dtype.name].update(count=x.size, bytes=x.nbytes)
@@ -33,6 +34,12 @@ def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": sum(weights.values(), Counter[str]()),
         "chat_template": checkpoint.chat_template,
     }
+
+
+def _constants(graph: Graph) -> list[Array | Blocks]:
+    formats = {node.inputs[1]: node.op.format for node in graph.walk() if isinstance(node.op, BlockMatMul | BlockRows)}
+    values = {x for node in graph.walk() for x in node.inputs if x.rank}
+    return [Blocks(formats[x], x.data) if x in formats else x.data for x in values if x.data is not None]
 
 
 def _sizes(model: Architecture) -> dict[str, Any]:

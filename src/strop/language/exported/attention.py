@@ -14,11 +14,13 @@ from strop.ir.structure import without_dead_code
 from strop.ir.types import F32, I32, U16, TensorType
 from strop.language.decoder import as_cached, cache_places
 from strop.language.exported.caches import PAGED
+from strop.language.exported.masks import BARING
 from strop.ops.attention import Attention
 from strop.ops.base import ints
 from strop.ops.decoding import BlockMatMul, CachedAttention
 from strop.ops.movement import Concat, Expand, Reshape, Transpose
 from strop.passes import recognise_attention
+from strop.passes.engine import rewrite
 
 
 def appended(variable: Variable) -> Value | None:
@@ -29,7 +31,7 @@ def appended(variable: Variable) -> Value | None:
 
 def with_pages(graph: Graph, past: Dim, new: Dim) -> Graph:
     """Every variable of the graph must have `past` rows, and be `appended` to."""
-    b = _Paging(recognise_attention(graph), past, new).run()
+    b = _Paging(rewrite(recognise_attention(graph), BARING), past, new).run()
     whole = b.whole()
     kept = [x for x in whole.variables if x.name not in b.paged]
     paged = without_dead_code(replace(whole, variables=(*kept, *b.paged.values())))
