@@ -5,6 +5,7 @@ import random
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 
 import strop
@@ -102,6 +103,29 @@ def test_the_folder_gives_the_tokenizer_and_the_settings(tmp_path, kind, file):
         best = expected_logits(kind, [*prompt, *reply.tokens]).argmax(1)
         assert list(reply.tokens) == best[len(prompt) - 1 : -1].tolist()
     assert list(model.generate([{"role": "user", "content": "Hello"}], max_tokens=3, seed=0))
+
+
+def test_the_context_ends_where_other_rotary_tables_would_begin(tmp_path):
+    folder = write_export(tmp_path, "grouped")
+    model = onnx.load(folder / "model.onnx")
+    for tensor in model.graph.initializer:
+        tensor.name = {"cos": "a", "sin": "b"}.get(tensor.name, tensor.name)
+    nodes = [
+        "most = Constant<value_int=100>()",
+        "is_long = Greater(length, most)",
+        """cos, sin = If(is_long) <
+            then_branch = long () => (float[?,?] c, float[?,?] d) { c = Identity(b) d = Identity(a) },
+            else_branch = short () => (float[?,?] e, float[?,?] f) { e = Identity(a) f = Identity(b) }>""",
+    ]
+    at = [node.output[0] for node in model.graph.node].index("total")
+    for text in reversed(nodes):
+        model.graph.node.insert(at, onnx.parser.parse_node(text))
+    onnx.save(model, folder / "model.onnx")
+    opened = strop.LanguageModel(folder, cache=tmp_path / "cache")
+    assert opened.context == 100
+    assert_close(opened.start().feed(TOKENS[:100], every=True), expected_logits("grouped", TOKENS[:100]))
+    with pytest.raises(strop.InputError, match="at most 100"):
+        strop.LanguageModel(folder, context=101, cache=tmp_path / "cache")
 
 
 def test_what_cannot_run_is_refused_by_name(tmp_path):

@@ -14,7 +14,7 @@ import numpy as np
 from strop.errors import InputError, ModelError
 from strop.ir.types import F32, I32, Array
 from strop.language.architecture import Architecture
-from strop.language.exported.caches import OwnCaches
+from strop.language.exported.caches import LONGEST, OwnCaches
 from strop.language.paging import SharedPages
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.runtime.variables import Variables
@@ -132,13 +132,15 @@ class Engine:
         backend: str = "native",
     ) -> None:
         check_threads(threads)
-        self.vocabulary, self.context = checkpoint.architecture.vocabulary, checkpoint.architecture.context
         options = _DecoderOptions(checkpoint=checkpoint, quantize=quantize)
         config = Config(checkpoint.file, options, backend == "native", threads and int(threads), cache_folder(cache))
         try:
             self.backend, self.from_cache = config.open(exclusive=True)
         finally:
             config.release_files()
+        if checkpoint.export and LONGEST in self.backend.metadata:
+            checkpoint.export.limit_context(int(self.backend.metadata[LONGEST]))
+        self.vocabulary, self.context = checkpoint.architecture.vocabulary, checkpoint.architecture.context
         self._mutex = ForkSafeLock()
         self.caches: Caches = (OwnCaches if checkpoint.export else SharedPages)(self.backend, _PIECE)
         if (shape := self.backend.outputs[0].shape) and shape[-1] != self.vocabulary:

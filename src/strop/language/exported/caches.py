@@ -11,6 +11,7 @@ from strop.session.opening import Backend
 
 # The keys of the graph's metadata, which lasts in the cache of compiled code.
 ONE_AT_A_TIME = "one token at a time"
+LONGEST = "longest"  # the most tokens for which the keys in the cache hold
 APPENDS = "appends"  # every variable has a row for each token, which never changes
 
 PAGED = "pages of "  # starts the name of a variable whose rows are pages, which the caller gives it

@@ -11,6 +11,7 @@ The file's other inputs are computed from these while it is read. So its arithme
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -18,17 +19,19 @@ import numpy.typing as npt
 
 from strop import formats
 from strop.builder import GraphBuilder
+from strop.builder.symbolic import content
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.common.budget import FileBudget
-from strop.ir.dims import Dim, Symbol
+from strop.ir.dims import Dim, Symbol, substitute, symbols
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import BOOL, F32, I32, I64, U8, Quantization, TensorType, show_shape
 from strop.language.exported.attention import appended, with_pages
-from strop.language.exported.caches import APPENDS, ONE_AT_A_TIME
+from strop.language.exported.caches import APPENDS, LONGEST, ONE_AT_A_TIME
 from strop.language.exported.outputs import wanted_rows
 from strop.language.reading.export import Export
 from strop.ops.base import Op
+from strop.ops.control import If
 from strop.ops.elementwise import Cast, Map
 from strop.ops.indexing import Gather
 from strop.ops.movement import Concat, Slice, Transpose, View
@@ -38,13 +41,27 @@ from strop.ops.reduction import Reduce
 def decoder(export: Export) -> Graph:
     graph = _read(export, ())
     past, new = graph.parameters[1].shape[0], graph.parameters[0].shape[1]
+    longest = _before_other_tables(graph, past, new)
     # A cache that drops its oldest tokens has a length of its own, which shows only in what is assigned to it.
     if loose := [x.name for x in graph.variables if x.before.shape[:1] == (past,) and x.after.shape[0] != past + new]:
         graph = _read(export, loose)
     elif all(x.before.shape[:1] == (past,) and appended(x) for x in graph.variables):
         graph.metadata[APPENDS] = ""
         graph = with_pages(graph, past, new)
+    graph.metadata |= {LONGEST: str(longest)} if longest else {}
     return graph
+
+
+def _before_other_tables(graph: Graph, past: Dim, new: Dim) -> int | None:
+    """With LongRoPE a branch picks other sines and cosines beyond some length, which do not suit the cached keys."""
+    (before,), (count,) = symbols(past), symbols(new)
+    branches = (node for node in graph.nodes if isinstance(node.op, If) and len(node.inputs) == 1)
+    conditions = (content(node.inputs[0]) for node in branches if [x.rank for x in node.outputs] == [2, 2])
+    test = next((x.item() for x in conditions if x is not None and symbols(x.item()) == {before, count}), None)
+    if test is None:
+        return None
+    first = substitute(test, {before: 0, count: 1})
+    return bisect_left(range(1 << 30), True, key=lambda n: substitute(test, {before: n, count: 1}) != first)
 
 
 def _read(export: Export, loose: Collection[str]) -> Graph:

@@ -20,7 +20,7 @@ _LENGTHS = ("context_length", "max_position_embeddings", "n_positions", "max_seq
 _USUAL_CONTEXT = 2048
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sizes:
     vocabulary: int
     context: int
@@ -49,10 +49,14 @@ class Export(FolderSettings):
         if self._config.flag("is_encoder_decoder") or model.has("encoder"):
             raise ModelError("it has an encoder, and a language model must be a decoder alone")
         own = self._size(*_LENGTHS)
-        if context and own and context > own:
-            raise InputError(f"the context can be at most the model's own {own:,} tokens, got {context:,}")
         vocabulary = self._size("vocab_size") or self._config.size("vocab_size")
-        self.architecture = Sizes(vocabulary, context or own or _USUAL_CONTEXT)
+        self.architecture, self._asked = Sizes(vocabulary, context or own or _USUAL_CONTEXT), context
+        if own:
+            self.limit_context(own)
+        for rope in map(self._config.part, ("rope_scaling", "rope_parameters")):
+            if {"longrope", "su"} & {rope.text("rope_type", ""), rope.text("type", "")}:
+                key = "original_max_position_embeddings"  # beyond that, the cached keys would no longer hold
+                self.limit_context(self._size(key) or rope.size(key))
         self.key_heads = self._size("num_key_value_heads", "num_attention_heads")
         self.head_size = self._size("head_size", "head_dim")
         self._names = {
@@ -63,6 +67,11 @@ class Export(FolderSettings):
         }
         self.file = ModelFile.open(file or sibling(anchor, str(relative_path(self._decoder.text("filename")))))
         self._anchor.release()
+
+    def limit_context(self, most: int) -> None:
+        if self._asked and self._asked > most:
+            raise InputError(f"the context of this export can be at most {most:,} tokens, got {self._asked:,}")
+        self.architecture.context = min(self.architecture.context, most)
 
     def _size(self, *keys: str) -> int | None:
         places: tuple[Settings, ...] = self._decoder, self._text_config, self._config
