@@ -99,3 +99,9 @@ def test_cost_models_expect_enough_samples_to_leave_many_frames():
     x = b.conv(b.input("x", ["batch", 1, "samples"]), np.ones((1, 1, 400), np.float32), stride=320)
     b.output("y", x)
     assert [dims.typical(size) for size in b.graph().results[0].shape] == [1, 1, 204]
+
+
+def test_cost_models_expect_elements_between_two_ends_from_data():
+    b = strop.GraphBuilder()
+    start, stop = b.dims(b.input("ends", [2], np.int64))
+    assert dims.typical(b.input("x", [768])[start:stop].shape[0]) > 64

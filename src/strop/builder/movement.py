@@ -16,7 +16,7 @@ from strop.builder.sizes import as_shape
 from strop.errors import ModelError
 from strop.files import limits
 from strop.ir import dims
-from strop.ir.dims import MAX_SIZE, Dim, clamp, maximum, minimum, positive, product
+from strop.ir.dims import MAX_SIZE, Dim, Expr, clamp, maximum, minimum, positive, product
 from strop.ir.graph import Value
 from strop.ir.types import F32, I64, is_half, is_integer, show_shape, working_type
 from strop.ops.base import replaced
@@ -186,6 +186,9 @@ def slice_axis(
     size, (step,) = x.shape[axis_of(axis, x.rank)], as_shape([step])
     with b.rules() as rules:
         rules.guard(dims.differs(step, 0) - 1, True, "a slice's step must not be zero")
+    if isinstance(start, Expr) and isinstance(stop, Expr) and (last := dims.as_symbol(stop)) in b._binders:
+        assert last
+        last.typical = max(last.typical, 4 * dims.typical(start))  # or cost models would expect an empty slice
     back = positive(-step)
     low, high = -back, size - back
 
