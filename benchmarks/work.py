@@ -5,6 +5,7 @@ from benchmarks.cases import Case
 from strop.builder.cases import NeedsInputs
 from strop.files.model_file import ModelFile
 from strop.formats import read
+from strop.ir.case import Case as ModelCase
 from strop.ir.dims import product, typical
 from strop.ir.graph import Node
 from strop.ir.structure import without_dead_code
@@ -20,8 +21,8 @@ def operations(case: Case) -> int:
     except NeedsInputs as error:
         specs = error.inputs
     feeds = {spec.name: x for spec, x in zip(specs, case.inputs, strict=True)}
-    scalars = {name: x for name, x in feeds.items() if not x.ndim}  # these choose between branches
-    graph = read(ModelFile.open(case.path), shapes={name: x.shape for name, x in feeds.items()}, values=scalars)
+    shapes = {name: x.shape for name, x in feeds.items()}
+    graph = read(ModelFile.open(case.path), shapes=shapes, case=ModelCase(feeds=feeds))
     return 2 * _in_graph(without_dead_code(graph))
 
 

@@ -57,7 +57,7 @@ def mistakes(name, inputs, got, exact):
         close = abs(got - exact) <= room + 2 * info.smallest_subnormal
         return np.where(inputs[0] == -np.inf, got != 0, ~same & ~(close & np.isfinite(wanted)))
     ulps = ULPS_IN_FLOAT64[name] if got.dtype == F64 and name in ULPS_IN_FLOAT64 else ULPS.get(name, 0)
-    step = np.spacing(np.minimum(abs(wanted), info.max / 2))
+    step = np.spacing(np.minimum(abs(wanted), info.max * 0.75))  # the largest float's own step overflows
     close = (abs(got - exact) <= ulps * step.astype(F64)) & (abs(exact) > 0) & (ulps > 0)
     return ~(same | close)
 
