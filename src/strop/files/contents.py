@@ -14,6 +14,7 @@ import numpy as np
 from strop.errors import ModelError
 
 SMALL = 1 << 20  # bytes. Such a file stays in memory; a copy of a larger one would double a session's memory
+_PART, _READERS = 1 << 24, 4  # bytes that a thread reads at a time; threads
 _CHUNK = 1 << 18  # bytes that are hashed at a time, while they are still in the CPU's cache
 
 
@@ -99,12 +100,12 @@ class Contents:
         assert self._path and self._status
         data = np.empty(self.size, np.uint8).data
         if file := self._file:
-            self._fill(file, data, 0)
+            self._fill_whole(file, data)
             if not self._digest and _last_write(os.fstat(file.fileno())) != _last_write(self._status):
                 raise self._changed()
         elif self._path.is_file():
             with self._open(self._path) as file:
-                self._fill(file, data, 0)
+                self._fill_whole(file, data)
         else:
             raise self._changed()
         if self._digest and hasher(data).hexdigest() != self._digest:
@@ -117,6 +118,16 @@ class Contents:
             self._fill(file, chunk := buffer[: self.size - offset], offset)
             digest.update(chunk)
         return str(digest.hexdigest())
+
+    def _fill_whole(self, file: io.FileIO, data: memoryview) -> None:
+        """Most of the time goes on providing fresh pages, which threads can share. On Windows a read moves the file."""
+        if len(data) < 2 * _PART or sys.platform == "win32":
+            return self._fill(file, data, 0)
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(lambda at: self._fill(file, data[at : at + _PART], at), range(0, len(data), _PART)))
+        return None
 
     def _fill(self, file: io.FileIO, buffer: memoryview, offset: int) -> None:
         while buffer:

@@ -11,6 +11,7 @@ import pytest
 import strop
 from benchmarks import cases
 from strop.backends.cpu.compiler import generate
+from strop.backends.cpu.packing import exact_halves
 from strop.backends.cpu.targets import host_target
 from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
@@ -169,3 +170,9 @@ def test_one_number_decides_whether_weights_fit_float16(odd):
     with np.errstate(over="ignore"):
         fits = np.isfinite(odd) and float(np.float16(odd)) == odd
     assert of_weights(strop.GraphBuilder().constant(data.T)).narrowest == (np.float16 if fits else np.float32)
+
+
+def test_every_finite_half_is_packed_as_itself():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(64, -1).T
+    np.testing.assert_array_equal(exact_halves(halves.astype(np.float32)).view(np.uint16), halves.view(np.uint16))

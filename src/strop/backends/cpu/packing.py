@@ -10,10 +10,10 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from strop.ir.types import U8, Array, DType, integer_range
+from strop.ir.types import F16, F32, I32, U8, U16, Array, DType, integer_range
 from strop.schedule.buffers import Buffer
 
-_PIECE = 1 << 19  # elements that are rearranged at a time, in the cache
+_PIECE = 1 << 17  # elements that are rearranged at a time, in the cache
 
 
 class Packing(Protocol):
@@ -71,6 +71,8 @@ class Format:
     def _panels(self, weights: Array) -> Array:
         if self.part == "codes":  # they count from the type's lowest value
             weights = (weights.astype(np.int16) - integer_range(weights.dtype)[0]).astype(U8)
+        if (weights.dtype, self.dtype) == (F32, F16):
+            weights = exact_halves(weights)
         *leading, _, columns = weights.shape
         weights = weights.reshape(*leading, -1, self.run, columns)
         if self.run % self.step or columns % self.width:
@@ -79,6 +81,19 @@ class Format:
         panels = np.ascontiguousarray(steps.transpose(0, 1, 4, 2, 5, 3), self.dtype)
         half = self.width // 2
         return panels[..., :half, :] | panels[..., half:, :] << 4 if self.nibbles else panels
+
+
+def exact_halves(x: Array) -> Array:
+    """For numbers that float16 holds exactly. NumPy's own conversion takes several times as long."""
+    bits = x.view(I32)
+    size = bits & 0x7FFFFFFF
+    subnormal = (np.minimum(size.view(F32), 2.0**-14) * 2.0**24).astype(I32)
+    size >>= 13
+    size -= (127 - 15) << 10
+    halves = np.maximum(size, subnormal, out=size)
+    halves |= bits >> 16 & 0x8000
+    result: Array = halves.astype(U16).view(F16)
+    return result
 
 
 def plain_pieces(data: Array) -> Iterator[Array]:
