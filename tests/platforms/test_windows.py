@@ -38,6 +38,7 @@ def test_sessions_threads_the_cache_and_commands():
 
 
 NOT_UNDER_WINE = {
+    "test_workers_timeouts_and_signals": "gevent and eventlet are not installed there",
     "test_what_was_read_longest_ago_makes_way": "Wine does not set a file's time of access",
     "test_side_files_beside_a_link_s_target_travel": "Wine has no symbolic links",
     "test_a_variable_s_start_outlives_its_file": "Windows does not let a mapped file be truncated",
