@@ -1,11 +1,7 @@
 """hf:// addresses, through the real client, against a small stand-in for the hub on loopback."""
 
-import hashlib
-import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import onnx
@@ -13,8 +9,8 @@ import pytest
 
 import strop
 from tests.formats.models import model
+from tests.hub import COMMIT, serving
 
-COMMIT = "c0ffee" + "0" * 34
 OPEN_EACH = """
 import sys, strop
 for address in sys.argv[1:]:
@@ -37,36 +33,19 @@ def hub(tmp_path):
         files[f"/{repository}/resolve/{COMMIT}/onnx/m.data"] = tmp_path / "m.data"
     refusals = {"net": "EntryNotFound", "gated": "GatedRepo", "none": "RepoNotFound"}
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.body = files[self.path].read_bytes() if self.path in files else b""
-            self.send_response(200 if self.body else 404)
-            if not self.body:
-                self.send_header("X-Error-Code", refusals.get(self.path.split("/")[2], "EntryNotFound"))
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", f'"{hashlib.sha256(self.body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(self.body)))
-            self.end_headers()
+    def body_at(path):
+        return files[path].read_bytes() if path in files else b""
 
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(self.body)
+    def refusal_at(path):
+        return refusals.get(path.split("/")[2], "EntryNotFound")
 
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    with serving(tmp_path / "home", body_at, refusal_at) as settings:
 
         def open_each(*addresses, **more):
             command = [sys.executable, "-c", OPEN_EACH, *addresses]
             return subprocess.check_output(command, env=settings | more, text=True).splitlines()
 
         yield open_each
-        server.shutdown()
 
 
 def test_a_model_comes_with_its_side_file_and_then_works_offline(hub):

@@ -1,21 +1,17 @@
 """hf:// addresses of language models, through the real client, against a stand-in for the hub on loopback."""
 
-import hashlib
 import json
-import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 
 from strop.language.checkpoint import is_language_model
+from tests.hub import COMMIT, serving
 from tests.language.exports import write_export
 from tests.language.models import write_folder, write_gguf
 
-COMMIT = "c0ffee" + "0" * 34
 OPEN_EACH = """
 import sys, strop
 from strop.language.checkpoint import open_checkpoint
@@ -45,7 +41,8 @@ def hub(tmp_path):
     write_gguf(root / "gguf" / "a.gguf", parts=2)
     write_gguf(root / "gguf" / "b.gguf")
 
-    def answer(parts):
+    def body_at(path):
+        parts = urlsplit(path).path.split("/")[1:]
         if parts[0] != "api":
             file = root.joinpath(parts[1], *parts[4:])
             return file.read_bytes() if file.is_file() else b""
@@ -55,31 +52,14 @@ def hub(tmp_path):
         about = {"id": f"me/{parts[3]}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
         return json.dumps(tree if "tree" in parts else about).encode() if files else b""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.body = answer(urlsplit(self.path).path.split("/")[1:])
-            self.send_response(200 if self.body else 404)
-            if not self.body:
-                self.send_header("X-Error-Code", "RepoNotFound" if "/none" in self.path else "EntryNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", f'"{hashlib.sha256(self.body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(self.body)))
-            self.end_headers()
+    def refusal_at(path):
+        return "RepoNotFound" if "/none" in path else "EntryNotFound"
 
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(self.body)
-            if "/resolve/" in self.path:
-                downloads.append(self.path.replace(f"/resolve/{COMMIT}", "").replace("/resolve/main", ""))
+    def fetched(path):
+        if "/resolve/" in path:
+            downloads.append(path.replace(f"/resolve/{COMMIT}", "").replace("/resolve/main", ""))
 
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    with serving(tmp_path / "home", body_at, refusal_at, fetched) as settings:
 
         def open_each(*addresses, **more):
             command = [sys.executable, "-c", OPEN_EACH, *(f"hf://me/{address}" for address in addresses)]
@@ -88,7 +68,6 @@ def hub(tmp_path):
             return done.stdout.splitlines()
 
         yield open_each, downloads
-        server.shutdown()
 
 
 def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub):
