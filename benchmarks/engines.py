@@ -1,7 +1,8 @@
 """Each engine at its best settings, as a function that runs one case through the engine's Python API."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,11 @@ def onnx_runtime(case: Case, threads: int) -> Runner:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
     session = onnxruntime.InferenceSession(case.path, options, providers=["CPUExecutionProvider"])
-    feeds = {spec.name: x for spec, x in zip(session.get_inputs(), case.inputs, strict=True)}
+    return onnx_runtime_runner(session, case.inputs)
+
+
+def onnx_runtime_runner(session: Any, inputs: Sequence[np.ndarray]) -> Runner:
+    feeds = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
     names = [spec.name for spec in session.get_outputs()]
     return lambda: session.run(names, feeds)
 
@@ -55,12 +60,15 @@ def litert(case: Case, threads: int) -> Runner:
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(str(case.path), num_threads=threads)  # with XNNPACK, its default delegate
-    details = list(zip(interpreter.get_input_details(), case.inputs, strict=True))
-    for detail, x in details:
+    for detail, x in zip(interpreter.get_input_details(), case.inputs, strict=True):
         if tuple(detail["shape"]) != x.shape:
             interpreter.resize_tensor_input(detail["index"], x.shape)
+    return litert_runner(interpreter, case.inputs)
+
+
+def litert_runner(interpreter: Any, inputs: Sequence[np.ndarray]) -> Runner:
     interpreter.allocate_tensors()
-    feeds = [(detail["index"], x) for detail, x in details]
+    feeds = [(detail["index"], x) for detail, x in zip(interpreter.get_input_details(), inputs, strict=True)]
     outputs = [detail["index"] for detail in interpreter.get_output_details()]
 
     def run() -> list[np.ndarray]:

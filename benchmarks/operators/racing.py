@@ -11,6 +11,7 @@ import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
 import strop
+from benchmarks.engines import litert_runner, onnx_runtime_runner
 from benchmarks.operators.case import Case
 
 Runner = Callable[[], list[Any]]
@@ -44,25 +45,12 @@ def on_onnx_runtime(model: bytes, inputs: list[np.ndarray]) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    feeds = {spec.name: x for spec, x in zip(session.get_inputs(), inputs, strict=True)}
-    names = [spec.name for spec in session.get_outputs()]
-    return lambda: session.run(names, feeds)
+    return onnx_runtime_runner(session, inputs)
 
 
 def on_litert(model: bytes, inputs: list[np.ndarray]) -> Runner:
     interpreter = Interpreter(model_content=model, num_threads=1)  # with XNNPACK, its default delegate
-    interpreter.allocate_tensors()
-    inputs = [x.astype("S") if x.dtype == object else x for x in inputs]
-    feeds = [(detail["index"], x) for detail, x in zip(interpreter.get_input_details(), inputs, strict=True)]
-    outputs = [detail["index"] for detail in interpreter.get_output_details()]
-
-    def run() -> list[np.ndarray]:
-        for index, x in feeds:
-            interpreter.set_tensor(index, x)
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in outputs]
-
-    return run
+    return litert_runner(interpreter, [x.astype("S") if x.dtype == object else x for x in inputs])
 
 
 PEERS = {"ONNX": on_onnx_runtime, "TFLite": on_litert}
