@@ -66,6 +66,11 @@ class BlockPanels:
         return U16 if self.dot == PAIRS else U8
 
     @property
+    def ones(self) -> int:
+        """The 32-bit word that has 1 in each of its units."""
+        return 0x01010101 if self.unit == U8 else 0x00010001
+
+    @property
     def planes(self) -> list[int]:
         """The bits of each, from a code's lowest."""
         return [bits for bits in (8, 4, 2, 1) if self.block.bits & bits]
@@ -126,10 +131,9 @@ class BlockPanels:
     def _planes(self, codes: Array) -> Iterator[Array]:
         """Each as 32-bit words, of which one holds the fields for one lane."""
         steps, lowest = codes.astype(self.unit, copy=False).reshape(-1, GROUP).view(U32), 0
-        ones = 0x01010101 if self.unit == U8 else 0x00010001
         for bits in self.planes:
             fields = 8 * self.unit.itemsize // bits
-            parts = (steps >> lowest & ones * (2**bits - 1)).reshape(-1, fields)
+            parts = (steps >> lowest & self.ones * (2**bits - 1)).reshape(-1, fields)
             words = parts[:, 0].copy()
             for field in range(1, fields):
                 words |= parts[:, field] << field * bits

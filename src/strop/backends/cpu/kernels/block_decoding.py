@@ -43,7 +43,7 @@ class PackedGroup:
     def levels(self, step: int) -> Vec:
         """The weights of one dot product, as 32-bit words."""
         panels, block, parts, lowest = self.panels, self.panels.block, [], 0
-        unit_bits, ones = 8 * panels.unit.itemsize, 0x01010101 if panels.unit == U8 else 0x00010001
+        unit_bits, ones = 8 * panels.unit.itemsize, panels.ones
         for bits in panels.planes:
             number, field = divmod(step, unit_bits // bits)
             word, shift = self._word(lowest + number), field * bits - lowest
