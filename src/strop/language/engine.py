@@ -56,9 +56,8 @@ class _DecoderOptions(Options):
     @property
     def key(self) -> object:
         export, architecture = self.checkpoint.export, self.checkpoint.architecture
-        return repr(export.key if export else replace(architecture, context=0)), self.quantize and str(
-            self.quantize
-        ).upper()
+        model = export.key if export else replace(architecture, context=0)
+        return repr(model), self.quantize and str(self.quantize).upper()
 
     def graph(self, source: object) -> Graph:
         return graph_of(self.checkpoint, self.quantize)

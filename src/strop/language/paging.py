@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from strop.ir.pages import PAGE
+from strop.ir.pages import pages_for
 from strop.ir.types import I32, Array
 from strop.runtime.variables import Variables
 from strop.session.opening import Backend
@@ -28,7 +28,7 @@ class SharedPages:
         return pages
 
     def cut(self, cache: list[int], held: int, count: int) -> int:
-        kept = -(-count // PAGE)
+        kept = pages_for(count)
         freed = cache[kept:]
         del cache[kept:]
         self._free += reversed(freed)
@@ -38,7 +38,7 @@ class SharedPages:
         self, caches: list[list[int]], starts: list[int], tokens: list[list[int]]
     ) -> tuple[list[Array], Variables]:
         for own, start in zip(caches, starts, strict=True):
-            while len(own) * PAGE < start + len(tokens[0]):
+            while len(own) < pages_for(start + len(tokens[0])):
                 own.append(self._free_page())
         pages = np.zeros((len(caches), max(map(len, caches))), I32)
         for row, own in zip(pages, caches, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.ir.pages import PAGE
+from strop.ir.pages import pages_for
 from strop.ir.types import I32, U8, Array
 from strop.runtime.variables import Variables
 from strop.session.opening import Backend
@@ -32,7 +32,7 @@ class OwnCaches:
             return held
         for state, variable in zip(self._state, cache.each, strict=True):
             if self._appends:
-                variable.lengthen(-(-count // PAGE) if state.name.startswith(PAGED) else count)
+                variable.lengthen(pages_for(count) if state.name.startswith(PAGED) else count)
             elif state.initial is not None:
                 variable.assign(state.initial)
         return count if self._appends else 0
@@ -43,5 +43,5 @@ class OwnCaches:
         (cache,), (start,) = caches, starts
         for state, variable in zip(self._state, cache.each, strict=True):
             if state.name.startswith(PAGED):
-                variable.lengthen(-(-(start + len(tokens[0])) // PAGE))
+                variable.lengthen(pages_for(start + len(tokens[0])))
         return [np.array(tokens, I32), np.empty((start, 0), U8)], cache
