@@ -8,7 +8,7 @@ once into the first-level cache, and all the rows meet it there.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.backends.cpu.block_packing import PANELS_AT_ONCE, BlockPanels, highest_level, level_shift
@@ -120,6 +120,8 @@ class _Product:
         cycles = panels.size // 8 + self.rows * (panels.outputs * panels.depth // 40)
         for (task,) in k.each([panels.tasks], cycles):
             first = self.weights + task * panels.panel_bytes
+            for row, panel in k.grid([self.rows, PANELS_AT_ONCE]):
+                self._total(row, panel).store(k.constant(0, F32))
             with k.provided(tiled - 1):
                 self._many_rows(first, tiled)
             for row in k.range(tiled, self.rows, _MOST_DIRECT_ROWS):
@@ -151,18 +153,12 @@ class _Product:
     def _few_rows(self, first: Pointer, row: Dim, height: int) -> None:
         k, breadth = self.k, PANELS_AT_ONCE if height == 1 else 2
         for panel in k.range(0, PANELS_AT_ONCE, breadth):
-            totals = [[k.variable(k.constant(0, F32, self.lanes)) for _ in range(breadth)] for _ in range(height)]
             for block, group in k.grid([self.blocks, self.groups]):
                 weights = [self._packed(first, panel + i, block, group) for i in range(breadth)]
                 self._fetch_ahead(weights, soon=height == 1)
-                for r, i, add in self._group(weights, row, height, block * self.groups + group):
-                    totals[r][i].value = add(totals[r][i].value)
-            for r, line in enumerate(totals):
-                for i, total in enumerate(line):
-                    self._total(row + r, panel + i).store(total.value)
+                self._add_group(weights, row, height, panel, block * self.groups + group)
 
     def _many_rows(self, first: Pointer, rows: Dim) -> None:
-        """The totals stay in memory: the registers are needed for the integer sums."""
         k, words = self.k, DecodedGroup.words(self.panels)
         stretch = min(max(_DECODED_BYTES // (8 * words * self.groups), 1), self.blocks)
         room = stack_array(k, U32, stretch * self.groups * 2 * words)
@@ -170,8 +166,6 @@ class _Product:
         def decoded(number: Dim) -> list[DecodedGroup]:
             return [DecodedGroup(k, self.panels, room + (2 * number + i) * words) for i in range(2)]
 
-        for row, panel in k.grid([rows, PANELS_AT_ONCE]):
-            self._total(row, panel).store(k.constant(0, F32))
         for panel in k.range(0, PANELS_AT_ONCE, 2):
             for start in k.range(0, self.blocks, stretch):
                 count = dims.minimum(self.blocks - start, stretch)
@@ -182,14 +176,12 @@ class _Product:
                         place.fill(source)
                 for row in k.range(0, rows, self.height):
                     for number in k.range(count * self.groups):
-                        for r, i, add in self._group(decoded(number), row, self.height, start * self.groups + number):
-                            total = self._total(row + r, panel + i)
-                            total.store(add(total.load()))
+                        self._add_group(decoded(number), row, self.height, panel, start * self.groups + number)
 
-    def _group(
-        self, weights: Sequence[PackedGroup | DecodedGroup], row: Dim, height: int, number: Dim
-    ) -> Iterator[tuple[int, int, Callable[[Vec], Vec]]]:
-        """For each row and panel, functions that add its share of one group to a total."""
+    def _add_group(
+        self, weights: Sequence[PackedGroup | DecodedGroup], row: Dim, height: int, panel: Dim, number: Dim
+    ) -> None:
+        """Adds one group's share to a tile of totals. They stay in memory: the integer sums need the registers."""
         rounding, steps = self.rounding, self.panels.block.sub_block // self.panels.dot.depth
         records = [self.x + ((row + r) * self.pitch + number * rounding.words) for r in range(height)]
         for sub in range(GROUP // rounding.sub_block):
@@ -199,7 +191,8 @@ class _Product:
                 floats = record.cast(F32) + rounding.scale_word
                 scale, offset = (floats[i].broadcast(self.lanes) for i in (0, 1 + sub))
                 for i, own in enumerate(scales):
-                    yield r, i, functools.partial(_scaled_sum, sums[r][i].to(F32), scale, offset, own)
+                    total = self._total(row + r, panel + i)
+                    total.store(_scaled_sum(sums[r][i].to(F32), scale, offset, own, total.load()))
 
     def _sums(
         self, weights: Sequence[PackedGroup | DecodedGroup], records: Sequence[Pointer], steps: range

@@ -153,18 +153,30 @@ class _Token:
             queries[member * a.size + i * lanes + lane] = a.query(self.token, member, i * lanes + lane)
         for key in k.range(_KEYS):
             a.fetch(a.keys, self.first + key)
+        height = 2 if lanes > 1 and 3 * a.group < k.target.registers else 1  # keys at a time
         for first in k.range(0, self.count, lanes):
-            for key in k.range(lanes):
-                a.fetch(a.keys, self.first + first + key + _KEYS)
-                row, sums = a.row(a.keys, self.first + first + key), [k.constant(0, F32, lanes)] * a.group
-                for i in range(0, a.size, lanes):
-                    x = a.features(row, i)
-                    sums = [x.multiply_add(queries[m * a.size + i + lane], total) for m, total in enumerate(sums)]
-                for member, total in enumerate(sums):
-                    partial[(member * lanes + key) * lanes + lane] = total
+            for key in k.range(0, lanes, height):
+                positions = [self.first + first + key + j for j in range(height)]
+                for position in positions:
+                    a.fetch(a.keys, position + _KEYS)
+                for j, line in enumerate(self._products(queries, positions)):
+                    for member, total in enumerate(line):
+                        partial[(member * lanes + key + j) * lanes + lane] = total
             for member in k.range(a.group):
                 vectors = [partial[(member * lanes + key) * lanes + lane] for key in range(lanes)]
                 self.scores[member * self.pitch + first + lane] = _lane_sums(vectors)
+
+    def _products(self, queries: Pointer, positions: list[Dim]) -> list[list[Vec]]:
+        """For each key and each head, a vector whose lanes add up to the score. The keys share the queries' loads."""
+        k, a = self.k, self.a
+        rows = [a.row(a.keys, position) for position in positions]
+        sums = [[k.constant(0, F32, self.lanes)] * a.group for _ in rows]
+        for i in range(0, a.size, self.lanes):
+            heads = [queries[member * a.size + i + self.lane] for member in range(a.group)]
+            for j, row in enumerate(rows):
+                x = a.features(row, i)
+                sums[j] = [k.target.in_order(x.multiply_add(*pair)) for pair in zip(heads, sums[j], strict=True)]
+        return sums
 
     def _weigh(self, scores: Pointer) -> Vec:
         """Turns scores into weights, and gives their sum."""
@@ -292,9 +304,9 @@ class _Band:
             peak = k.variable(before)
             for key in k.range(_KEYS, unroll=2):
                 seen = behind >= key if window is None else (behind - key).bitcast(U32) < window
-                self.scores[key * self.width + lane] = score = seen.select(
-                    self.scores[key * self.width + lane], -math.inf
-                )
+                place = self.scores + (key * self.width + lane)
+                # Or else LLVM makes a masked store of it, which is very slow on AMD's CPUs.
+                place.store(score := k.target.in_order(seen.select(place.load(), -math.inf)))
                 peak.value = peak.value.maximum(score, quick=True)
             self.peaks[lane] = peak.value
             origin = peak.value.equals(-math.inf).select(0, peak.value)
