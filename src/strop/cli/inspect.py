@@ -1,6 +1,7 @@
 """`strop inspect`."""
 
 import os
+import re
 import sys
 import textwrap
 from typing import Annotated, Any, Literal
@@ -117,11 +118,17 @@ def _say_assembly(graph: Graph, kernel: str, as_json: bool) -> None:
     kernels = dict.fromkeys(step.kernel for step in assembly.steps)
     if kernel not in kernels:
         raise InputError(f"there is no kernel {kernel!r}. The kernels are: {', '.join(kernels)}")
-    text = assembly.module.assembly().partition(f"\n{kernel}:")[2].partition("\n.Lfunc_end")[0]
+    whole = assembly.module.assembly()
+
+    def code_of(name: str) -> str:
+        return f"{name}:" + whole.partition(f"\n{name}:")[2].partition("\n.Lfunc_end")[0]
+
+    called = [name for name in assembly.module.subroutines.values() if re.search(rf"\b{name}\b", code_of(kernel))]
+    text = "\n".join(map(code_of, [kernel, *called]))
     if as_json:
-        say_json({"kernel": kernel, "target": target.name, "assembly": f"{kernel}:{text}"})
+        say_json({"kernel": kernel, "target": target.name, "assembly": text})
     else:
-        print(f"{kernel}:{text}")
+        print(text)
 
 
 def _cut(text: str, width: int = 100) -> str:

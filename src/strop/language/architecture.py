@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from strop.errors import InputError
 from strop.ir.types import Array
 
 
@@ -54,3 +55,13 @@ class Blocks:
 #   attention_norm, q, k, v, [q_bias, k_bias, v_bias], [q_norm, k_norm], o, [o_bias], [post_attention_norm],
 #   feed_forward_norm, gate, up, down, [gate_bias, up_bias, down_bias], [post_feed_forward_norm]
 Weights: TypeAlias = Mapping[str, Array | Blocks]
+
+
+def format_named(quantize: object) -> str | None:
+    """The block format that a user's `quantize=` asks for, in any case."""
+    formats = ("Q8_0", "Q4_0")
+    if quantize is None:
+        return None
+    if (name := str(quantize).upper()) not in formats:
+        raise InputError(f"quantize must be {' or '.join(map(repr, formats))}, got {quantize!r}")
+    return name

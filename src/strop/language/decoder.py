@@ -55,6 +55,7 @@ class _Decoder:
         self.positions = self.starts[:, None] + b.iota(self.tokens.shape[1], I32)
         page = b.gather_elements(self.pages, self.positions // PAGE, 1)
         self.places = cache_places(b, page, self.positions, architecture.key_heads)
+        self.page_count = b.symbol("cache").dim  # one for all layers, so that they share their kernels
         # Beside the error of quantized weights, that of a 16-bit cache does not count.
         self.cache_type = U16 if any(isinstance(x, Blocks) for x in weights.values()) else F32
 
@@ -123,6 +124,9 @@ class _Decoder:
     def _cached(self, x: Value, name: str) -> Value:
         """The variable, with these rows written to it."""
         b = self.b
-        b.variable(name, b.constant(np.empty((0, self.model.key_heads, PAGE, self.model.head_size), self.cache_type)))
-        b.assign(name, written := b.scatter_nd(b.read(name), self.places, as_cached(b, x, self.cache_type)))
+        page = self.model.key_heads, PAGE, self.model.head_size
+        b.variable(name, b.constant(np.empty((0, *page), self.cache_type)))
+        before = b.read(name)
+        before.type = before.type.with_shape((self.page_count, *page))
+        b.assign(name, written := b.scatter_nd(before, self.places, as_cached(b, x, self.cache_type)))
         return written

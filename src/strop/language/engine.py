@@ -13,7 +13,7 @@ import numpy as np
 
 from strop.errors import InputError, ModelError
 from strop.ir.types import F32, I32, Array
-from strop.language.architecture import Architecture
+from strop.language.architecture import Architecture, format_named
 from strop.language.exported.caches import LONGEST, OwnCaches
 from strop.language.paging import SharedPages
 from strop.runtime.threads import ForkSafeLock, yield_while_held
@@ -43,8 +43,8 @@ def graph_of(checkpoint: Checkpoint, quantize: str | None = None) -> Graph:
 
     assert isinstance(checkpoint.architecture, Architecture)
     weights = checkpoint.weights()
-    if quantize is not None:
-        weights = quantizing.quantized(weights, quantizing.format_named(quantize))
+    if format_ := format_named(quantize):
+        weights = quantizing.quantized(weights, format_)
     return decoder(checkpoint.architecture, weights)
 
 
@@ -57,7 +57,7 @@ class _DecoderOptions(Options):
     def key(self) -> object:
         export, architecture = self.checkpoint.export, self.checkpoint.architecture
         model = export.key if export else replace(architecture, context=0)
-        return repr(model), self.quantize and str(self.quantize).upper()
+        return repr(model), self.quantize
 
     def graph(self, source: object) -> Graph:
         return graph_of(self.checkpoint, self.quantize)
@@ -66,7 +66,8 @@ class _DecoderOptions(Options):
 def warm(checkpoint: Checkpoint, targets: Iterable[Target], folder: Folder, quantize: str | None = None) -> None:
     from strop.session import warming
 
-    warming.warm(checkpoint.file, _DecoderOptions(checkpoint=checkpoint, quantize=quantize), targets, folder)
+    options = _DecoderOptions(checkpoint=checkpoint, quantize=format_named(quantize))
+    warming.warm(checkpoint.file, options, targets, folder)
 
 
 class Caches(Protocol):
@@ -131,7 +132,7 @@ class Engine:
         backend: str = "native",
     ) -> None:
         check_threads(threads)
-        options = _DecoderOptions(checkpoint=checkpoint, quantize=quantize)
+        options = _DecoderOptions(checkpoint=checkpoint, quantize=format_named(quantize))
         config = Config(checkpoint.file, options, backend == "native", threads and int(threads), cache_folder(cache))
         try:
             self.backend, self.from_cache = config.open(exclusive=True)

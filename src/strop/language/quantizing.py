@@ -7,14 +7,7 @@ from strop.ir.types import F16, F32, U8, Array
 from strop.language.architecture import Blocks, Weights
 from strop.ops.blocks import BLOCK_FORMATS, GROUP
 
-FORMATS = ("Q8_0", "Q4_0")
 _PIECE = 1 << 18  # weights at a time
-
-
-def format_named(name: str) -> str:
-    if str(name).upper() not in FORMATS:
-        raise InputError(f"quantize must be {' or '.join(map(repr, FORMATS))}, got {name!r}")
-    return name.upper()
 
 
 def quantized(weights: Weights, format_: str) -> Weights:

@@ -81,7 +81,7 @@ class KernelCode:
 
 
 def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) -> KernelCode:
-    k, stages = Kernel(module.target), Stages(spec)
+    k, stages = Kernel(module), Stages(spec)
     nodes = [group.node for group in stages.groups]
     sums_products = any(
         isinstance(x.op, Conv | MatMul | Tiling | BoundedAttention | CachedAttention) and is_float(x.outputs[0].dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -45,6 +46,7 @@ class Module:
     def __init__(self, target: Target, *, optimized: bool = True) -> None:
         self.target, self._optimized = target, optimized
         self._names: dict[str, str] = {}
+        self.subroutines: dict[Hashable, str] = {}
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._probe = probes.WINDOWS[target.machine.architecture] if _for_windows(target.machine) else probes.NONE
@@ -58,6 +60,12 @@ class Module:
             self._definitions.append(f"define {'dso_local' if exported else 'internal'} {result} @{name}{text}")
             self._declarations.update(function.declarations)
         return self._names[text]
+
+    def subroutine(self, stem: str, build: Callable[..., Function], *arguments: Hashable) -> str:
+        """The name of the function `build(target, *arguments)`, which is generated once for all its callers."""
+        if (key := (build, arguments)) not in self.subroutines:
+            self.subroutines[key] = self.add(build(self.target, *arguments), stem)
+        return self.subroutines[key]
 
     @property
     def attributes(self) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from strop.backends.cpu.block_packing import BlockPanels, level_shift
 from strop.backends.cpu.codegen import functions
+from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
@@ -29,8 +30,8 @@ class Scales(NamedTuple):
 class PackedGroup:
     """Decodes one group of a panel. `block` is where its block starts."""
 
-    def __init__(self, k: Kernel, panels: BlockPanels, block: Pointer, group: Dim) -> None:
-        self.k, self.panels, self.lane, self.header = k, panels, k.lane(panels.lanes), block
+    def __init__(self, f: Function, panels: BlockPanels, block: Pointer, group: Dim) -> None:
+        self.f, self.panels, self.lane, self.header = f, panels, f.lane(panels.lanes), block
         self.start = block + (panels.header_bytes + group * panels.group_bytes)
         self._words: dict[int, Vec] = {}
 
@@ -58,8 +59,8 @@ class PackedGroup:
         codes: Vec = functools.reduce(operator.or_, parts)
         if not block.levels:
             return codes
-        table = self.k.constants([level - level_shift(block, panels.dot) for level in block.levels], U8)
-        return self.k.target.looked_up_bytes(table, codes.bitcast(U8)).bitcast(U32) & ones * 0xFF
+        table = self.f.constants([level - level_shift(block, panels.dot) for level in block.levels], U8)
+        return self.f.target.looked_up_bytes(table, codes.bitcast(U8)).bitcast(U32) & ones * 0xFF
 
     def scales(self, sub: int) -> Scales:
         panels, found = self.panels, []
@@ -76,8 +77,8 @@ class PackedGroup:
 class DecodedGroup:
     """The same, once it has been written out: a vector for each step, and then the scales."""
 
-    def __init__(self, k: Kernel, panels: BlockPanels, start: Pointer) -> None:
-        self.panels, self.lane, self.start, self.steps = panels, k.lane(panels.lanes), start, GROUP // panels.dot.depth
+    def __init__(self, f: Function, panels: BlockPanels, start: Pointer) -> None:
+        self.panels, self.lane, self.start, self.steps = panels, f.lane(panels.lanes), start, GROUP // panels.dot.depth
 
     @staticmethod
     def words(panels: BlockPanels) -> int:

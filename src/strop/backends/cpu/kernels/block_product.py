@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strop.backends.cpu.block_packing import PANELS_AT_ONCE, BlockPanels, highest_level, level_shift
+from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
-from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Target
+from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors
 from strop.backends.cpu.kernels.block_decoding import DecodedGroup, PackedGroup, Scales
 from strop.backends.cpu.kernels.evaluate import evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
-from strop.ir.dims import Dim
+from strop.ir.dims import MAX_SIZE, Dim
 from strop.ir.graph import Role
-from strop.ir.types import F32, I8, I16, I32, U32, DType, TensorType
+from strop.ir.types import F32, I8, I16, I32, I64, U8, U32, DType, TensorType
 from strop.ops.base import Op, Rules
 from strop.ops.blocks import GROUP
 from strop.ops.decoding import LEAST_PEAK
@@ -96,52 +97,63 @@ def round_groups(k: Kernel, op: RoundGroups, x: Operand, sink: Sink) -> None:
             floats[1 + sub] = (total * op.factor).to(F32) * scale
 
 
-class _Product:
+def block_product(k: Kernel, op: BlockProduct, x: Operand, weights: Operand, sink: Sink) -> None:
     """A task has one panel from each quarter of the matrix. Four long streams come from memory half as fast again as
-    one does."""
+    one does. Its sums are a subroutine, which products with other widths and epilogues share."""
+    first, panels, rows, lanes = x.element((0, 0)), op.panels, x.shape[0], op.panels.lanes
+    assert isinstance(first, Load)
+    assert weights.buffer
+    width, packed = PANELS_AT_ONCE * lanes, k.packed(weights.buffer, panels)
+    totals, loops = k.scratch(F32, rows * width), (Loop.over(rows), Loop.over(panels.outputs))
+    store = sink.store(tuple(loop.symbol.dim for loop in loops))
+    sums = k.module.subroutine("blocksums", _task, replace(panels, outputs=width))
+    cycles = panels.size // 8 + rows * (panels.outputs * panels.depth // 40)
+    for (task,) in k.each([panels.tasks], cycles):
+        places = pointer(k, first, {}), packed + task * panels.panel_bytes, totals
+        k.perform(sums, *(place.address for place in places), rows, panels.tasks * panels.panel_bytes)
+        for row, panel in k.grid([rows, PANELS_AT_ONCE]):
+            start = (panel * panels.tasks + task) * lanes
+            count = k.named(dims.clamp(panels.outputs - start, 0, lanes), lanes)
+            for column in vectors(k, lanes if panels.outputs % width == 0 else count, lanes):
+                write(k, store, binding(loops, (row, start + column)), totals[row * width + panel * lanes + column])
 
-    def __init__(self, k: Kernel, panels: BlockPanels, x: Operand, weights: Operand) -> None:
-        first = x.element((0, 0))
-        assert isinstance(first, Load)
-        assert weights.buffer
-        self.k, self.panels, self.lanes, self.rounding = k, panels, panels.lanes, RoundGroups.suiting(panels)
-        self.rows, self.pitch, self.x = x.shape[0], x.shape[1], pointer(k, first, {})
-        self.weights = k.packed(weights.buffer, panels)
+
+def _task(target: Target, panels: BlockPanels) -> Function:
+    """`void task(rounded activations, first panel, totals, rows, bytes from one panel to the next)`"""
+    f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64])
+    _Task(f, panels).emit()
+    return f
+
+
+class _Task:
+    def __init__(self, f: Function, panels: BlockPanels) -> None:
+        self.f, self.panels, self.lanes, self.rounding = f, panels, panels.lanes, RoundGroups.suiting(panels)
+        self.x, self.weights, self.totals = map(Pointer, f.parameters, (I32, U8, F32))
+        self.rows, self.stride = f.bind(f.parameters[3], 0, MAX_SIZE), f.bind(f.parameters[4], 0)
+        self.pitch = panels.depth // GROUP * self.rounding.words
         self.width, self.blocks = PANELS_AT_ONCE * self.lanes, panels.depth // panels.block.elements
         self.groups = panels.block.elements // GROUP  # in a block
-        self.totals = k.scratch(F32, self.rows * self.width)
-        self.height = 4 if k.target.registers < 32 else 8
+        self.height = 4 if f.target.registers < 32 else 8
 
-    def emit(self, sink: Sink) -> None:
-        k, panels = self.k, self.panels
-        loops = Loop.over(self.rows), Loop.over(panels.outputs)
-        store = sink.store(tuple(loop.symbol.dim for loop in loops))
+    def emit(self) -> None:
+        f = self.f
         tiled = self.rows // self.height * self.height * dims.positive(self.rows - _MANY_ROWS + 1)
-        cycles = panels.size // 8 + self.rows * (panels.outputs * panels.depth // 40)
-        for (task,) in k.each([panels.tasks], cycles):
-            first = self.weights + task * panels.panel_bytes
-            for row, panel in k.grid([self.rows, PANELS_AT_ONCE]):
-                self._total(row, panel).store(k.constant(0, F32))
-            with k.provided(tiled - 1):
-                self._many_rows(first, tiled)
-            for row in k.range(tiled, self.rows, _MOST_DIRECT_ROWS):
-                left = dims.minimum(self.rows - row, _MOST_DIRECT_ROWS)
-                for height in range(1, _MOST_DIRECT_ROWS + 1):
-                    with k.provided(left - height, height - left):
-                        self._few_rows(first, row, height)
-            for row, panel in k.grid([self.rows, PANELS_AT_ONCE]):
-                start = (panel * panels.tasks + task) * self.lanes
-                count = k.named(dims.clamp(panels.outputs - start, 0, self.lanes), self.lanes)
-                for column in vectors(k, self.lanes if panels.outputs % self.width == 0 else count, self.lanes):
-                    result = self.totals[row * self.width + panel * self.lanes + column]
-                    write(k, store, binding(loops, (row, start + column)), result)
+        for row, panel in f.grid([self.rows, PANELS_AT_ONCE]):
+            self._total(row, panel).store(f.constant(0, F32))
+        with f.provided(tiled - 1):
+            self._many_rows(tiled)
+        for row in f.range(tiled, self.rows, _MOST_DIRECT_ROWS):
+            left = dims.minimum(self.rows - row, _MOST_DIRECT_ROWS)
+            for height in range(1, _MOST_DIRECT_ROWS + 1):
+                with f.provided(left - height, height - left):
+                    self._few_rows(row, height)
 
     def _total(self, row: Dim, panel: Dim) -> Pointer:
-        return self.totals + (row * self.width + panel * self.lanes + self.k.lane(self.lanes))
+        return self.totals + (row * self.width + panel * self.lanes + self.f.lane(self.lanes))
 
-    def _packed(self, first: Pointer, panel: Dim, block: Dim, group: Dim) -> PackedGroup:
-        start = first + (panel * self.panels.tasks * self.panels.panel_bytes + block * self.panels.block_bytes)
-        return PackedGroup(self.k, self.panels, start, group)
+    def _packed(self, panel: Dim, block: Dim, group: Dim) -> PackedGroup:
+        start = self.weights + (panel * self.stride + block * self.panels.block_bytes)
+        return PackedGroup(self.f, self.panels, start, group)
 
     def _fetch_ahead(self, groups: Sequence[PackedGroup], *, soon: bool = False) -> None:
         """What the next task reads, or with `soon`, what is only a little way ahead."""
@@ -150,32 +162,32 @@ class _Product:
             for line in range(0, self.panels.group_bytes + self.panels.header_bytes // self.groups, 64):
                 (group.start + (distance + line)).prefetch(first_level=soon)
 
-    def _few_rows(self, first: Pointer, row: Dim, height: int) -> None:
-        k, breadth = self.k, PANELS_AT_ONCE if height == 1 else 2
-        for panel in k.range(0, PANELS_AT_ONCE, breadth):
-            for block, group in k.grid([self.blocks, self.groups]):
-                weights = [self._packed(first, panel + i, block, group) for i in range(breadth)]
+    def _few_rows(self, row: Dim, height: int) -> None:
+        f, breadth = self.f, PANELS_AT_ONCE if height == 1 else 2
+        for panel in f.range(0, PANELS_AT_ONCE, breadth):
+            for block, group in f.grid([self.blocks, self.groups]):
+                weights = [self._packed(panel + i, block, group) for i in range(breadth)]
                 self._fetch_ahead(weights, soon=height == 1)
                 self._add_group(weights, row, height, panel, block * self.groups + group)
 
-    def _many_rows(self, first: Pointer, rows: Dim) -> None:
-        k, words = self.k, DecodedGroup.words(self.panels)
+    def _many_rows(self, rows: Dim) -> None:
+        f, words = self.f, DecodedGroup.words(self.panels)
         stretch = min(max(_DECODED_BYTES // (8 * words * self.groups), 1), self.blocks)
-        room = stack_array(k, U32, stretch * self.groups * 2 * words)
+        room = stack_array(f, U32, stretch * self.groups * 2 * words)
 
         def decoded(number: Dim) -> list[DecodedGroup]:
-            return [DecodedGroup(k, self.panels, room + (2 * number + i) * words) for i in range(2)]
+            return [DecodedGroup(f, self.panels, room + (2 * number + i) * words) for i in range(2)]
 
-        for panel in k.range(0, PANELS_AT_ONCE, 2):
-            for start in k.range(0, self.blocks, stretch):
+        for panel in f.range(0, PANELS_AT_ONCE, 2):
+            for start in f.range(0, self.blocks, stretch):
                 count = dims.minimum(self.blocks - start, stretch)
-                for block, group in k.grid([count, self.groups]):
-                    packed = [self._packed(first, panel + i, start + block, group) for i in range(2)]
+                for block, group in f.grid([count, self.groups]):
+                    packed = [self._packed(panel + i, start + block, group) for i in range(2)]
                     self._fetch_ahead(packed)
                     for place, source in zip(decoded(block * self.groups + group), packed, strict=True):
                         place.fill(source)
-                for row in k.range(0, rows, self.height):
-                    for number in k.range(count * self.groups):
+                for row in f.range(0, rows, self.height):
+                    for number in f.range(count * self.groups):
                         self._add_group(decoded(number), row, self.height, panel, start * self.groups + number)
 
     def _add_group(
@@ -197,8 +209,8 @@ class _Product:
     def _sums(
         self, weights: Sequence[PackedGroup | DecodedGroup], records: Sequence[Pointer], steps: range
     ) -> list[list[Vec]]:
-        target, dot = self.k.target, self.panels.dot
-        sums = [[self.k.constant(0, I32, self.lanes) for _ in weights] for _ in records]
+        target, dot = self.f.target, self.panels.dot
+        sums = [[self.f.constant(0, I32, self.lanes) for _ in weights] for _ in records]
         # Without an instruction for four bytes, pairs are added in 16 bits for as long as that cannot overflow.
         in_halves = dot == UNSIGNED_QUADS and not target.fuses(dot)
         run = 32767 // (2 * 127 * highest_level(self.panels.block)) if in_halves else 1
@@ -214,7 +226,7 @@ class _Product:
                     pairs = target.byte_pairs(w, x)
                     halves[r, i] = target.in_order(halves[r, i] + pairs if (r, i) in halves else pairs)
                     if count % run == 0 or count == len(steps):
-                        ones = self.k.constant(1, I16, 2 * self.lanes)
+                        ones = self.f.constant(1, I16, 2 * self.lanes)
                         sums[r][i] = target.add_dot(PAIRS, sums[r][i], halves.pop((r, i)), ones)
         return sums
 
@@ -223,7 +235,3 @@ def _scaled_sum(steps: Vec, scale: Vec, offset: Vec, weights: Scales, total: Vec
     if weights.minimum is None:
         return steps.multiply_add(scale, offset).multiply_add(weights.scale, total)
     return (steps * scale).multiply_add(weights.scale, offset.multiply_add(weights.minimum, total))
-
-
-def block_product(k: Kernel, op: BlockProduct, x: Operand, weights: Operand, sink: Sink) -> None:
-    _Product(k, op.panels, x, weights).emit(sink)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
-from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.codegen.module import Module
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec, type_text
 from strop.backends.cpu.packing import Packing
 from strop.ir import dims
@@ -69,8 +69,9 @@ class Kernel(Function):
     those share their code.
     """
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target, [ADDRESS, I64, I64, I64])
+    def __init__(self, module: Module) -> None:
+        super().__init__(module.target, [ADDRESS, I64, I64, I64])
+        self.module = module
         self.arguments: dict[Argument, Vec] = {}
         self.local: dict[Buffer, Pointer] = {}  # buffers that live in this thread's scratch memory
         self.scratch_bytes: Dim = 0
