@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import strop
-from strop.batch.independence import Rows, Tracer
+from strop.passes.independence import Rows, Tracer
 from strop.session import Session
 from tests.batch.helpers import batch, failures, triples, write_arrays, write_model, write_table
 from tests.campaigns import seeds

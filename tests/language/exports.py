@@ -78,7 +78,10 @@ _RECURRENT = """
 
 
 def decoder(kind, inputs=""):
-    """`kind` is "spelled", "capped", "merged", "recurrent" or "grouped". `inputs` declares further ones."""
+    """`kind` is "spelled", "capped", "merged", "recurrent", "grouped" or "half". `inputs` declares further ones.
+
+    In "counted" and "merged and counted", a token's result depends on how many were fed with it.
+    """
     rng = np.random.default_rng(0)
     shapes = {"table": (SIZE, WIDTH), "positions": (400, WIDTH), "head": (WIDTH, SIZE), "bias": (SIZE,)}
     shapes |= {"cos": (400, HEAD // 2), "sin": (400, HEAD // 2)}
@@ -98,22 +101,26 @@ def decoder(kind, inputs=""):
     if kind == "recurrent":
         inputs += f", float[batch, 1, {WIDTH}] past_sum, float[batch, recent, {WIDTH}] past_recent"
         outputs += f", float[batch, 1, {WIDTH}] present_sum, float[batch, kept, {WIDTH}] present_recent"
-    if kind == "merged":  # the branch with a past has no causal mask
+    if kind.startswith("merged"):  # the branch with a past has no causal mask
         inputs += ", bool[1] use_cache_branch"
         branches = (
             f"{name}_branch = {name} () => (bool[b, 1, ?, t] {name}_mask) {{ {name}_mask = {mask} }}"
             for name, mask in (("then", "Identity(real)"), ("else", "And(causal, real)"))
         )
         body = body.replace("visible = And(causal, real)", f"visible = If<{', '.join(branches)}>(use_cache_branch)")
-    body += _RECURRENT if kind == "recurrent" else "top = Identity(x2)"
+    counted = "number = Cast<to=1>(new) top = Mul(x2, number)"
+    body += _RECURRENT if kind == "recurrent" else counted if kind.endswith("counted") else "top = Identity(x2)"
     body += " product = MatMul(top, head) logits = Add(product, bias)"
     header = '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>'
-    model = parser.parse_model(f"{header} decoder ({inputs}) => ({outputs}) {{ {body} }}")
+    text = f"{header} decoder ({inputs}) => ({outputs}) {{ {body} }}"
+    model = parser.parse_model(text.replace("float[", "float16[") if kind == "half" else text)
     constants = {name: rng.normal(0, 0.3 if name[0] in "tpcs" else 0.12, x).astype("f") for name, x in shapes.items()}
     constants |= {"nothing": np.float32(0), "hidden": np.float32(-np.inf), "zero": 0, "one": 1, "middle": [1, 2]}
     constants |= {"second": [1], "third": [2], "last": [-1], "last_three": [-3], "far": [2**62]}
     constants |= {"in_heads": [0, 0, -1, HEAD], "in_rows": [0, 0, WIDTH], "all_heads": [0, HEADS, -1, HEAD]}
     constants |= {"repeats": [1, 1, HEADS // KEY_HEADS, 1, 1]}
+    if kind == "half":
+        constants |= {name: constants[name].astype(np.float16) for name in (*shapes, "nothing", "hidden")}
     used = {name for node in model.graph.node for name in node.input}
     model.graph.initializer.extend(numpy_helper.from_array(np.array(x), k) for k, x in constants.items() if k in used)
     return model

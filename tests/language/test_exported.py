@@ -68,6 +68,7 @@ def test_a_step_copies_no_cache_and_computes_only_the_wanted_logits(case):
     kind, engine, _ = case
     paged = [state.name.startswith("pages of") for state in engine.backend.state]
     assert paged == [kind in ("spelled", "grouped", "stateful")] * len(paged)
+    assert (engine.caches.piece, engine.caches.together > 1) == (128, kind in ("spelled", "grouped", "stateful"))
     assert time_kernels(engine, Workload(300, 1), 0, 2)[1]
     steps = engine.backend.program.steps
     assert [x.name for step in steps if SIZE in step.result.shape for x in symbols(*step.result.shape)] == ["logits"]
@@ -85,6 +86,24 @@ def test_a_step_copies_no_cache_and_computes_only_the_wanted_logits(case):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak < len(TOKENS) * KEY_HEADS * HEAD * 4  # one layer's keys
+
+
+def test_a_float16_export(tmp_path):
+    engine = Engine(open_checkpoint(write_export(tmp_path, "half")), cache=False)
+    assert {state.type.dtype.itemsize for state in engine.backend.state} == {2} and engine.caches.together > 1
+    sequence, expected = engine.start(), expected_logits("spelled", TOKENS[:150])
+    got = [*sequence.feed(TOKENS[:149], every=True), sequence.feed(TOKENS[149:150])]
+    np.testing.assert_allclose(got, expected, atol=3e-3 * np.abs(expected).max())
+
+
+def test_tokens_that_affect_each_other_are_not_fed_together(tmp_path):
+    def engine(kind):
+        return Engine(open_checkpoint(write_export(tmp_path / kind, kind)), backend="reference")
+
+    assert engine("counted").caches.together == 1
+    with pytest.warns(UserWarning, match="takes a prompt one token at a time"):
+        sequence = engine("merged and counted").start()
+    assert_close(sequence.feed(TOKENS[:5], every=True), expected_logits("merged", TOKENS[:5]))
 
 
 @pytest.mark.parametrize(("kind", "file"), [("spelled", "onnx/model.onnx"), ("grouped", "other.onnx")])

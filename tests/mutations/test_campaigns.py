@@ -12,7 +12,9 @@ from tests.campaigns import seeds
 from tests.mutations.campaign import assert_survives
 
 FORMATS = ["onnx", "ort", "tflite", "caffe", "openvino", "tengine"]
-FORMATS += [pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle", "gguf", "safetensors")]
+FORMATS += [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("onnx_suite", "circle", "gguf", "safetensors", "genai")
+]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -127,14 +127,16 @@ def _attempt_language_model(mutant, folder, native):
     try:
         with _within(LOAD_SECONDS):
             checkpoint = open_checkpoint(path)
-            weights, tokenizer = checkpoint.weights(), checkpoint.tokenizer
+            weights, tokenizer = {} if checkpoint.export else checkpoint.weights(), checkpoint.tokenizer
+            if checkpoint.export:  # only its graph shows whether the settings suit it
+                Engine(checkpoint, backend="reference")
             _ = checkpoint.chat_template, checkpoint.sampling
             for text in (_TEXT, _TEXT * 200):  # a part of the vocabulary, and all of it
                 tokenizer.decode([*tokenizer.encode(text, special=True), *tokenizer.stops])
     except strop.StropError as error:
         if error.__cause__ and not isinstance(error.__cause__, strop.StropError):
             raise error.__cause__ from None
-        if not re.search(rf"{re.escape(folder.name)}|\.gguf|the model's tokenizer", str(error)):
+        if not re.search(rf"{re.escape(folder.name)}|\.gguf|\.onnx|the model's tokenizer", str(error)):
             raise Failure(f"load: an error without the file's name in {_place(error)}", str(error)) from error
         return "refused"
     finally:

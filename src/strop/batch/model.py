@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from strop.batch.independence import Rows, Tracer
 from strop.builder.cases import NeedsInputs
 from strop.builder.substitution import substituted
 from strop.errors import InputError, StropError
@@ -16,6 +15,7 @@ from strop.ir.spec import Spec
 from strop.ir.structure import without_dead_code
 from strop.ir.types import Array
 from strop.passes.composites import expand_composites
+from strop.passes.independence import Rows, Tracer
 from strop.session.options import Shapes
 
 _RUN_BYTES, _RUN_ROWS = 256 << 10, 64  # a large item fills the kernels' tiles, and the CPU's caches, by itself

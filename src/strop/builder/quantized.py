@@ -1,12 +1,14 @@
-"""Quantized arithmetic as LiteRT defines it, which its reader, its writer and the quantizer must all do alike."""
+"""Quantized arithmetic as LiteRT and ONNX Runtime define it, which readers, writers and the quantizer do alike."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.ir import dims
 from strop.ir.graph import Value
-from strop.ir.types import F32, I8, I16, I32, U8, DType, Quantization, integer_range
+from strop.ir.types import F32, I8, I16, I32, I64, U8, Array, DType, Quantization, integer_range
+from strop.ops.decoding import BlockMatMul, BlockRows
 
 
 def signed(b: GraphBuilder, weights: Value) -> Value:
@@ -47,3 +49,18 @@ def spanning(low: int, dtype: DType) -> Quantization:
     if dtype == I16:
         return Quantization.of(2**-15)
     return Quantization.of((1 - low) / 256, integer_range(dtype)[0] - 128 * low)
+
+
+def block_matmul(b: GraphBuilder, x: Value, format_: str, matrix: Array) -> Value:
+    """x, of any rank, times the transpose of a matrix in a block format."""
+    rows = b.reshape(x, [dims.product(x.shape[:-1]), x.shape[-1]])
+    return b.reshape(b.add(BlockMatMul(format_), rows, b.constant(matrix)), [*x.shape[:-1], len(matrix)])
+
+
+def block_gather(b: GraphBuilder, indices: Value, format_: str, matrix: Array) -> Value:
+    """Rows of a matrix in a block format. A negative index counts from the end."""
+    numbers, count = b.cast(b.reshape(indices, [indices.size]), I64), len(matrix)
+    numbers = b.where(numbers < 0, numbers + count, numbers)
+    numbers = b.where(numbers < 0, count, b.clip(numbers, high=count))  # a bad one stays bad in 32 bits
+    rows = b.add(BlockRows(format_), b.cast(numbers, I32), b.constant(matrix))
+    return b.reshape(rows, [*indices.shape, rows.shape[1]])

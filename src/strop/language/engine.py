@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,7 +15,7 @@ import numpy as np
 from strop.errors import InputError, ModelError
 from strop.ir.types import F32, I32, Array
 from strop.language.architecture import Architecture, format_named
-from strop.language.exported.caches import LONGEST, OwnCaches
+from strop.language.exported.caches import LONGEST, SEVERAL_IN_DOUBT, SHARED, OwnCaches
 from strop.language.paging import SharedPages
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.runtime.variables import Variables
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from strop.runtime.cache.folder import Folder
 
 _PIECE = 128  # tokens in one run. More would no longer leave the activations in the cache
+_SAME_LOGITS = 1e-3  # of their spread
 
 
 def graph_of(checkpoint: Checkpoint, quantize: str | None = None) -> Graph:
@@ -142,11 +144,30 @@ class Engine:
             checkpoint.export.limit_context(int(self.backend.metadata[LONGEST]))
         self.vocabulary, self.context = checkpoint.architecture.vocabulary, checkpoint.architecture.context
         self._mutex = ForkSafeLock()
-        self.caches: Caches = (OwnCaches if checkpoint.export else SharedPages)(self.backend, _PIECE)
+        shares_pages = not checkpoint.export or SHARED in self.backend.metadata
+        self.caches: Caches = (SharedPages if shares_pages else OwnCaches)(self.backend, _PIECE)
         if (shape := self.backend.outputs[0].shape) and shape[-1] != self.vocabulary:
             raise ModelError(
                 f"{checkpoint.file.name}: it gives {shape[-1]} logits, but vocab_size is {self.vocabulary}"
             )
+        if SEVERAL_IN_DOUBT in self.backend.metadata and not self._takes_several_tokens():
+            self.caches.piece = 1
+        if self.caches.piece == 1:
+            advice = "which is slow. Export it again, for any number of new tokens and with the logits of all"
+            warnings.warn(f"{checkpoint.file.name} takes a prompt one token at a time, {advice}", stacklevel=3)
+
+    def _takes_several_tokens(self) -> bool:
+        """Whether tokens that are fed together, after a past, get the logits that they get one at a time."""
+        first, *rest = np.linspace(self.vocabulary // 5, self.vocabulary - 1, min(4, self.context), dtype=int).tolist()
+        sequence = self.start()
+        try:
+            sequence.feed([first])
+            together = sequence.feed(rest, every=True)
+        except InputError:  # a shape holds only for one token
+            return False
+        sequence.rewind(1)
+        apart = np.array([sequence.feed([token]) for token in rest])
+        return bool(np.abs(together - apart).max() <= _SAME_LOGITS * apart.std())
 
     def _turn(self) -> Any:
         yield_while_held(self._mutex.lock)

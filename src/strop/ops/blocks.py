@@ -4,6 +4,7 @@ A weight is scale × sub-scale × (level − zero) − minimum × sub-minimum.
 Its level is its code, or a table's entry for that.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,13 +34,10 @@ class BlockFormat:
     zero: int
     fields: Callable[[Array], Fields]  # from the bytes of each block
     has_minimum: bool = False
-    sub_block: int = GROUP  # elements with one sub-scale, if a block is longer than that
+    has_sub_scales: bool = False
+    sub_block: int = GROUP  # elements with one sub-scale
     levels: tuple[int, ...] = ()
     scale_dtype: DType = F16  # of the minimum too
-
-    @property
-    def has_sub_scales(self) -> bool:
-        return self.elements > self.sub_block
 
     def columns(self, row_bytes: int) -> int:
         return row_bytes // self.bytes * self.elements
@@ -142,17 +140,17 @@ BLOCK_FORMATS = {  # GGUF's
     "Q5_0": BlockFormat(32, 22, 5, 16, _q5_0),
     "Q5_1": BlockFormat(32, 24, 5, 0, _q5_1, has_minimum=True),
     "Q8_0": BlockFormat(32, 34, 8, 128, _q8_0),
-    "Q2_K": BlockFormat(256, 84, 2, 0, _q2_k, has_minimum=True, sub_block=16),
-    "Q3_K": BlockFormat(256, 110, 3, 4, _q3_k, sub_block=16),
-    "Q4_K": BlockFormat(256, 144, 4, 0, _q4_k, has_minimum=True),
-    "Q5_K": BlockFormat(256, 176, 5, 0, _q5_k, has_minimum=True),
-    "Q6_K": BlockFormat(256, 210, 6, 32, _q6_k, sub_block=16),
+    "Q2_K": BlockFormat(256, 84, 2, 0, _q2_k, has_minimum=True, has_sub_scales=True, sub_block=16),
+    "Q3_K": BlockFormat(256, 110, 3, 4, _q3_k, has_sub_scales=True, sub_block=16),
+    "Q4_K": BlockFormat(256, 144, 4, 0, _q4_k, has_minimum=True, has_sub_scales=True),
+    "Q5_K": BlockFormat(256, 176, 5, 0, _q5_k, has_minimum=True, has_sub_scales=True),
+    "Q6_K": BlockFormat(256, 210, 6, 32, _q6_k, has_sub_scales=True, sub_block=16),
     "IQ4_NL": BlockFormat(32, 18, 4, 128, _q4_0, levels=_UNEVEN),
-    "IQ4_XS": BlockFormat(256, 136, 4, 128, _iq4_xs, levels=_UNEVEN),
+    "IQ4_XS": BlockFormat(256, 136, 4, 128, _iq4_xs, has_sub_scales=True, levels=_UNEVEN),
 }
 
 
-def _n_bits(bits: int, scale_dtype: DType) -> BlockFormat:
+def _n_bits(bits: int, elements: int, scale_dtype: DType) -> BlockFormat:
     """A scale, and then codes as ONNX Runtime's MatMulNBits packs them."""
     width = scale_dtype.itemsize
 
@@ -163,7 +161,28 @@ def _n_bits(bits: int, scale_dtype: DType) -> BlockFormat:
             codes = ((pairs | pairs << 4) & 0x0F0F).view(U8)
         return Fields(np.ascontiguousarray(codes), np.ascontiguousarray(x[:, :width]).view(scale_dtype))
 
-    return BlockFormat(GROUP, width + GROUP * bits // 8, bits, 1 << bits - 1, fields, scale_dtype=scale_dtype)
+    return BlockFormat(elements, width + elements * bits // 8, bits, 1 << bits - 1, fields, scale_dtype=scale_dtype)
 
 
-ALL_FORMATS = BLOCK_FORMATS | {f"{n} bits, {dtype}": _n_bits(n, dtype) for n in (4, 8) for dtype in (F16, F32)}
+def _n_bits_name(bits: int, elements: int, scale_dtype: DType) -> str:
+    return f"{bits} bits in blocks of {elements}, {scale_dtype}"
+
+
+def n_bits_matrix(codes: Array, scales: Array, bits: int) -> tuple[str, Array]:
+    """The format and the bytes of a matrix, from packed codes [rows, blocks, bytes] and scales [rows, blocks].
+
+    A block must be a whole number of groups. Scales take 16 bits if that loses nothing.
+    """
+    given = codes.shape[2] * 8 // bits
+    elements = max(size for size in N_BITS_BLOCKS if given % size == 0)
+    with np.errstate(over="ignore"):
+        halves = scales.astype(F16)
+    scales = halves if (halves == scales).all() else scales.astype(F32)
+    repeated = np.repeat(scales.reshape(-1, 1), given // elements, 0)
+    data = np.hstack([repeated.view(U8), codes.reshape(len(repeated), -1)])
+    return _n_bits_name(bits, elements, scales.dtype), data.reshape(len(codes), -1)
+
+
+N_BITS_BLOCKS = (32, 64, 128, 256)
+N_BITS_FORMATS = {_n_bits_name(*x): _n_bits(*x) for x in itertools.product((4, 8), N_BITS_BLOCKS, (F16, F32))}
+ALL_FORMATS = BLOCK_FORMATS | N_BITS_FORMATS

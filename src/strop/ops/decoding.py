@@ -30,11 +30,25 @@ def _columns(rules: Rules, format_: str, weights: TensorType) -> Dim:
     return weights.shape[1] // block.bytes * block.elements
 
 
+def _real_matrix(b: GraphBuilder, format_: str, weights: Value) -> Value:
+    """A dequantized constant, if a quantized type can hold the format. Else a constant of floats."""
+    block, data = ALL_FORMATS[format_], b.array(weights)
+    if block.has_minimum or block.has_sub_scales or block.levels:
+        return b.constant(block.dequantize(data))
+    fields, highest = block.fields(data.reshape(-1, block.bytes)), 2**block.bits - 1
+    negative = fields.scale < 0  # which TFLite does not allow, so those blocks count from the other end
+    codes = np.where(negative, highest - fields.codes, fields.codes).reshape(len(data), -1)
+    zeros = np.where(negative, highest - block.zero, block.zero).astype(I32).reshape(len(data), -1)
+    quantization = Quantization(np.abs(fields.scale).astype(F32).reshape(zeros.shape), zeros, 1, block.elements)
+    stored = codes.view(dtype_named("uint4")) if block.bits == 4 else codes
+    return b.dequantize(b.constant(stored, quantization=quantization))
+
+
 @dataclass(frozen=True)
 class BlockMatMul(Composite):
     """x times the transpose of a constant matrix in a block format. Each group of x is first rounded to 8 bits.
 
-    Back ends keep it. Its expansion, for writers and the quantizer, does without the rounding.
+    Back ends keep it. Its expansion, for formats that have no such operator, does without the rounding.
     """
 
     format: str
@@ -57,18 +71,11 @@ class BlockMatMul(Composite):
         return (1,)
 
     def expand(self, b: GraphBuilder, x: Value, weights: Value) -> Value:
-        block, data = ALL_FORMATS[self.format], b.array(weights)
-        if block.has_minimum or block.has_sub_scales or block.levels:
-            return x @ b.constant(block.dequantize(data).T)
-        fields = block.fields(data.reshape(-1, block.bytes))
-        codes, scales = (y.reshape(len(data), -1).T for y in (fields.codes, fields.scale.astype(F32)))
-        quantization = Quantization(scales, np.broadcast_to(I32.type(block.zero), scales.shape), 0, GROUP)
-        stored = codes.view(dtype_named("uint4")) if block.bits == 4 else codes
-        return x @ b.dequantize(b.constant(stored, quantization=quantization))
+        return x @ b.transpose(_real_matrix(b, self.format, weights), [1, 0])
 
 
 @dataclass(frozen=True)
-class BlockRows(Op):
+class BlockRows(Composite):
     """Rows of a constant matrix in a block format. Inputs: their numbers, and the matrix."""
 
     format: str
@@ -83,6 +90,9 @@ class BlockRows(Op):
         if ((numbers < 0) | (numbers >= len(weights))).any():
             raise InputError(NO_SUCH_ROW)
         return ALL_FORMATS[self.format].dequantize(weights[numbers])
+
+    def expand(self, b: GraphBuilder, numbers: Value, weights: Value) -> Value:
+        return b.gather(_real_matrix(b, self.format, weights), numbers)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from strop.ir.graph import Graph
 from strop.ir.structure import without_dead_code
 from strop.ir.types import is_half
 from strop.ops.attention import Attention
-from strop.ops.decoding import BlockMatMul
+from strop.ops.decoding import BlockMatMul, BlockRows
 from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Softmax
 from strop.passes import (
@@ -58,7 +58,7 @@ def defined_arithmetic(graph: Graph, keeps: Callable[..., bool] = is_norm) -> Gr
 
     Composites are expanded, but for those that the back end `keeps`.
     """
-    graph = expand_composites(graph, lambda op, *inputs: isinstance(op, BlockMatMul) or keeps(op, *inputs))
+    graph = expand_composites(graph, lambda op, *inputs: isinstance(op, BlockMatMul | BlockRows) or keeps(op, *inputs))
     if any(is_half(x.dtype) for node in graph.walk() for x in node.inputs):
         graph = rewrite(without_dead_code(graph), halves.WIDENING)
     return integer_forms(graph)

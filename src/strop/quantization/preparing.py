@@ -13,7 +13,7 @@ _PLAIN = RuleSet(halves.DROPPING)  # only float32 can be quantized
 
 def prepared(graph: Graph) -> Graph:
     """Norms are folded into weights. Means and activations that files have whole are one node each."""
-    return simplified(rewrite(without_dead_code(graph), _PLAIN))
+    return simplified(rewrite(without_dead_code(graph), _PLAIN), keeps_blocks=True)
 
 
 @_PLAIN.on(MatMul)

@@ -61,6 +61,18 @@ def test_a_weight_that_is_used_four_times_is_stored_once():
     assert bits_for_each_weight(graph_of(products)) == 32
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(768, np.float32), (763, ml_dtypes.bfloat16)])
+def test_tied_embeddings_are_stored_once(rows, dtype):
+    b, table = GraphBuilder(), WEIGHTS[:rows].astype(dtype)
+    x = b.cast(b.gather(b.constant(table), b.input("tokens", [2, "n"], np.int64)), "float32")
+    b.output("y", x @ b.cast(b.constant(table.T.copy()), "float32"))
+    session, tokens, real = strop.Session(b.graph(), cache=False), [[0, 17, -1], [rows - 1, 300, 5]], table.astype("f")
+    np.testing.assert_allclose(session(tokens), real[tokens] @ real.T, atol=1e-5)
+    assert program_of(session).weights.size < 1.02 * table.nbytes
+    with pytest.raises(strop.InputError, match=str(rows)):
+        session([[0], [rows]])
+
+
 @pytest.mark.skipif(not host_target().converts_half, reason="without the instruction, float16 is stored widened")
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_halves_take_sixteen_bits(dtype):

@@ -12,11 +12,12 @@ from tests.mutations.mutants import REALS, Mutant, altered, damaged, integer
 ORIGINALS = [(name, "float32", 1) for name in CASES] + [("qwen3", "bfloat16", 2), ("gemma3", "float16", 3)]
 _WORDS = """llama mistral qwen2 gemma3 gemma3_text phi3 yarn linear llama3 longrope dynamic sliding_attention gelu F16
     BF16 I8 Q8_0 BPE Unigram Metaspace ByteLevel Sequence Split NFC Lowercase Strip <s> <unk> ( (a*)*b ▁ \ud800 2.0
-    config.json ../x model-00001-of-00002.safetensors"""
+    config.json ../x model-00001-of-00002.safetensors model.onnx input_ids logits %d past_key_values_%d_value %s%d%d"""
 _KEYS = """rope_scaling rope_parameters rope_type factor head_dim layer_types sliding_window partial_rotary_factor
     text_config quantization_config architectures tie_word_embeddings use_sliding_window hidden_act no_rope_layers
     mscale beta_fast full_attention added_tokens_decoder add_bos_token unk_token pad_token ignore_merges byte_fallback
-    temperature top_k do_sample eos_token_id 5 99999999"""
+    temperature top_k do_sample eos_token_id 5 99999999
+    encoder num_key_value_heads input_ids logits past_names present_names"""
 _FILES = {"config.json": 10, "tokenizer.json": 8, "tokenizer_config.json": 2, "generation_config.json": 1}
 
 
@@ -51,7 +52,7 @@ def _changed(value, rng, trail):
     return new
 
 
-def _mutated_file(name, data, rng, trail):
+def mutated_file(name, data, rng, trail):
     end = 8 + int.from_bytes(data[:8], "little") if name.endswith(".safetensors") else len(data)
     if rng.random() < 0.15:
         return damaged(data[:end], rng) + data[end:]
@@ -64,7 +65,7 @@ def _mutated_file(name, data, rng, trail):
 def mutated(original, rng):
     files, notes = dict(_files(*original)), [original[0]]
     for name in sorted(set(rng.choices(list(files), [_FILES.get(x, 3) for x in files], k=rng.choice([1, 1, 2])))):
-        files[name] = _mutated_file(name, files[name], rng, trail := [name])
+        files[name] = mutated_file(name, files[name], rng, trail := [name])
         notes.append(f"{trail!a:.100}")
     if rng.random() < 0.03:
         del files[name := rng.choice(list(files)[1:])]

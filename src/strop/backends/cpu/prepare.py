@@ -16,11 +16,13 @@ from strop.backends.cpu.hashing import HASHING
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention
 from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
+from strop.backends.cpu.tied import rows_from_panels
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
 from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
 from strop.ops.decoding import BlockMatMul
+from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Transpose
 from strop.ops.quantized import Dequantize
@@ -38,6 +40,7 @@ def prepare(graph: Graph, target: Target) -> Graph:
     for_target.on(BlockMatMul)(lambda b, op, x, w: _block_product(b, op, x, w, target))
     if target.frugal:
         return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
+    for_target.on(Gather)(lambda b, op, table, indices: rows_from_panels(b, op, table, indices, target))
     for_target.on(Conv)(lambda b, op, x, w: _winograd(b, op, x, w, target))
     return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS, integers.WIDENING))
 

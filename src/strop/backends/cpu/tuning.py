@@ -8,7 +8,7 @@ from strop.backends.cpu.kernels.problem import Problem, ProductLoops, Weights
 from strop.backends.cpu.kernels.tiles import Tile, Tuning, choose_tile, panels_per_block, tallest_tile
 from strop.backends.cpu.packing import Format
 from strop.ir import dims
-from strop.ir.types import F16, U8, DType, integer_range, is_float
+from strop.ir.types import F16, F32, U8, DType, integer_range, is_float
 from strop.schedule.elements import Load
 
 # Weights of this many bytes have one layout for any number of rows, so that all of a model's shapes share them.
@@ -49,7 +49,7 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
     if weights and weights.content.blocks:  # leave registers for decoding
         most_rows, breadths = min(most_rows, target.registers // 2 - 3, 8), [2]
     elif weights and _has_one_layout(weights, weight_bytes) and not (loops.dot and target.dot_tile):
-        breadths = [target.registers // 8]
+        breadths = [_shared_breadth(target)]
     streamed = weight_bytes > target.level1 // 2
     return choose_tile(
         target,
@@ -61,6 +61,19 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
         breadths=breadths,
         streamed=streamed,
     )
+
+
+def _shared_breadth(target: Target) -> int:
+    return target.registers // 8
+
+
+def shared_float_layout(target: Target, narrowest: DType) -> tuple[int, DType]:
+    """The columns in a panel, and the stored type, of a large matrix whose elements that type holds."""
+    return _shared_breadth(target) * target.lanes(F32), _stored_float(target, narrowest, F32)
+
+
+def _stored_float(target: Target, narrowest: DType, usual: DType) -> DType:
+    return usual if narrowest == F16 and not target.converts_half else narrowest
 
 
 def _has_one_layout(weights: Weights, size: int) -> bool:
@@ -94,7 +107,7 @@ def _stored_type(loops: ProductLoops, weights: Weights, target: Target, size: in
     """Narrow weights cost an instruction for each load, and halve the memory and its traffic."""
     narrowest, usual = weights.content.narrowest, loops.right_dtype
     if is_float(usual):
-        return usual if narrowest == F16 and not target.converts_half else narrowest
+        return _stored_float(target, narrowest, usual)
     little_reused = dims.typical(dims.product(loops.problem.outer)) <= 2 or (size > target.level2 // 2 and tiles < 4)
     pays = loops.dot and (little_reused or _has_one_layout(weights, size))
     return narrowest if pays and narrowest.itemsize < usual.itemsize else usual

@@ -10,7 +10,9 @@ from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import F16, F32, F64, is_float
 from strop.ops.base import Composite
+from strop.ops.blocks import N_BITS_FORMATS
 from strop.ops.composites import Activation, AveragePool, Mean, Random
+from strop.ops.decoding import BlockMatMul, BlockRows
 from strop.ops.elementwise import Cast, Map
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Quantize
@@ -36,10 +38,17 @@ def fold_widening(b: Rewriter, op: Cast, x: Value) -> Value | None:
     return b.constant(x.data.astype(op.dtype)) if x.data is not None and stays_narrow(op, x) else None
 
 
-def simplified(graph: Graph) -> Graph:
+def simplified(graph: Graph, *, keeps_blocks: bool = False) -> Graph:
+    """`keeps_blocks`: weights in the block formats of ONNX Runtime's MatMulNBits stay as they are."""
+
+    def keeps(op: Composite, *inputs: Value) -> bool:
+        if isinstance(op, BlockMatMul | BlockRows):
+            return keeps_blocks and op.format in N_BITS_FORMATS
+        return _files_have(op, *inputs)
+
     if any(narrow_constant(x) for node in graph.walk() for x in node.outputs):
         graph = rewrite(without_dead_code(graph), _WIDENING)
-    graph = expand_composites(without_dead_code(graph), _files_have)
+    graph = expand_composites(without_dead_code(graph), keeps)
     return optimize(rewrite(rewrite(graph, _LAYOUT), _IDIOMS))
 
 

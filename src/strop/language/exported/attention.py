@@ -1,5 +1,6 @@
 """Gives an exported decoder's plain causal attention a cache in pages, whose kernel reads the keys where they lie."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from strop.ir.dims import Dim, Symbol, known, substitute, symbols
 from strop.ir.graph import Graph, Node, Value, Variable
 from strop.ir.pages import PAGE
 from strop.ir.structure import without_dead_code
-from strop.ir.types import F32, I32, U16, TensorType
+from strop.ir.types import F16, F32, I32, I64, U16, DType, TensorType
 from strop.language.decoder import as_cached, cache_places
 from strop.language.exported.caches import PAGED
 from strop.language.exported.masks import BARING
@@ -19,8 +20,8 @@ from strop.ops.attention import Attention
 from strop.ops.base import ints
 from strop.ops.decoding import BlockMatMul, CachedAttention
 from strop.ops.movement import Concat, Expand, Reshape, Transpose
-from strop.passes import recognise_attention
-from strop.passes.engine import rewrite
+from strop.passes import halves, recognise_attention
+from strop.passes.engine import Rewriter, RuleSet, rewrite
 
 
 def appended(variable: Variable) -> Value | None:
@@ -29,23 +30,54 @@ def appended(variable: Variable) -> Value | None:
     return after.operands[1] if after.op == Concat(0) and after.operands[:-1] == (variable.before,) else None
 
 
+def made_causal(graph: Graph, past: Dim, new: Dim) -> Graph:
+    """Hides later tokens from all attention to the cache. For a single new token, that changes nothing."""
+    rules = RuleSet()
+
+    @rules.on(Attention)
+    def causal(b: Rewriter, op: Attention, q: Value, k: Value, v: Value, offset: Value, *extras: Value) -> Value | None:
+        if (q.shape[2], k.shape[2], op.ahead, op.behind, op.hidden) != (new, past + new, None, None, -math.inf):
+            return None
+        return b.add(replace(op, ahead=0), q, k, v, b.tensor(past, I64), *extras)
+
+    return rewrite(recognise_attention(graph), rules)
+
+
 def with_pages(graph: Graph, past: Dim, new: Dim) -> Graph:
     """Every variable of the graph must have `past` rows, and be `appended` to."""
-    b = _Paging(rewrite(recognise_attention(graph), BARING), past, new).run()
+    has_halves = any(x.before.dtype == F16 for x in graph.variables)
+    is_quantized = any(isinstance(node.op, BlockMatMul) for node in graph.nodes)
+    bare = rewrite(recognise_attention(_in_float32(graph) if has_halves else graph), BARING)
+    b = _Paging(bare, past, new, U16 if has_halves or is_quantized else F32).run()  # as in decoder.py
     whole = b.whole()
     kept = [x for x in whole.variables if x.name not in b.paged]
     paged = without_dead_code(replace(whole, variables=(*kept, *b.paged.values())))
     dropped = {x.before for x in whole.variables if x.name in b.paged}
     is_needed = any(x in dropped for node in paged.nodes for x in node.inputs)  # by something other than attention
-    return graph if is_needed else paged
+    return graph if is_needed or not b.paged else paged
+
+
+def _in_float32(graph: Graph) -> Graph:
+    """Attention is recognised only in float32. The weights stay narrow."""
+    b = Replayer(graph)
+    wide = {
+        x.name: b.parameter(TensorType(F32, x.before.shape), x.name) for x in graph.variables if x.before.dtype == F16
+    }
+    b.new.update({x.before: b.cast(wide[x.name], F16) for x in graph.variables if x.name in wide})
+    variables = []
+    for x in b.run().whole().variables:
+        if x.name in wide and x.initial is not None:
+            x = Variable(x.name, x.initial.astype(F32), wide[x.name], b.cast(x.after, F32))
+        variables.append(x)
+    return rewrite(without_dead_code(replace(b.whole(), variables=tuple(variables))), halves.DROPPING)
 
 
 class _Paging(Replayer):
-    def __init__(self, graph: Graph, past: Dim, new: Dim) -> None:
+    def __init__(self, graph: Graph, past: Dim, new: Dim, cache_type: DType) -> None:
         super().__init__(graph)
         self._past, self._count, self._pages = past, new, Symbol("pages", typical=16).dim
         self._rows = {x.after: x for x in graph.variables}
-        self._type = U16 if any(isinstance(node.op, BlockMatMul) for node in graph.nodes) else F32  # as in decoder.py
+        self._type = cache_type
         self.paged: dict[str, Variable] = {}
 
     def replay(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:

@@ -1,4 +1,4 @@
-"""The caches of an exported decoder. Each sequence has variables of its own, and a run feeds one sequence."""
+"""The caches of an exported decoder that cannot be batched. Each sequence has variables of its own."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from strop.session.opening import Backend
 
 # The keys of the graph's metadata, which lasts in the cache of compiled code.
 ONE_AT_A_TIME = "one token at a time"
+SEVERAL_IN_DOUBT = "several tokens in doubt"  # it was exported for one at a time, and may be right for more
+SHARED = "shared pages"  # it has the inputs and the cache of strop's own decoder, and needs none of these
 LONGEST = "longest"  # the most tokens for which the keys in the cache hold
 APPENDS = "appends"  # every variable has a row for each token, which never changes
 

@@ -26,8 +26,9 @@ from strop.ir.dims import Dim, Symbol, substitute, symbols
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
 from strop.ir.types import BOOL, F32, I32, I64, U8, Quantization, TensorType, show_shape
-from strop.language.exported.attention import appended, with_pages
-from strop.language.exported.caches import APPENDS, LONGEST, ONE_AT_A_TIME
+from strop.language.exported.attention import appended, made_causal, with_pages
+from strop.language.exported.batching import batched
+from strop.language.exported.caches import APPENDS, LONGEST, ONE_AT_A_TIME, SEVERAL_IN_DOUBT
 from strop.language.exported.outputs import wanted_rows
 from strop.language.reading.export import Export
 from strop.ops.base import Op
@@ -47,7 +48,9 @@ def decoder(export: Export) -> Graph:
         graph = _read(export, loose)
     elif all(x.before.shape[:1] == (past,) and appended(x) for x in graph.variables):
         graph.metadata[APPENDS] = ""
-        graph = with_pages(graph, past, new)
+        graph = with_pages(made_causal(graph, past, new) if SEVERAL_IN_DOUBT in graph.metadata else graph, past, new)
+        if graph.metadata.keys().isdisjoint([ONE_AT_A_TIME, SEVERAL_IN_DOUBT]):
+            graph = batched(graph, past, new)
     graph.metadata |= {LONGEST: str(longest)} if longest else {}
     return graph
 
@@ -110,7 +113,6 @@ class _Builder(GraphBuilder):
             case "beam_idx", [1 | None]:
                 return self.constant([0], dtype)
             case "use_cache_branch", [] | [1]:
-                self._one_at_a_time = True  # this branch was traced with one token, so it may have no causal mask
                 return self.constant(np.ones([1] * len(sizes), dtype))
             case (("input_ids" | "attention_mask" | "position_ids"), _):
                 raise UnsupportedError(f"its input {name!r} must take one sequence of any length, not {_shown(shape)}")
@@ -157,7 +159,11 @@ class _Builder(GraphBuilder):
         with self.at("the output layer"):
             self._one_at_a_time |= logits.shape[1] == 1  # it gives only the last token's
             super().output("logits", self.cast(wanted_rows(self, logits, self._wanted), F32))
-        self.metadata = {ONE_AT_A_TIME: ""} if self._one_at_a_time else {}
+        self.metadata = {}
+        if self._one_at_a_time:
+            self.metadata[ONE_AT_A_TIME] = ""
+        elif "use_cache_branch" in self._roles:  # that branch was traced with one token, so it may have no causal mask
+            self.metadata[SEVERAL_IN_DOUBT] = ""
         return self.graph()
 
     def emit(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from strop.formats.common.write.emitter import constant, refuse
-from strop.formats.onnx.write import layers, operators
+from strop.formats.onnx.write import blocks, layers, operators
 from strop.formats.onnx.write.emitter import OnnxEmitter
 from strop.formats.onnx.write.legalize import legalized
 from strop.formats.onnx.write.serializing import Serializer
 from strop.ir.graph import Graph
 
-__all__ = ["layers", "operators", "write"]
+__all__ = ["blocks", "layers", "operators", "write"]
 
 
 def write(graph: Graph, name: str, create: Callable[[str], BinaryIO]) -> None:

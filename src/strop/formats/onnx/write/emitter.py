@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from strop.formats.common.write.emitter import ABSENT, Emitter, Handler, Native, tensor
 from strop.ir.graph import Operation, Value
-from strop.ir.types import I64, TensorType
+from strop.ir.types import I64, Array, TensorType
 from strop.ops.control import CONDITION, If, Loop
 
 
@@ -18,6 +18,7 @@ class OnnxEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.over_own_range: dict[Value, Sequence[Value]] = {}
+        self.block_matrices: dict[object, tuple[Array, Array]] = {}  # the codes and the scales, by content
 
     def shape_of(self, x: Value) -> Value:
         return self.add("Shape", TensorType(I64, (x.rank,)), x)

@@ -63,7 +63,7 @@ _BITWISE = ("and", "or", "xor", "not")
 
 
 def legalized(graph: Graph) -> Graph:
-    graph = simplified(rewrite(without_dead_code(graph), _DYNAMIC))
+    graph = simplified(rewrite(without_dead_code(graph), _DYNAMIC), keeps_blocks=True)
     for rules in (_CHANNELS_FIRST, _SETTLING, _DECOMPOSING, FUSING):
         graph = rewrite(graph, rules)
     return graph

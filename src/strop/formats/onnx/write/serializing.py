@@ -47,6 +47,7 @@ class Serializer:
         self._taken = set(self._names.values())
         self._model = pb.ModelProto()
         self._opset = _OPSET
+        self._domains: set[str] = set()
         graphs = [graph, *(inner for node in graph.walk() for inner in node.op.graphs.values())]
         arrays = [array for inner in graphs for array, _ in _constants(inner)]
         size = sum(storage.byte_count(x, bit_width(x.dtype)) for x in arrays)
@@ -65,6 +66,8 @@ class Serializer:
             if key != "model_version" or str(model.model_version or "") != value:
                 model.metadata_props.add(key=key, value=value)
         model.opset_import.add(domain="", version=self._opset)
+        for domain in sorted(self._domains - {""}):
+            model.opset_import.add(domain=domain, version=1)
         model.ir_version = _IR_VERSIONS[self._opset]
         return model
 
@@ -118,7 +121,9 @@ class Serializer:
         options = dict(op.options)
         names = list(map(self._name, node.inputs))
         own = len(names) - options.pop("captured", 0)
-        proto.op_type, self._opset = op.code, max(self._opset, *(_LATER.get(word, 0) for word in (op.code, *options)))
+        proto.domain, _, proto.op_type = op.code.rpartition(".")
+        self._domains.add(proto.domain)
+        self._opset = max(self._opset, *(_LATER.get(word, 0) for word in (op.code, *options)))
         proto.input.extend(names[:own])
         proto.output.extend(map(self._name, node.outputs))
         proto.name = proto.output[0]

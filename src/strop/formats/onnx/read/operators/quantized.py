@@ -12,6 +12,8 @@ import numpy as np
 from strop.builder import GraphBuilder
 from strop.builder.images import channels_first, channels_last
 from strop.builder.movement import axis_of
+from strop.builder.narrow import narrow_constant
+from strop.builder.quantized import block_gather, block_matmul
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.onnx.read.operators.convolution import convolved
 from strop.formats.onnx.read.operators.creation import chosen_type
@@ -21,10 +23,22 @@ from strop.formats.onnx.read.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
-from strop.ir.types import F16, F32, F64, I32, U8, DType, Quantization, dtype_named, integer_range, is_integer
+from strop.ir.types import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    Array,
+    DType,
+    Quantization,
+    dtype_named,
+    integer_range,
+    is_float,
+    is_integer,
+)
 from strop.ops.base import NUMBER, Rules
-from strop.ops.blocks import GROUP
-from strop.ops.decoding import BlockMatMul
+from strop.ops.blocks import GROUP, n_bits_matrix
 from strop.ops.quantized import Reinterpret
 
 
@@ -215,24 +229,19 @@ def packed_weights(
     return dequantized(b, transposed(b, stored), Parameters(transposed(b, scales), transposed(b, zeros), 0, block))
 
 
-def _in_integers(b: GraphBuilder, node: Node, x: Value, packed: Value, scales: Value) -> Value | None:
-    """Accuracy level 4 asks for activations of 8 bits. None if no block format holds the weights."""
-    columns, depth, bits, block = node["N"], node["K"], _bits(node), node["block_size"]
-    codes, factors = packed.data, scales.data
-    if codes is None or factors is None or codes.dtype != U8 or bits == 2 or not x.rank or x.data is not None:
+def _block_matrix(
+    b: GraphBuilder, packed: Value, scales: Value, rows: Dim, depth: Dim, bits: int, block: int
+) -> tuple[str, Array] | None:
+    """The format and the bytes of weights with no zero points. None if no block format holds them."""
+    codes, factors = packed.data, (narrow_constant(scales) or scales).data
+    if codes is None or factors is None or codes.dtype != U8 or bits == 2 or not is_float(scales.dtype):
         return None
-    if min(columns, depth, block) < 1 or block % GROUP or depth % block:
+    if not isinstance(rows, int) or not isinstance(depth, int) or min(rows, depth, block) < 1:
         return None
-    if codes.size * 8 != columns * depth * bits or factors.size * block != columns * depth:
+    if block % GROUP or depth % block or codes.size * 8 != rows * depth * bits or factors.size * block != rows * depth:
         return None
     b.afford(2 * codes.size, "the weights")
-    factors = factors.astype(F32).reshape(-1, 1)
-    factors = halves if ((halves := factors.astype(F16)) == factors).all() else factors
-    repeated = np.repeat(factors, block // GROUP, 0)
-    data = np.hstack([repeated.view(U8), codes.reshape(len(repeated), -1)]).reshape(columns, -1)
-    rows = b.reshape(b.cast(x, F32), [dims.product(x.shape[:-1]), x.shape[-1]])
-    y = b.add(BlockMatMul(f"{bits} bits, {factors.dtype}"), rows, b.constant(data))
-    return b.restore_type(b.reshape(y, [*x.shape[:-1], columns]), x.dtype)
+    return n_bits_matrix(codes.reshape(rows, depth // block, -1), factors.reshape(rows, -1), bits)
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -247,7 +256,10 @@ def matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     node.choice("weight_prepacked", 0, {0: None})
-    if node.get("accuracy_level") == 4 and not zeros and not groups and (y := _in_integers(b, node, x, packed, scales)):
+    in_integers = node.get("accuracy_level") == 4 and not zeros and not groups and x.rank and x.data is None
+    sizes = node["N"], node["K"], _bits(node), node["block_size"]
+    if in_integers and (matrix := _block_matrix(b, packed, scales, *sizes)):
+        y = b.restore_type(block_matmul(b, b.cast(x, F32), *matrix), x.dtype)
         return y + bias if bias else y
     packed, scales = (b.reshape(part, [node["N"], -1]) for part in (packed, scales))
     weights = packed_weights(b, packed, scales, zeros, _bits(node), node["K"], node["block_size"], groups)
@@ -285,9 +297,15 @@ def matmul_bitsandbytes(b: GraphBuilder, node: Node, x: Value, packed: Value, sc
 def gather_block_quantized(
     b: GraphBuilder, node: Node, table: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:
+    axes, block = (node.get("gather_axis", 0), node.get("quantize_axis", 1)), node.get("block_size", 128)
     if table.dtype == U8:
         bits = _bits(node)
+        by_rows = table.rank == scales.rank == 2 and table.shape[0] == scales.shape[0] and axes in ((0, 1), (0, -1))
+        if by_rows and not zeros and indices.dtype in (I32, I64):  # then it is stored once with a product's weights
+            matrix = _block_matrix(b, table, scales, table.shape[0], table.shape[1] * (8 // bits), bits, block)
+            if matrix:
+                return b.restore_type(block_gather(b, indices, *matrix), scales.dtype)
         table = _fields(b, table, bits, table.shape[-1] * (8 // bits))
         zeros = _fields(b, zeros, bits, scales.shape[-1]) if zeros else b.tensor(2 ** (bits - 1))
-    real = dequantized(b, table, Parameters(scales, zeros, node.get("quantize_axis", 1), node.get("block_size", 128)))
-    return b.restore_type(b.gather(real, indices, node.get("gather_axis", 0)), scales.dtype)
+    real = dequantized(b, table, Parameters(scales, zeros, axes[1], block))
+    return b.restore_type(b.gather(real, indices, axes[0]), scales.dtype)

@@ -48,7 +48,7 @@ class Tracer:
             if not any(rows) and node.symbols.isdisjoint(symbols(self._batch)):
                 continue
             try:
-                results = self._control(node, rows) if node.op.graphs else [self._operator(node, rows)]
+                results = self._control(node, rows) if node.op.graphs else [self.operator(node, rows)]
                 _require(all(map(self._only_counts_rows, node.outputs, results)))
             except _Mixes:
                 self.mixer = self.mixer or node.source
@@ -65,7 +65,8 @@ class Tracer:
             return False
         return self._free(*(x // self._batch if rows and at == rows.axis else x for at, x in enumerate(value.shape)))
 
-    def _operator(self, node: Node, rows: list[Rows | None]) -> Rows:
+    def operator(self, node: Node, rows: list[Rows | None]) -> Rows | None:
+        """Where the rows are in a node's result. A subclass may know more operators."""
         op, x = node.op, rows[0] if rows else None
         _require(isinstance(op, Reshape | Expand | Slice) or self._free(*op.dims()))
         match op:
