@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from strop.language.model import LanguageModel
     from strop.quantization import quantize
     from strop.session import Session
+    from strop.training import Trainer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "ModelError",
     "Session",
     "StropError",
+    "Trainer",
     "UnsupportedError",
     "export",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "GraphBuilder": "builder.public",
     "LanguageModel": "language.model",
     "Session": "session",
+    "Trainer": "training",
     "export": "aot",
     "load": "formats",
     "quantize": "quantization",

@@ -27,6 +27,7 @@ from strop.builder import (
     sizes,
     symbolic,
 )
+from strop.builder import weights as origins
 from strop.builder.budget import Budget
 from strop.builder.scope import Scope
 from strop.errors import InputError, ModelError, UnsupportedError
@@ -59,6 +60,7 @@ class GraphBuilder:
 
     `shapes` overrides what `input` is told. `case` answers the questions of `builder/cases.py`.
     `keeps_composites` is for readers and users: a rewrite must not bring a composite back by accident.
+    `tracks_weights` is for graphs that may be trained.
     """
 
     _shortens_formulas = True
@@ -70,9 +72,11 @@ class GraphBuilder:
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
         case: Case | None = None,
         keeps_composites: bool = False,
+        tracks_weights: bool = False,
     ) -> None:
         layers.channel_axis(layout)  # refuses an unknown one now
-        self.layout, self.keeps_composites = layout, keeps_composites
+        self.layout, self.keeps_composites, self.tracks_weights = layout, keeps_composites, tracks_weights
+        self.unnamed_weights = 0
         self.metadata: dict[str, str] = {}
         self.source = ""
         self.budget = Budget()
@@ -279,7 +283,8 @@ class GraphBuilder:
             if inputs and narrow.stays_narrow(op, inputs[0]):
                 return None
             array = self.evaluated(op, arrays, result, shape)
-            return (self.constant(array, result.dtype, quantization=result.quantization),)
+            folded = self.constant(array, result.dtype, quantization=result.quantization)
+            return (origins.folded_from(self, folded, op, inputs),)
         try:
             with self.rules() as rules:
                 elements = symbolic.follow(op, inputs, result, self.facts, rules)
@@ -465,6 +470,8 @@ class GraphBuilder:
     random_normal = random.random_normal
     random_choice = random.random_choice
 
+    as_weight = origins.as_weight
+    as_statistic = origins.as_statistic
     weights = layers.weights
     conv = layers.conv
     conv_transpose = layers.conv_transpose

@@ -45,14 +45,19 @@ def _read_npy(path: str | os.PathLike[str]) -> Array:
         raise ModelError(f"{os.fspath(path)} is not a .npy file of numbers: {error}") from None
 
 
-def weights(b: GraphBuilder, source: Weights, dtype: npt.DTypeLike = F32) -> Value:
-    """A constant from an array, a .npy file (which is mapped, not read) or a function that gives an array."""
+def weights(b: GraphBuilder, source: Weights, dtype: npt.DTypeLike = F32, *, name: str | None = None) -> Value:
+    """A constant from an array, a .npy file or a function that gives an array. A Trainer knows it by `name`."""
     if isinstance(source, Value):
         return b.tensor(source)
     data = _read_npy(source) if isinstance(source, str | os.PathLike) else source() if callable(source) else source
     if (array := np.asarray(data)).dtype.kind not in "biufV":
         raise ModelError(f"weights must be numbers, got {type(data).__name__}")
-    return b.constant(array, dtype)
+    if not array.ndim and name is None:
+        return b.constant(array, dtype)
+    if name is None:
+        name = f"weights.{b.unnamed_weights}"
+        b.unnamed_weights += 1
+    return b.as_weight(b.constant(array, dtype), name, learnt=True)
 
 
 def _weights_for(b: GraphBuilder, x: Value, source: Weights) -> Value:
@@ -264,6 +269,7 @@ def batch_norm(
     given = {"factor": 1 if factor is None else factor, "bias": 0 if bias is None else bias}
     given |= {"mean": mean, "variance": variance}
     gamma, beta, centre, spread = (_per_channel(b, x, source, what, layout) for what, source in given.items())
+    centre, spread = b.as_statistic(centre), b.as_statistic(spread)
     return (x - centre) * (gamma / b.map("sqrt", spread + epsilon)) + beta
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from strop.builder.weights import folded_from
 from strop.ir import dims
 from strop.ir.graph import Operation, Value
 from strop.ir.types import F32, I8, I16, I32, U8, integer_range, is_half
@@ -35,7 +36,9 @@ def narrow_constant(x: Value) -> Value | None:
 def widened_constant(b: GraphBuilder, x: Value) -> Value:
     """x as a constant of its own type, if it has stayed narrow."""
     stored = narrow_constant(x)
-    return x if stored is None or stored.data is None else b.constant(stored.data.astype(x.dtype))
+    if stored is None or stored.data is None:
+        return x
+    return folded_from(b, b.constant(stored.data.astype(x.dtype)), Cast(x.dtype), (stored,))
 
 
 def folded(b: GraphBuilder, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...] | None:

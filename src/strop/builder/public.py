@@ -17,7 +17,7 @@ class GraphBuilder(core.GraphBuilder):
     """Builds a network from code. `layout` is that of images, where a layer is not told another."""
 
     def __init__(self, *, layout: Layout = "NCHW") -> None:
-        super().__init__(layout=layout, keeps_composites=True)
+        super().__init__(layout=layout, keeps_composites=True, tracks_weights=True)
 
     def __dir__(self) -> list[str]:
         return _PROMISED.split()

@@ -26,7 +26,7 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 def load(model: FileLike, *, shapes: Shapes | None = None) -> Graph:
     """Reads a model in any form that a Session takes. `shapes` fixes or changes input shapes."""
-    return read(ModelFile.open(model), shapes=shapes)
+    return read(ModelFile.open(model), shapes=shapes, tracks_weights=True)
 
 
 def read(
@@ -35,11 +35,14 @@ def read(
     shapes: Shapes | None = None,
     case: Case | None = None,
     signature: str | None = None,
+    tracks_weights: bool = False,
 ) -> Graph:
-    """Errors name the file."""
+    """Errors name the file. Only a graph that `tracks_weights` can be trained."""
     shapes = {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
     with reading(file) as reader:
-        return FileBuilder.from_reader(lambda builder: reader(builder, signature), shapes, case, lambda: file.size)
+        return FileBuilder.from_reader(
+            lambda builder: reader(builder, signature), shapes, case, lambda: file.size, tracks_weights=tracks_weights
+        )
 
 
 @contextmanager

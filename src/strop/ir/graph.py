@@ -89,6 +89,14 @@ class Owner(Protocol):
     def subscript(self, x: Value, key: Any) -> Value: ...
 
 
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that a model stores. Most formats do not say which of those were `learnt`, and which are fixed."""
+
+    name: str
+    learnt: bool
+
+
 def _operator(function: str, *, swapped: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         return self.owner.map(function, *((other, self) if swapped else (self, other)))
@@ -100,15 +108,17 @@ class Value:
     """A tensor: the result of `node`, or the constant `data`, or else an input of its graph.
 
     Python's operators add nodes, as in NumPy. `==` is the exception: values are compared by identity.
+    A constant may have an `origin` in the model's weights: see `builder/weights.py`.
     """
 
-    __slots__ = ("data", "name", "node", "owner", "type")
+    __slots__ = ("data", "name", "node", "origin", "owner", "type")
     __array_ufunc__ = None  # so that `array * value` comes here
 
     def __init__(
         self, owner: Owner, type_: TensorType, *, node: Node | None = None, data: Array | None = None, name: str = ""
     ) -> None:
         self.owner, self.type, self.node, self.data, self.name = owner, type_, node, data, name
+        self.origin: Weight | Node | None = None
 
     @property
     def dtype(self) -> DType:
@@ -171,8 +181,8 @@ class Value:
     __iter__ = None  # subscripts would otherwise make it an endless sequence
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """A pickle leaves the builder behind: a finished graph has no use for it."""
-        return None, {name: getattr(self, name) for name in self.__slots__} | {"owner": None}
+        """A pickle leaves behind the builder and the unfolded weights: a run has no use for them."""
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"owner": None, "origin": None}
 
     def __dir__(self) -> list[str]:
         return ["dtype", "quantization", "rank", "shape", "size"]  # all that users are promised

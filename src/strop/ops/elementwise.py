@@ -167,6 +167,14 @@ class Map(Elementwise):
 
 
 @dataclass(frozen=True)
+class TolerantMap(Map):
+    """A Map that asks nothing of its operands' last bits, so that the arithmetic before it may still be rearranged.
+
+    The comparison in a ReLU's gradient is one: within rounding of zero, either answer is right.
+    """
+
+
+@dataclass(frozen=True)
 class Where(Elementwise):
     moves = True
 

@@ -70,7 +70,7 @@ def _counts(rules: Rules, x: TensorType, windows: Sequence[Window]) -> Shape:
     return tuple(window.count(length) for window, length in zip(windows, x.shape[1:], strict=False))
 
 
-def _under_taps(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+def under_taps(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each tap of the filter, with the input element that it meets at every position."""
     counts = ints([w.count(length) for w, length in zip(windows, x.shape[1:], strict=False)])
     widths = [(0, 0), *(ints([w.before, w.after]) for w in windows), (0, 0)]
@@ -133,7 +133,7 @@ class Conv(_Filter):
         return x.with_shape((x.shape[0], *counts, weights.shape[-1]))
 
     def evaluate(self, x: Array, weights: Array) -> Any:
-        return sum(_mix_channels(part, weights[tap], self.groups) for tap, part in _under_taps(x, self.windows, 0))
+        return sum(_mix_channels(part, weights[tap], self.groups) for tap, part in under_taps(x, self.windows, 0))
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Pool(Op):
 
     def evaluate(self, x: Array) -> Array:
         combine = np.add if self.combine == "add" else np.maximum
-        result, *parts = (part for _, part in _under_taps(x, self.windows, identity(self.combine, x.dtype)))
+        result, *parts = (part for _, part in under_taps(x, self.windows, identity(self.combine, x.dtype)))
         for part in parts:
             result = combine(result, part)
         return result

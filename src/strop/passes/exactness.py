@@ -17,7 +17,7 @@ from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F64, Array, is_float
 from strop.ops.attention import Attention
 from strop.ops.control import If, Loop
-from strop.ops.elementwise import Bitcast, Cast, Map, Where
+from strop.ops.elementwise import Bitcast, Cast, Map, TolerantMap, Where
 from strop.ops.movement import Concat, View
 from strop.ops.quantized import Quantize
 from strop.ops.reduction import Normalize, Reduce, Softmax
@@ -66,6 +66,8 @@ def kinks_of(graph: Graph) -> set[Node | None]:
 
 def _jumps(node: Node) -> bool:
     match node.op:
+        case TolerantMap():
+            return False
         case Map(function):
             return function in JUMPING and is_float(node.inputs[0].dtype)
         case Cast(dtype) | Bitcast(dtype):
@@ -77,7 +79,7 @@ def _jumps(node: Node) -> bool:
 
 def _magnified(node: Node) -> tuple[Value, ...]:
     """The inputs in which a tiny error can make a large one in the result."""
-    if not isinstance(node.op, Map) or not is_float(node.inputs[0].dtype):
+    if type(node.op) is not Map or not is_float(node.inputs[0].dtype):
         return ()
     function, first, last = node.op.function, node.inputs[0], node.inputs[-1]
     if function == "pow" and uniform(last.data) in (1, 2, 3, 4):

@@ -120,7 +120,7 @@ def repeats_evenly(s: Sampling, length: Dim) -> bool:
     return at_least(s.step - 1, s.offset) or at_least(s.step, 2 * s.offset)
 
 
-def _positions(b: Rewriter, x: Value, s: Sampling) -> tuple[Value, Value]:
+def sample_positions(b: Rewriter, x: Value, s: Sampling) -> tuple[Value, Value]:
     """The index at or before each sample, and how many units beyond it the sample lies."""
     unit = maximum(s.unit, 1)
     place = b.clip(b.iota(s.size) * s.step + s.offset, 0, maximum(x.shape[s.axis] - 1, 0) * unit)
@@ -160,7 +160,7 @@ def resize_by_gathers(b: Rewriter, op: Resize, x: Value) -> Value:
     """Each corner is gathered from x itself, so that the blend is one loop with no image in between."""
     corners, shares = [x], []
     for s in op.samplings:
-        index, part = _positions(b, x, s)
+        index, part = sample_positions(b, x, s)
         indices = [index, index + b.clip(part, high=1)] if op.linear else [index]
         corners = [b.gather(corner, i, s.axis) for i in indices for corner in corners]
         if op.linear:

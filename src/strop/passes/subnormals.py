@@ -6,7 +6,7 @@ They matter before a logarithm, a root, a power, a division or a comparison: log
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import BOOL, is_float
 from strop.ops.attention import Attention
-from strop.ops.elementwise import Bitcast, Cast, Map
+from strop.ops.elementwise import Bitcast, Cast, Map, TolerantMap
 from strop.ops.foreign import Callback
 from strop.ops.ordering import TopK
 from strop.ops.reduction import ArgReduce, Normalize
@@ -38,7 +38,7 @@ def keeping_subnormals(graph: Graph, results_matter: bool = False) -> set[Node]:
 
 
 def _tells(node: Node) -> bool:
-    if not any(is_float(x.dtype) for x in node.inputs):
+    if isinstance(node.op, TolerantMap) or not any(is_float(x.dtype) for x in node.inputs):
         return False
     match node.op:
         case Map(function):

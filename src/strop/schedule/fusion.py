@@ -179,11 +179,11 @@ def _from_positions_alone(value: Value, depth: int = 6) -> bool:
     """Such as a causal mask: cheaper to compute again than to store."""
     if isinstance(value.op, Iota | Dims) or (value.data is not None and value.size == 1):
         return True
-    plain = isinstance(value.op, View) or (isinstance(value.op, Elementwise) and not _may_fail(value.node))
+    plain = isinstance(value.op, View) or (isinstance(value.op, Elementwise) and not may_fail(value.node))
     return depth > 0 and plain and all(_from_positions_alone(operand, depth - 1) for operand in value.operands)
 
 
-def _may_fail(node: Node | None) -> bool:
+def may_fail(node: Node | None) -> bool:
     assert node is not None
     divides = isinstance(node.op, Map) and node.op.function in ("div", "floor_div", "rem", "mod")
     return isinstance(node.op, Require | GATHERS) or (divides and is_integer(node.outputs[0].dtype))
@@ -213,7 +213,7 @@ def _must_store(node: Node, need: Need, shared: bool, crowded: bool) -> bool:
         return Need.MERGED in need or (
             Need.WINDOWED in need and isinstance(op, Transpose) and op.order[-1] != result.rank - 1
         )
-    if Need.STRIDED in need or (Need.MASKED in need and _may_fail(node)):
+    if Need.STRIDED in need or (Need.MASKED in need and may_fail(node)):
         return True
     if isinstance(op, Iota | Dims):
         return isinstance(op, Dims) and result.size != 1

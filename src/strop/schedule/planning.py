@@ -22,7 +22,7 @@ from strop.schedule.memory import arrange, slots_for
 from strop.schedule.overwriting import overwritable_slots
 from strop.schedule.places import Places
 from strop.schedule.steps import Branch, Carried, Carry, Checkpoint, Control, Launch, Phase, Region, Repeat
-from strop.schedule.updates import appended_parts, may_overwrite, scatters_between
+from strop.schedule.updates import appended_parts, last_overwrites, may_overwrite, scatters_between
 
 T = TypeVar("T")
 
@@ -38,10 +38,22 @@ class Pipelining(Protocol):
         """Why the group's result was not passed on within a pipeline."""
 
 
-def plan(graph: Graph, given: Collection[int], pipelining: Callable[[Fusion], Pipelining], *, frugal: bool) -> Region:
-    """`given` has the numbers of the outputs for which the caller brings memory. `frugal` puts memory before speed."""
+def plan(
+    graph: Graph,
+    given: Collection[int],
+    pipelining: Callable[[Fusion], Pipelining],
+    *,
+    frugal: bool,
+    commits: bool = False,
+) -> Region:
+    """`given` has the numbers of the outputs for which the caller brings memory. `frugal` puts memory before speed.
+
+    A back end that `commits` heeds `Launch.commits`, and so may have variables overwritten at the end of a run.
+    """
     variables = {len(graph.results) + i: len(graph.parameters) + i for i in range(len(graph.variables))}
-    return _RegionPlanner(_Planner(graph, pipelining, frugal), graph, given, variables, is_state=True).region()
+    return _RegionPlanner(
+        _Planner(graph, pipelining, frugal), graph, given, variables, is_state=True, commits=commits
+    ).region()
 
 
 class _Planner:
@@ -64,6 +76,7 @@ class _RegionPlanner:
         successors: Mapping[int, int],
         *,
         is_state: bool = False,
+        commits: bool = False,
     ) -> None:
         self._planner, self._graph, self._is_state = planner, graph, is_state
         self._sources, self._sinks = list(map(Buffer.of, graph.sources)), list(map(_room_for, graph.sinks))
@@ -75,9 +88,14 @@ class _RegionPlanner:
         times = {part: time for time, step in enumerate(self._order) for part in _parts(step)}
         self._updates: dict[Node, Buffer] = {}
         self._grown: dict[Buffer, Dim] = {}
+        pairs = [(graph.sources[j], graph.sinks[i]) for i, j in successors.items() if commits]
+        overwritten = last_overwrites(graph, self._fusion, self._order, pairs) if pairs else {}
+        self._commit_time = min((times[group] for group in overwritten.values()), default=None)
         for i, j in successors.items():
             old, new, chain = graph.sources[j], graph.sinks[i], chains[i]
-            if chain is not None and all(may_overwrite(node, graph, self._fusion, times) for node in chain):
+            if old in overwritten:
+                self._sinks[i] = self._updates[overwritten[old].node] = self._sources[j]
+            elif chain is not None and all(may_overwrite(node, graph, self._fusion, times) for node in chain):
                 self._sinks[i] = self._sources[j]
                 self._updates.update(dict.fromkeys(chain, self._sources[j]))
             elif is_state and new.shape != old.shape:
@@ -89,14 +107,19 @@ class _RegionPlanner:
         self._owned = dict.fromkeys([*self._places.owned, *(x for x in self._sinks if x not in not_owned)])
 
     def region(self) -> Region:
-        phases = [Phase()]
-        for step in self._order:
+        phases, committed = [Phase()], None
+        for time, step in enumerate(self._order):
+            if time == self._commit_time:
+                committed = len(phases[-1].steps)
             if isinstance(step, Node):
                 phases[-1].end = self._control(step)
                 phases.append(Phase())
             else:
                 phases[-1].steps += self._steps(step)
         phases[-1].steps += self._copies(None)
+        for launch in phases[-1].steps[committed:] if committed is not None else ():
+            assert isinstance(launch, Launch)
+            launch.commits = True
         self._plan_memory(phases)
         return Region(self._sources, self._sinks, phases)
 

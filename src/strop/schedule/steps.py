@@ -25,6 +25,7 @@ class Launch:
     result: TensorType
     why_stored: str
     overwrites: dict[Buffer, list[Buffer]]  # for a result, the inputs whose memory it may take
+    commits: bool = False  # variables are being overwritten, so the run can no longer be stopped
 
 
 @dataclass(eq=False)

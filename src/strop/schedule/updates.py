@@ -1,11 +1,12 @@
 """Finds the variables and the carried values that can change where they lie, at the cost of the change alone."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
-from strop.ir.graph import Graph, Node, Value
+from strop.ir.graph import Graph, Node, Role, Value
 from strop.ops.indexing import ScatterND
 from strop.ops.movement import Concat
-from strop.schedule.fusion import Fusion, Group, unaliased
+from strop.schedule.fusion import ALIASES, Fusion, Group, Pipeline, may_fail, unaliased
 
 
 def appended_parts(old: Value, new: Value) -> tuple[Value, ...] | None:
@@ -38,3 +39,42 @@ def may_overwrite(scatter: Node, graph: Graph, fusion: Fusion, times: Mapping[Gr
     readers = fusion.readers[data]
     (own,) = (reader for reader in readers if isinstance(reader, Group) and reader.node is scatter)
     return all(times[reader] <= times[own] for reader in readers)
+
+
+def last_overwrites(
+    graph: Graph, fusion: Fusion, order: Sequence[Group | Node | Pipeline], pairs: Iterable[tuple[Value, Value]]
+) -> dict[Value, Group]:
+    """Of the pairs of a variable's old and new value, the old ones that a group may overwrite as it computes the new.
+
+    The group must be among the plain loops at the end of the run that cannot fail, as an optimizer's updates are.
+    """
+    times: dict[Group | Node, int] = {}
+    for time, step in reversed(list(enumerate(order))):
+        if not isinstance(step, Group) or step.node.op.role is not Role.POINTWISE:
+            break
+        if any(may_fail(node) for node, _ in _fused(step.node, fusion)):
+            break
+        times[step] = time
+    groups = {step.result: step for step in times if isinstance(step, Group)}
+    sinks, found = Counter(map(unaliased, graph.sinks)), {}
+    for old, new in pairs:
+        group = groups.get(unaliased(new))
+        if group is None or new.shape != old.shape or sinks[old] or sinks[group.result] > 1:
+            continue
+        is_last_reader = all(times.get(reader, -1) <= times[group] for reader in fusion.readers[old])
+        if is_last_reader and all(aligned for node, aligned in _fused(group.node, fusion) if old in node.inputs):
+            found[old] = group
+    return found
+
+
+def _fused(last: Node, fusion: Fusion) -> set[tuple[Node, bool]]:
+    """The nodes of a loop's kernel, each with whether it reads its operands only at the position being written."""
+    pending, found = [(last, True)], set()
+    while pending:
+        node, aligned = pending.pop()
+        aligned &= node.op.role is Role.POINTWISE or isinstance(node.op, ALIASES)
+        if (node, aligned) not in found:
+            found.add((node, aligned))
+            fused = (x for x in node.inputs if x not in fusion.readers)
+            pending += [(x.node, aligned and x.size == last.outputs[0].size) for x in fused if x.node]
+    return found

@@ -59,7 +59,7 @@ class Chainer:
         return reader if isinstance(reader, Group) else None
 
     def _tiled(self, first: Group) -> Pipeline | None:
-        product = self._next(first) if isinstance(first.node.op, IntoTiles) else None
+        product = self._next(first) if type(first.node.op) is IntoTiles else None
         if product is None or (last := self._next(product)) is None:
             return None
         points, tiles, inputs = first.result.shape
@@ -67,6 +67,8 @@ class Chainer:
         between = dims.typical(points * height * (inputs + product.result.shape[-1])) * 4
         weights = _bytes(product.node.inputs[1])
         fits = between <= self._target.level2 * 5 // 8 and weights <= self._target.level2 * 2
+        weights_are_copied = product.node.inputs[1].data is None and not dims.at_least(64, product.result.shape[-1])
+        fits &= not weights_are_copied  # and would be for each band again
         return Pipeline([first, product, last], Tiles(height)) if fits and dims.typical(tiles) >= 2 * height else None
 
     def _chain(self, first: Group, taken: Container[Group | Node]) -> Pipeline | None:

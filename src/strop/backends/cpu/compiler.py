@@ -15,6 +15,7 @@ from strop.backends.cpu.prepare import prepare
 from strop.backends.cpu.selftest import check_instructions
 from strop.ir.graph import Graph
 from strop.ops.attention import Attention
+from strop.ops.gradients import FilterGradient
 from strop.ops.reduction import LogSoftmax, Normalize
 from strop.ops.selection import Find, FirstEqual, SelectBoxes, TruePositions
 from strop.passes import defined_arithmetic, lower, optimize, recognise_attention
@@ -24,7 +25,7 @@ from strop.runtime.system import allowed_cores
 from strop.runtime.weights import WeightStore
 from strop.schedule.planning import plan
 
-_KEPT_WHOLE = (Attention, Find, FirstEqual, LogSoftmax, Normalize, SelectBoxes, TruePositions)  # composites
+_KEPT_WHOLE = (Attention, FilterGradient, Find, FirstEqual, LogSoftmax, Normalize, SelectBoxes, TruePositions)
 _MOST_COMPILING_THREADS = 4  # generating the IR keeps no more than these busy
 
 
@@ -38,7 +39,8 @@ def generate(graph: Graph, target: Target, module: Module | None = None) -> Asse
     """All of a program but its machine code."""
     assembly = Assembly(prepare(lowered(graph), target), module or Module(target))
     given = [i for i, late in enumerate(assembly.late) if not late]
-    add_entry(assembly, plan(assembly.graph, given, lambda fusion: Chainer(fusion, target), frugal=target.frugal))
+    chainer = functools.partial(Chainer, target=target)
+    add_entry(assembly, plan(assembly.graph, given, chainer, frugal=target.frugal, commits=True))
     return assembly
 
 

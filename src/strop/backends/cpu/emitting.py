@@ -23,6 +23,7 @@ from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAtten
 from strop.backends.cpu.kernels.block_decoding import block_rows
 from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
 from strop.backends.cpu.kernels.cached_attention import cached_attention
+from strop.backends.cpu.kernels.filter_gradient import PartialSums, partial_sums
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
 from strop.backends.cpu.kernels.product import Product
@@ -84,7 +85,8 @@ def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) 
     k, stages = Kernel(module), Stages(spec)
     nodes = [group.node for group in stages.groups]
     sums_products = any(
-        isinstance(x.op, Conv | MatMul | Tiling | BoundedAttention | CachedAttention) and is_float(x.outputs[0].dtype)
+        isinstance(x.op, Conv | MatMul | PartialSums | Tiling | BoundedAttention | CachedAttention)
+        and is_float(x.outputs[0].dtype)
         for x in nodes
     )
     flushes = sums_products and not spec.keeps_subnormals
@@ -219,6 +221,8 @@ class _Emitter:
                 suppression.suppress(k, inputs[0], inputs[1], inputs[2], inputs[3], sink)
             case ScatterND():
                 sequential.scatter(k, op, inputs[1], inputs[2], sink, group.node)
+            case PartialSums():
+                partial_sums(k, op, inputs[0], inputs[1], sink)
             case IntoTiles():
                 winograd.into_tiles(k, op, inputs[0], sink)
             case FromTiles():
@@ -241,6 +245,8 @@ def _multiply_adds(group: Group) -> Dim:
         return 2 * node.outputs[0].size * node.inputs[3].shape[1] * PAGE
     if isinstance(node.op, BlockProduct):
         return node.outputs[0].size * node.op.panels.depth
+    if isinstance(node.op, PartialSums):
+        return node.inputs[1].size * dims.product(node.outputs[0].shape[1:-1])
     if isinstance(node.op, Conv):
         return node.outputs[0].size * dims.product(node.inputs[1].shape[:-1])
     return node.outputs[0].size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0

@@ -24,7 +24,7 @@ _SHORT = 16  # such axes are within the margin below
 _MOST_ELEMENTS = 1 << 46  # beyond any memory, and far from where sizes would wrap around
 
 
-def _launch_function(target: Target, mode: DType, poll: str | None) -> Function:
+def _launch_function(target: Target, mode: DType, poll: str | None, *, stops: bool = True) -> Function:
     """Skips the kernel once the run has failed or was cancelled, which spares the caller a check at every step."""
     f = Function(target, [ADDRESS, ADDRESS, ADDRESS, I64, I64, I64, mode])
     words, kernel, arguments, tasks, chunks, number, callers_mode = f.parameters
@@ -32,7 +32,7 @@ def _launch_function(target: Target, mode: DType, poll: str | None) -> Function:
     if poll:
         with f.when(chunks > 0):  # only a kernel that is worth sharing is worth a look at the clock
             f.perform(poll, words, callers_mode)
-    with f.when((call + Call.STATUS).load_atomic().differs(0) | (tasks <= 0)):
+    with f.when((call + Call.STATUS).load_atomic().differs(0) | (tasks <= 0) if stops else tasks <= 0):
         f.leave()
     timed = call[Call.TICKS].differs(0)
     start = f.either(timed, f.ticks, lambda: f.index(0))
@@ -79,6 +79,7 @@ class Frame(Function):
         exported = bool(self.target.machine.triple)  # a library has no Python to call
         self._poll = None if exported else assembly.module.add(poll_function(self.target, mode.dtype), "poll")
         self._launch = assembly.module.add(_launch_function(self.target, mode.dtype, self._poll), "launch")
+        self._committed = False
         self._arguments, self._most_arguments = Pointer(Vec(self, "%arguments", ADDRESS, 1, 0), I64), 1
 
     @property
@@ -115,8 +116,17 @@ class Frame(Function):
 
     def stop_if_failed(self) -> None:
         """Before anything that acts on what kernels computed."""
+        if self._committed:
+            return
         with self.when((self.words + Call.STATUS).load_atomic().differs(0)):
             self.leave(self.words[Call.STATUS])
+
+    def commit(self) -> None:
+        """From here on the run goes to its end, even if it is cancelled: variables must not be left half changed."""
+        if not self._committed:
+            self.stop_if_failed()
+            launch = _launch_function(self.target, self.parameters[1].dtype, None, stops=False)
+            self._committed, self._poll, self._launch = True, None, self.assembly.module.add(launch, "launch")
 
     def fail_if(self, wrong: Vec, failure: Failure, details: Iterable[Dim | Vec] = ()) -> None:
         with self.when(wrong):

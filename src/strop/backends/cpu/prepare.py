@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.backends.cpu import integers
+from strop.backends.cpu import gradients, integers
 from strop.backends.cpu.block_packing import BlockPanels
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.convolutions import padded_apart
@@ -22,6 +22,7 @@ from strop.ir.graph import Graph, Value
 from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
 from strop.ops.decoding import BlockMatMul
+from strop.ops.gradients import FilterGradient
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Transpose
@@ -38,6 +39,8 @@ def prepare(graph: Graph, target: Target) -> Graph:
     for_target = RuleSet()
     for_target.on(Conv, MatMul)(lambda b, op, x, w: integers.narrow_product(b, op, x, w, target))
     for_target.on(BlockMatMul)(lambda b, op, x, w: _block_product(b, op, x, w, target))
+    for_target.on(FilterGradient)(functools.partial(gradients.filter_gradient, target=target))
+    for_target.on(MatMul)(functools.partial(gradients.deep_product, target=target))
     if target.frugal:
         return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
     for_target.on(Gather)(lambda b, op, table, indices: rows_from_panels(b, op, table, indices, target))
@@ -108,17 +111,23 @@ def bound_the_keys(
 
 
 def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Value | None:
-    plain = op.groups == 1 and [(v.size, v.stride, v.dilation) for v in op.windows] == [(3, 1, 1)] * 2
-    if not plain or x.dtype != F32 or x.data is not None or w.data is None or not w.size or b.exact:
+    channels = dims.known(w.shape[-2:])
+    if not winograd.suits(op.windows, op.groups) or x.dtype != F32 or x.data is not None or b.exact:
         return None
     pixels = (x.shape[0], *(v.count(size) for v, size in zip(op.windows, x.shape[1:], strict=False)))
-    tile = winograd.choose_tiling(pixels, w.data.shape[2], w.data.shape[3], target.lanes(F32))
-    if tile is None or 0 in pixels or not np.isfinite(w.data).all():
+    if not channels or 0 in (*channels, *pixels):
+        return None
+    tile = winograd.choose_tiling(pixels, channels[0], channels[1], target.lanes(F32), trained=w.data is None)
+    if tile is None or (w.data is not None and not np.isfinite(w.data).all()):
         return None
     after = [v.after + dims.round_up(count, tile) - count for v, count in zip(op.windows, pixels[1:], strict=True)]
     padding = Pad((0, *(v.before for v in op.windows), 0), (0, *after, 0))
     image = b.verbatim(padding, x, b.constant(0, F32)) if any((*padding.before, *after)) else x
-    products = b.matmul(b.add(winograd.IntoTiles(tile, pixels), image), winograd.transformed_weights(w.data, tile))
+    if w.data is None:
+        weights = b.add(winograd.TrainingTiles(tile, (channels[0], 1, 1), "weights"), b.transpose(w, [2, 0, 1, 3]))
+    else:
+        weights = b.constant(winograd.transformed_weights(w.data, tile))
+    products = b.add(winograd.IntoTiles(tile, pixels), image) @ weights
     return b.add(winograd.FromTiles(tile, pixels), products, image, w)
 
 

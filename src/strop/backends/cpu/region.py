@@ -40,6 +40,8 @@ def run_region(f: Frame, region: Region, tail: Dim) -> Dim:
         chunks = dict(zip(codes, chunk_counts(f, list(codes.values())), strict=True))
         for step in phase.steps:
             if isinstance(step, Launch):
+                if step.commits:
+                    f.commit()
                 _launch(f, step, codes[step], chunks[step], arena + tail)
             else:
                 save_rows(f, step)

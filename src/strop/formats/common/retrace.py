@@ -59,8 +59,9 @@ class FileBuilder(GraphBuilder):
         *,
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
         case: Case | None = None,
+        tracks_weights: bool = False,
     ) -> None:
-        super().__init__(shapes=shapes, case=case, keeps_composites=True)
+        super().__init__(shapes=shapes, case=case, keeps_composites=True, tracks_weights=tracks_weights)
         self._keeps_saved_sizes = self._retracing = False
         self._saved_inputs: dict[str, Shape] = {}
         self._saved_reshapes: dict[tuple[str, str, int], tuple[Shape, Shape]] = {}
@@ -77,12 +78,14 @@ class FileBuilder(GraphBuilder):
         shapes: Mapping[str, Sequence[int | str | None]] | None,
         case: Case | None,
         stored: Callable[[], int] = lambda: 0,
+        *,
+        tracks_weights: bool = False,
     ) -> Graph:
         """The graph that `read` builds, within the limits for files of `stored()` bytes.
 
         It is called a second time only if `shapes` changes a static size.
         """
-        first, second = cls(shapes=shapes, case=case), cls(shapes=shapes, case=case)
+        first, second = (cls(shapes=shapes, case=case, tracks_weights=tracks_weights) for _ in range(2))
         first.budget, second.budget = FileBudget(stored), FileBudget(stored)
         first._keeps_saved_sizes = True
         try:

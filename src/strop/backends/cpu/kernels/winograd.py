@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -28,7 +28,8 @@ from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
 from strop.ir.types import F32, Array, TensorType
 from strop.ops.base import Op, Rules
-from strop.schedule.elements import Operand, Sink, instructions
+from strop.ops.spatial import Window
+from strop.schedule.elements import Constant, Element, Operand, Padded, Sink, instructions
 
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # by tile size; near 1 and exact in binary, which keeps the rounding error low
 _WIDEST_SPREAD = 128  # of the sizes of a tile's pixels; the smallest then has a relative error of about 1e-4
@@ -41,11 +42,16 @@ def _roots(tile: int) -> list[float]:
     return [0.0, *(sign * p for p in _POINTS[tile] for sign in (1, -1))]
 
 
-def transformed_weights(weights: Array, tile: int) -> Array:
-    """[3, 3, inputs, outputs] as [(tile + 2)², inputs, outputs]."""
+def _weight_matrix(tile: int) -> Array:
+    """G, which is [tile + 2, 3]."""
     roots = _roots(tile)
     rows = [np.array([1, r, r * r]) / np.prod([r - other for other in roots if other != r]) for r in roots]
-    spread = np.array([*rows, [0, 0, 1]])
+    return np.array([*rows, [0, 0, 1]])
+
+
+def transformed_weights(weights: Array, tile: int) -> Array:
+    """[3, 3, inputs, outputs] as [(tile + 2)², inputs, outputs]."""
+    spread = _weight_matrix(tile)
     return np.asarray(np.kron(spread, spread).astype(F32) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
 
 
@@ -71,8 +77,54 @@ class Tiling(Op):
 class IntoTiles(Tiling):
     """From an image that is padded to whole tiles, to [side², tiles, channels]."""
 
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Of a tile, before and after the transform."""
+        return self.side, self.side
+
+    def transformed(self, line: Sequence[Vec]) -> list[Vec]:
+        return _input_transform(self.tile, line)
+
+    def pixel(self, x: Operand, index: Shape) -> Element:
+        return x.element(index)
+
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return x.with_shape((self.side**2, dims.product(self.grid), x.shape[-1]))
+        return x.with_shape((self.sides[1] ** 2, dims.product(self.grid), x.shape[-1]))
+
+
+@dataclass(frozen=True)
+class TrainingTiles(IntoTiles):
+    """The transforms that training needs, of weights that change and for their gradient. With Y = Aᵀ[GWGᵀ ⊙ BᵀXB]A,
+    the gradient of W is Gᵀ[Σ BᵀXB ⊙ A(dY)Aᵀ]G, summed over the tiles.
+
+    The image is read as if it were padded, by `before`. Weights come as one tile for each input channel.
+    """
+
+    of: Literal["image", "gradient", "weights", "sums"]
+    before: Shape = (0, 0)
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return {"gradient": self.tile, "weights": 3}.get(self.of, self.side), 3 if self.of == "sums" else self.side
+
+    def transformed(self, line: Sequence[Vec]) -> list[Vec]:
+        if self.of == "image":
+            return super().transformed(line)
+        if self.of == "gradient":
+            matrix = np.vstack([np.vander(_roots(self.tile), self.tile, increasing=True), np.eye(self.tile)[-1]])
+        else:
+            matrix = _weight_matrix(self.tile) if self.of == "weights" else _weight_matrix(self.tile).T
+        return [_weighted(row, line) for row in matrix]
+
+    def pixel(self, x: Operand, index: Shape) -> Element:
+        image, *place, channel = index
+        margins: list[Dim] = []
+        for axis, (before, size, count) in enumerate(zip(self.before, x.shape[1:], self.grid[1:], strict=False)):
+            place[axis] -= before
+            fits = dims.at_least(before + size, (count - 1) * self.tile + self.sides[0])
+            margins += [place[axis]] * (before != 0) + [size - 1 - place[axis]] * (not fits)
+        element = x.element((image, *place, channel))
+        return Padded(F32, tuple(margins), element, Constant(F32, 0.0)) if margins else element
 
 
 @dataclass(frozen=True)
@@ -127,21 +179,22 @@ def _tiles(k: Kernel, op: Tiling, span: Span | None, cycles: Dim) -> Iterator[tu
 
 
 def into_tiles(k: Kernel, op: IntoTiles, x: Operand, sink: Sink, span: Span | None = None) -> None:
-    side, channels, lanes = op.side, x.shape[-1], k.target.lanes(F32)
-    pixel, place = list(map(Loop.over, x.shape)), list(map(Loop.over, sink.shape))
-    element, store = x.element(tuple(a.symbol.dim for a in pixel)), sink.store(tuple(a.symbol.dim for a in place))
-    half = k.scratch(F32, side * side * channels)
+    (old, new), channels, lanes = op.sides, x.shape[-1], k.target.lanes(F32)
+    covered = [(count - 1) * op.tile + old for count in op.grid[1:]]
+    pixel, place = list(map(Loop.over, (x.shape[0], *covered, channels))), list(map(Loop.over, sink.shape))
+    element, store = op.pixel(x, tuple(a.symbol.dim for a in pixel)), sink.store(tuple(a.symbol.dim for a in place))
+    half = k.scratch(F32, old * new * channels)
     for number, image, top, left in _tiles(k, op, span, dims.product(sink.shape) * 3 // lanes):
-        for row in k.range(side):
+        for row in k.range(old):
             for c in vectors(k, channels, lanes):
-                line = [evaluate(k, element, binding(pixel, (image, top + row, left + i, c))) for i in range(side)]
-                for i, value in enumerate(_input_transform(op.tile, line)):
-                    half[(i * side + row) * channels + c] = value
-        for column in k.range(side):
+                line = [evaluate(k, element, binding(pixel, (image, top + row, left + i, c))) for i in range(old)]
+                for i, value in enumerate(op.transformed(k.alike(*line, lanes=width(k, c)))):
+                    half[(i * old + row) * channels + c] = value
+        for column in k.range(new):
             for c in vectors(k, channels, lanes):
-                line = [half[(column * side + i) * channels + c] for i in range(side)]
-                for i, value in enumerate(_input_transform(op.tile, line)):
-                    write(k, store, binding(place, (i * side + column, number, c)), value)
+                line = [half[(column * old + i) * channels + c] for i in range(old)]
+                for i, value in enumerate(op.transformed(line)):
+                    write(k, store, binding(place, (i * new + column, number, c)), value)
 
 
 def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, span: Span | None = None) -> None:
@@ -241,13 +294,22 @@ def _direct_sums(k: Kernel, count: int, x: Operand, weights: Operand, first: Sha
     return [total.value for total in sums]
 
 
-def choose_tiling(pixels: Shape, inputs: int, outputs: int, lanes: int) -> int | None:
-    """The cheapest tile size, or None if the direct product is about as cheap. Costs are in cycles."""
+def suits(windows: Sequence[Window], groups: int) -> bool:
+    return groups == 1 and [(w.size, w.stride, w.dilation) for w in windows] == [(3, 1, 1)] * 2
+
+
+def choose_tiling(pixels: Shape, inputs: int, outputs: int, lanes: int, *, trained: bool = False) -> int | None:
+    """The cheapest tile size, or None if the direct product is about as cheap. Costs are in cycles.
+
+    `trained` weights are transformed, written and read again in each run.
+    """
     batch, height, width = map(dims.typical, pixels)
     vectors_in, vectors_out = -(-inputs // lanes), -(-outputs // lanes)
 
     def product(count: int, rows: int) -> float:
         compute, fetch = count * rows * (inputs + 4) * vectors_out / 2, count * inputs * outputs * 4 / _BYTES_A_CYCLE
+        if trained:
+            return compute + fetch * (1 if count == 9 else 3)
         return max(compute, fetch) + min(compute, fetch) / 4
 
     def cost(tile: int) -> float:

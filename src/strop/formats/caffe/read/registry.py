@@ -72,7 +72,8 @@ class Layer:
         limits.RANK.check(len(shape), f"the rank of its blob {index}")
         self.used += 1
         if self.blobs is not None and index < len(self.blobs):
-            return self.b.constant(_fitted(self.blobs[index], shape, index))
+            blob = self.b.constant(_fitted(self.blobs[index], shape, index))
+            return self.b.as_weight(blob, f"{self.name}.{index}", learnt=True)
         if fixed is not None and min(fixed, default=1) > 0 and not self.blobs:
             if self.blobs is None:
                 return self.b.constant(made_up_weights(self.b, fixed, F32, self.seed * 8 + index))

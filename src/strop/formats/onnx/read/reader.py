@@ -34,7 +34,8 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     # The oldest files import no opset, and mean the first. In others, one that is left out is the newest, as in ONNX
     # Runtime.
     opsets = NEWEST_OPSETS | opsets_of(model) if model.opset_import else {"": 1}
-    scope, survey = Scope(b, file, functions, opsets), Survey(functions)
+    has_weights = any(len(tensor.dims) > 1 for tensor in graph.initializer)
+    scope, survey = Scope(b, file, functions, opsets, constants_are_weights=not has_weights), Survey(functions)
     b.budget.expect(survey.count(graph.node, scope.opsets) + len(graph.input) + len(graph.output))
     if survey.missing:
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(survey.missing))}")

@@ -56,15 +56,19 @@ class Scope:
     attributes: Mapping[str, pb.AttributeProto] = field(default_factory=dict)  # of the function being expanded
     in_function: bool = False
     anonymous: bool = False  # within a schema's definition, whose nodes mean nothing to the user
+    constants_are_weights: bool = False  # as Paddle writes them, in the place of initializers
 
     def run(self, graph: pb.GraphProto, inputs: Mapping[str, Item]) -> list[Item]:
         for tensor in graph.initializer:
-            self._define(tensor.name, self.b.constant(to_array(self.b, tensor, self.file)))
+            self._define_weight(tensor.name, self.b.constant(to_array(self.b, tensor, self.file)))
         for sparse in graph.sparse_initializer:
-            self._define(sparse.values.name, self.b.constant(to_dense(self.b, sparse, self.file)))
+            self._define_weight(sparse.values.name, self.b.constant(to_dense(self.b, sparse, self.file)))
         self.items.update(inputs)
         self._add(graph.node)
         return [self._item(info.name) for info in graph.output]
+
+    def _define_weight(self, name: str, constant: Value) -> None:
+        self._define(name, self.b.as_weight(constant, readable(name)))
 
     def _define(self, name: str, item: Item) -> None:
         self.items[name] = (
@@ -85,7 +89,9 @@ class Scope:
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"it has {len(node.output)} outputs, but can give only {len(results)}")
                 for name, result in zip(node.output, results, strict=False):
-                    if name:
+                    if name and node.op_type == "Constant" and self.constants_are_weights and isinstance(result, Value):
+                        self._define_weight(name, result)
+                    elif name:
                         self._define(name, result)
 
     def _lower(self, node: pb.NodeProto, inputs: list[Item]) -> Sequence[Item]:
@@ -121,6 +127,7 @@ class Scope:
             attributes={attribute.name: attribute for attribute in (*function.attribute_proto, *attributes)},
             in_function=True,
             anonymous=anonymous,
+            constants_are_weights=False,
         )
         with self.b.nested():
             body._add(function.node)

@@ -96,7 +96,8 @@ class Node(Attributes):
         """A legacy layer's weights, as a vector."""
         if (place := self.layer.blobs.get(name)) is None:
             raise ModelError(f"it has no {name}")
-        return self.b.constant(self.translation.weights.array(place, place.text("precision")))
+        array = self.translation.weights.array(place, place.text("precision"))
+        return self.b.as_weight(self.b.constant(array), self.layer.name + f".{name}" * (self.type != "Const"))
 
     def recast(self, type_: str, opset: int = 1, changes: Mapping[str, object] | None = None) -> Node:
         """The node as another operator. A list among the changed attributes is spelled as in a file."""

@@ -67,7 +67,7 @@ def _constant(b: GraphBuilder, tensor: Tensor, seed: int) -> Value:
         raise ModelError(f"tensor {tensor.name!r} is used before anything gives it a value")
     if (array := tensor.array()) is None:
         array = made_up_weights(b, tensor.shape or [tensor.buffer[0] // tensor.dtype.itemsize], tensor.dtype, seed)
-    return b.name(b.constant(array, quantization=tensor.quantization()), tensor.name)
+    return b.name(b.as_weight(b.constant(array, quantization=tensor.quantization()), tensor.name), tensor.name)
 
 
 def _call(model: Model, node: Node) -> Call:

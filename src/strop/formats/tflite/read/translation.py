@@ -118,7 +118,9 @@ class Translation:
                 if tensor.is_complex:
                     self._constants[tensor] = Complex(self.b.constant(array.real), self.b.constant(array.imag))
                 else:
-                    self._constants[tensor] = self._named(self.b.constant(array, quantization=q), tensor)
+                    name = tensor.name or f"constant {len(self._constants)}"
+                    constant = self.b.as_weight(self.b.constant(array, quantization=q), name)
+                    self._constants[tensor] = self._named(constant, tensor)
         return self._constants[tensor]
 
     def state_name(self, tensor: Tensor, batch: Dim | None = None) -> str:

@@ -22,7 +22,7 @@ def _per_channel(b: GraphBuilder, parameter: Value, x: Value) -> Value:
 def batch_norm(
     b: GraphBuilder, node: Node, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
 ) -> tuple[Value, ...]:
-    wide = b.widened(x)
+    wide, mean, variance = b.widened(x), b.as_statistic(mean), b.as_statistic(variance)
     statistics: list[Value] = []
     if node.get("training_mode") or (node.version < 14 and node.wants(1) and not node.get("is_test")):
         axes, momentum = [0, *range(1 + mean.rank, x.rank)], node.get("momentum", 0.9)

@@ -13,7 +13,8 @@ def constant(b: GraphBuilder, n: Node) -> Value:
     """The first files of version 10 leave the type and the shape to the port."""
     port = n.layer.outputs[0]
     shape = n.integers("shape") if "shape" in n.attributes else port.shape
-    return b.constant(n.translation.weights.array(n, n.text("element_type", port.precision), shape))
+    array = n.translation.weights.array(n, n.text("element_type", port.precision), shape)
+    return b.as_weight(b.constant(array), n.layer.name)
 
 
 @operator("ShapeOf")
