@@ -44,13 +44,14 @@ def steps(op):
 
 def convolved(op, x, weights):
     function = getattr(functional, f"conv{len(op.windows)}d")
-    filters = weights.permute(-1, -2, *range(len(op.windows)))
+    filters = weights.permute(-1, -2, *range(len(op.windows))).clone(memory_format=torch.contiguous_format)
     return function(padded(x, op.windows), filters, groups=op.groups, **steps(op)).movedim(1, -1)
 
 
 def transposed(op, x, weights):
     function = getattr(functional, f"conv_transpose{len(op.windows)}d")
     filters = torch.cat(weights.chunk(op.groups, -1), -2).permute(-2, -1, *range(len(op.windows)))
+    filters = filters.clone(memory_format=torch.contiguous_format)
     y = function(x.movedim(-1, 1), filters, groups=op.groups, **steps(op))
     for axis, w in enumerate(op.windows, 2):
         y = functional.pad(y.movedim(axis, -1), [max(-w.before, 0), max(-w.after, 0)]).movedim(-1, axis)

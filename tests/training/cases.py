@@ -17,10 +17,12 @@ class Case:
     """`build(b, *weights)` gives the output. The weights have these shapes, and lie between `low` and `high`.
 
     A size "n" varies, and is 3. With `ties`, the weights are small whole numbers, and only PyTorch can judge.
+    A graph that `misleads` has a true slope that autograd does not find in its spelling.
     """
 
-    def __init__(self, build, *shapes, low=-2, high=2, ties=False):
+    def __init__(self, build, *shapes, low=-2, high=2, ties=False, misleads=False):
         self.build, self.shapes, self.low, self.high, self.ties = build, shapes, low, high, ties
+        self.misleads = misleads
 
     def weights(self):
         random = np.random.default_rng(zlib.crc32(repr(self.shapes).encode()))
@@ -109,7 +111,7 @@ CASES = {
     "floor_div": Case(lambda b, x, y: x // y * x, *PAIR),
     "powers": Case(lambda b, x: x**2 + x**3 + 2**x + abs(x) ** 1.5, (3, 4)),
     "where": Case(lambda b, x, y: b.where(x > y, x * x, y), *PAIR),
-    "an arm that is not taken": Case(lambda b, x: b.elu(x * 1000, 0.5) / 1000, (3, 4)),
+    "an arm that is not taken": Case(lambda b, x: b.elu(x * 1000, 0.5) / 1000, (3, 4), misleads=True),
     "require": Case(lambda b, x: b.require(x, x < 9, "too large"), (3, 4)),
     "cast": Case(lambda b, x: b.cast(b.cast(x, "float64") * 3, x.dtype), (3, 4)),
     **{
@@ -117,7 +119,7 @@ CASES = {
         for name in ("relu", "relu6", "hard_swish", "hard_sigmoid", "elu", "softplus", "silu", "mish")
     },
     "prelu": Case(lambda b, x, slope: b.leaky_relu(x, slope), *PAIR),
-    "softplus at zero": Case(lambda b, x: b.softplus(zero_at_the_weights(b, x)), (3, 4)),
+    "softplus at zero": Case(lambda b, x: b.softplus(zero_at_the_weights(b, x)), (3, 4), misleads=True),
     "kinks": Case(lambda b, x: b.relu6(x * 3) + b.leaky_relu(x, 0.1) + abs(x) + b.elu(x), (5, 8), ties=True),
     "maxima that tie": mapped("max", *PAIR, ties=True),
     "broadcast of a size that varies": Case(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from strop.builder import GraphBuilder
 from strop.ir.axes import joined
 from strop.ir.dims import Dim, at_least, floordiv, maximum, product, typical
 from strop.ir.graph import Value
@@ -120,7 +121,7 @@ def repeats_evenly(s: Sampling, length: Dim) -> bool:
     return at_least(s.step - 1, s.offset) or at_least(s.step, 2 * s.offset)
 
 
-def sample_positions(b: Rewriter, x: Value, s: Sampling) -> tuple[Value, Value]:
+def sample_positions(b: GraphBuilder, x: Value, s: Sampling) -> tuple[Value, Value]:
     """The index at or before each sample, and how many units beyond it the sample lies."""
     unit = maximum(s.unit, 1)
     place = b.clip(b.iota(s.size) * s.step + s.offset, 0, maximum(x.shape[s.axis] - 1, 0) * unit)

@@ -108,9 +108,10 @@ class TrainableModel:
         graph = unfolded(graph, trained)
         uses, orders = Uses.of(graph), {}
         for x in graph.parameters[-len(trained) :]:
-            op, *others = {node.op for node in uses.readers(x)} or {None}
-            is_turned = isinstance(op, Transpose) and not others and x not in uses.sinks
-            orders[x.name] = op.order if isinstance(op, Transpose) and is_turned else tuple(range(x.rank))
+            only, *others = [node.op for node in uses.readers(x)] or [None]
+            orders[x.name] = tuple(range(x.rank))
+            if isinstance(only, Transpose) and all(op == only for op in others) and x not in uses.sinks:
+                orders[x.name] = only.order
         weights = {name: parameter.data for name, parameter in trained.items()}
         return TrainableModel(graph, orders, source.saved_sizes), weights
 

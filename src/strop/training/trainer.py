@@ -32,6 +32,8 @@ from strop.training.optimizers import Optimizer, checked_number
 if TYPE_CHECKING:
     from strop.files.model_file import FileLike
 
+_WORTH_COLLECTING = 1 << 24  # bytes
+
 
 class Trainer:
     """Trains a model in any format that a Session takes. docs/training.md describes the arguments.
@@ -82,7 +84,7 @@ class Trainer:
         )
         if checkpoint is not None:
             self._restore(Checkpoint.read(checkpoint), os.fspath(checkpoint))
-        gc.collect()  # graphs have cycles, and the first one's constants keep the file's bytes in memory
+        self._free_graphs()
 
     def _open(self, source: Source, patterns: Sequence[str] | None, seed: int | None) -> None:
         model, weights = TrainableModel.of(source, patterns)
@@ -194,7 +196,7 @@ class Trainer:
         with self._mutex.lock:
             if key not in self._programs:
                 self._programs[key] = self._compiled(build(self._model.for_training(self._typical(inputs)), described))
-                gc.collect()
+                self._free_graphs()
             backend, variables = self._programs[key]
             specs = backend.inputs[len(inputs) :]
             converted = [x.astype(spec.dtype, copy=False) for x, spec in zip(wanted.values(), specs, strict=False)]
@@ -215,6 +217,11 @@ class Trainer:
     def _compiled(self, graph: Graph) -> tuple[Backend, Variables]:
         backend, _ = Config(GraphSource(graph), Options(), self._native, self._threads, cache=False).open()
         return backend, Variables(backend.state, self._variables, None)
+
+    def _free_graphs(self) -> None:
+        """They have cycles, and their constants may keep the file's bytes in memory."""
+        if sum(variable.array.nbytes for variable in self._variables.values()) > _WORTH_COLLECTING:
+            gc.collect()
 
     def __repr__(self) -> str:
         return f"<Trainer of {len(self.parameters)} parameters, after {self.steps} steps>"

@@ -65,7 +65,7 @@ def scale_into_weights(b: Rewriter, op: Map, x: Value, scale: Value) -> Value | 
     layer's result need not be kept for it."""
     if not _is_per_channel(scale, x) or b.exact:
         return None
-    layer, shifts = x, []
+    layer, shifts = x, list[Value]()
     while (terms := operands_of(layer, "add")) and _is_per_channel(terms[1], layer) and terms[0].shape == x.shape:
         layer, shifts = terms[0], [*shifts, terms[1]]
     if not isinstance(layer.op, PRODUCTS) or not b.sole(layer):

@@ -103,7 +103,9 @@ class _Dense:
 
     def _describe(self, sink: Sink) -> None:
         image, *place = (loop.symbol.dim for loop in self.pixel)
-        taps, channel, group = [loop.symbol.dim for loop in self.tap], self.along.symbol.dim, self.group.symbol.dim
+        taps: list[Dim] = [loop.symbol.dim for loop in self.tap]
+        channel: Dim = self.along.symbol.dim
+        group = self.group.symbol.dim
         if merges_taps(self.op):
             taps[-1], channel = dims.unflatten(channel, (self.taps[-1], self.inputs))
         sources = [w.source(i, tap) for w, i, tap in zip(self.op.windows, place, taps, strict=True)]
@@ -121,7 +123,7 @@ class _Dense:
         tasks = [self.op.parts, self.op.groups, *row_blocks, -(-self.columns // self.breadth)]
         cycles = pixels * self.segments * self.length * self.columns * self.op.groups // (2 * self.lanes)
         for part, group, segment, piece, block in k.each(tasks, cycles + pixels):
-            at = {self.part.symbol: part, self.group.symbol: group}
+            at = binding([self.part, self.group], [part, group])
             corner = segment * self.together, piece * self.piece, block * self.breadth
             for i in k.range(self.rows * self.breadth // self.lanes):
                 self.sums[i * self.lanes + k.lane(self.lanes)] = k.constant(0, self.x.dtype)
