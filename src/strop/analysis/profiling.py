@@ -1,10 +1,12 @@
 """Where a model's time goes, kernel by kernel."""
 
+from __future__ import annotations
+
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +14,12 @@ from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.ir.shapes import bind_shapes
 from strop.ir.types import Array, show_shape
-from strop.runtime.pool import Pool
 from strop.runtime.program import Step
 from strop.runtime.runner import Runner
 from strop.runtime.variables import Variables
+
+if TYPE_CHECKING:
+    from strop.runtime.gpu.runner import GpuRunner
 
 _FEWEST_RUNS = 5
 
@@ -49,7 +53,7 @@ class Timing:
 
 
 def time_steps(
-    runner: Runner,
+    runner: Runner | GpuRunner,
     inputs: Sequence[Array],
     seconds: float,
     count: int | None,
@@ -66,8 +70,8 @@ def time_steps(
     end = time.perf_counter() + seconds
     while len(runs) < (count or _FEWEST_RUNS) or (count is None and time.perf_counter() < end):
         undo()
-        runs.append(runner.ticks(inputs, state))
-    times = np.median(runs, axis=0) / Pool(1, program).tick_rate(0.02) * 1e6
+        runs.append(runner.step_seconds(inputs, state))
+    times = np.median(runs, axis=0) * 1e6
     sizes = bind_shapes((x.name, x.type, array.shape) for x, array in zip(program.inputs, inputs, strict=True))
     return [
         _timing(step, own, own / times.sum(), sizes)

@@ -83,10 +83,11 @@ def optimize(graph: Graph) -> Graph:
     return rewrite(rewrite(without_dead_code(graph), _LAYOUT), _FOLDING)
 
 
-def lower(graph: Graph) -> Graph:
-    """The graph in the operators that the compiler has kernels for."""
+def lower(graph: Graph, *, for_vectors: bool = True) -> Graph:
+    """The graph in the operators that there are kernels for. A CPU's vectors want long rows of neighbours."""
     graph = without_dead_code(graph)
-    if (planar := rewrite(graph, layout.PLANES)) is not graph:
+    if for_vectors and (planar := rewrite(graph, layout.PLANES)) is not graph:
         graph = without_dead_code(optimize(planar))
-    lowered = rewrite(rewrite(graph, _KEEPING_PACKED) if _is_quantized(graph) else graph, _LOWERING)
+    rules = RuleSet(_LOWERING, lowering.ROWS) if for_vectors else _LOWERING
+    lowered = rewrite(rewrite(graph, _KEEPING_PACKED) if _is_quantized(graph) else graph, rules)
     return graph if lowered is graph else rewrite(lowered, _FOLDING)

@@ -22,6 +22,7 @@ from strop.ops.spatial import Pool, Resize, Sampling
 from strop.passes.engine import Rewriter, RuleSet
 
 LOWERING = RuleSet()
+ROWS = RuleSet()  # for kernels that work along the last axis alone
 _SHORTEST_ROW = 8  # a shorter one fills no vector, so its reductions do better across rows
 
 
@@ -63,7 +64,7 @@ def _is_row(x: Value, axes: Sequence[int]) -> bool:
     return trailing and (not isinstance(length, int) or length >= _SHORTEST_ROW)
 
 
-@LOWERING.on(Softmax, LogSoftmax, Normalize)
+@ROWS.on(Softmax, LogSoftmax, Normalize)
 def as_rows(b: Rewriter, op: Softmax | LogSoftmax | Normalize, x: Value) -> Value | None:
     axes = op.axes if isinstance(op, Normalize) else (op.axis,)
     if axes == (x.rank - 1,) or not _is_row(x, axes):
@@ -72,7 +73,7 @@ def as_rows(b: Rewriter, op: Softmax | LogSoftmax | Normalize, x: Value) -> Valu
     return b.reshape(b.add(replace(op, axes=axes[:1]) if isinstance(op, Normalize) else op, rows), x.shape)
 
 
-@LOWERING.on(Softmax)
+@ROWS.on(Softmax)
 def softmax_across_rows(b: Rewriter, op: Softmax, x: Value) -> Value | None:
     if _is_row(x, [op.axis]):
         return None
@@ -80,12 +81,12 @@ def softmax_across_rows(b: Rewriter, op: Softmax, x: Value) -> Value | None:
     return powers / b.sum(powers, op.axis, keep=True)
 
 
-@LOWERING.on(LogSoftmax)
+@ROWS.on(LogSoftmax)
 def log_softmax_across_rows(b: Rewriter, op: LogSoftmax, x: Value) -> Value | None:
     return None if _is_row(x, [op.axis]) else op.expand(b, x)
 
 
-@LOWERING.on(Normalize)
+@ROWS.on(Normalize)
 def normalize_across_rows(b: Rewriter, op: Normalize, x: Value) -> Value | None:
     if _is_row(x, op.axes):
         return None

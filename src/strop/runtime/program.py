@@ -142,6 +142,11 @@ class Program:
     overridable: tuple[Spec, ...]
 
     @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.weights.size + len(self.image)
+
+    @property
     def calls_user(self) -> bool:
         """Such a program is not cached, since the next process may register another shape rule."""
         return any(call.is_users for call in self.callbacks)

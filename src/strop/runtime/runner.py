@@ -71,6 +71,8 @@ class _Call:
 
 
 class Runner:
+    devices: tuple[str, ...] = ("cpu",)
+
     def __init__(self, program: Program, threads: int, call_python: CallPython) -> None:
         self.program, self._threads, self._call_python = program, threads, call_python
         self._inputs, self._outputs, self.metadata = program.inputs, program.outputs, program.metadata
@@ -154,7 +156,11 @@ class Runner:
             return self._with_late(call, results)
         return self._run_with_extras(call, arrays, results, cancel)
 
-    def ticks(self, given: Sequence[Any], state: Variables | None) -> Array:
+    @functools.cached_property
+    def _tick_rate(self) -> float:
+        return Pool(1, self.program).tick_rate(0.02)
+
+    def step_seconds(self, given: Sequence[Any], state: Variables | None) -> Array:
         """Runs once, and gives the time that each step took. No other thread may use the runner meanwhile."""
         ticks = np.zeros(len(self.program.steps), I64)
         self._idle = self._idle[-1:] or [_Call(self.program, self._weights, self._threads, self._pool)]
@@ -164,7 +170,7 @@ class Runner:
             self.run(given, state)
         finally:
             words[Call.TICKS] = 0
-        return ticks
+        return ticks / self._tick_rate
 
     def _run_with_extras(
         self, call: _Call, arrays: list[Array], results: list[Array], cancel: Cancel | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +13,18 @@ from strop.runtime.memory import address_of, aligned
 from strop.runtime.program import State, VariableWord
 
 
+class Away(Protocol):
+    """A variable's value on another device."""
+
+    def read(self, size: int) -> Array:
+        """At most so many of its bytes."""
+
+
 class Variable:
+    """While it is `away`, only its shape is kept here."""
+
     def __init__(self, value: Array) -> None:
+        self.away: Away | None = None
         self.words, self._dtype = np.zeros(VariableWord.SHAPE + value.ndim, I64), value.dtype
         self._memory = aligned(0)
         self.reserve(value.nbytes)
@@ -22,18 +33,39 @@ class Variable:
     @property
     def array(self) -> Array:
         """A view, which lasts until the variable grows."""
-        shape = self.words[VariableWord.SHAPE :].tolist()
-        return self._memory[: math.prod(shape) * self._dtype.itemsize].view(self._dtype).reshape(shape)
+        self.come_home()
+        return self._memory[: self._size].view(self._dtype).reshape(self.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.words[VariableWord.SHAPE :].tolist())
+
+    @shape.setter
+    def shape(self, shape: tuple[int, ...]) -> None:
+        self.words[VariableWord.SHAPE :] = shape
+
+    @property
+    def _size(self) -> int:
+        return math.prod(self.shape) * self._dtype.itemsize
+
+    def come_home(self) -> None:
+        if self.away:
+            data = self.away.read(self._size)
+            if self._size > self._memory.size:
+                self.reserve(self._size)
+            self._memory[: data.size], self.away = data, None
 
     def assign(self, value: Array) -> None:
+        self.away = None
         if value.nbytes > self._memory.size:
             self.reserve(value.nbytes)
-        self.words[VariableWord.SHAPE :] = value.shape
+        self.shape = value.shape
         self.array[...] = value
 
     def lengthen(self, rows: int) -> None:
         """Along its first axis. The new rows hold anything."""
-        if (size := rows * math.prod(self.array.shape[1:]) * self._dtype.itemsize) > self._memory.size:
+        size = rows * math.prod(self.shape[1:]) * self._dtype.itemsize
+        if size > self._memory.size and not self.away:
             self.reserve(size)
         self.words[VariableWord.SHAPE] = rows
 
@@ -66,6 +98,7 @@ class Variables:
         for state in declared:
             if state.name not in shared or not shared[state.name].suits(state):
                 shared[state.name] = Variable(_initial(state, seed))
+            shared[state.name].come_home()
         self.each = [shared[state.name] for state in declared]
         self._table = np.array(
             [

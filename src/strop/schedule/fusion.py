@@ -81,7 +81,7 @@ class Fusion:
         needed = set(self.sinks)
         reads: dict[Node, tuple[Value, ...]] = {}
         for node in reversed(graph.nodes):
-            if node.op.binds or not needed.isdisjoint(node.outputs):
+            if node.op.binds or not node.outputs or not needed.isdisjoint(node.outputs):
                 reads[node] = operands(node)
                 needed.update(reads[node])
         self.nodes = list(reversed(reads))

@@ -8,6 +8,7 @@ from strop.ops.elementwise import Cast
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize
 from strop.ops.spatial import Conv
+from strop.passes.engine import Rewriter
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ def stays_compressed(weights: Value) -> bool:
         return False
     q = op.quantization
     return q.axis == 0 and codes.shape[0] % q.block == 0 if q.block else q.axis in (None, 1)
+
+
+def unpack_unusual_weights(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value | None:
+    """A rule for the weights that no product decodes."""
+    if isinstance(w.op, Dequantize) and (codes := w.operands[0].data) is not None and not stays_compressed(w):
+        return b.verbatim(op, x, b.constant(w.op.quantization.dequantize(codes)))
+    return None
 
 
 def operands(node: Node) -> tuple[Value, ...]:

@@ -18,6 +18,7 @@ from strop.runtime.feeds import in_order
 from strop.runtime.outputs import Out, by_position, fill
 from strop.session import wrong_calls
 from strop.session.choosing import open_model
+from strop.session.devices import Placement
 from strop.session.loosening import Loosener
 from strop.session.opening import Backend, Config, cache_folder, check_threads, failures_explained
 from strop.session.options import Options, Shapes
@@ -34,12 +35,15 @@ _NOT_PICKLED = ("_backend", "_config", "_state", "_specialises", "_loosener", "f
 
 
 class Session:
-    """A model, compiled for this CPU. It may be called from many threads at once.
+    """A model, compiled for this CPU or a GPU. It may be called from many threads at once.
 
     `model` is a path, bytes, an open file, an onnx.ModelProto, a Graph, or "hf://owner/repo/file". `threads` defaults
     to the cores that the process may use. `shapes` fixes or changes input shapes, `outputs` names any tensors to return
     instead, and `signature` picks one of a TFLite file's. `seed` makes random operators repeatable.
     `backend="reference"` is plain NumPy. `cache` is a folder, or False for none.
+
+    `device` is "cpu", "gpu", or "gpu:" and an adapter's number or name. On a GPU, `precision="float16"` stores the
+    operands of products in 16 bits.
 
     A pickle holds the model, the options and the state, and is compiled for the CPU where it is loaded.
     """
@@ -60,19 +64,24 @@ class Session:
         seed: int | None = None,
         backend: str = "native",
         cache: bool | str | os.PathLike[str] = True,
+        device: str = "cpu",
+        precision: str = "float32",
         **refused: Never,
     ) -> None:
         if refused:
             raise wrong_calls.unknown_option(next(iter(refused)))
         if backend not in ("native", "reference"):
             raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
+        placement = Placement(device, precision)
+        if backend == "reference" and device != "cpu":
+            raise InputError("the reference back end runs only on the CPU")
         check_threads(threads)
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
         options = Options.of(shapes, outputs, signature)
         with failures_explained():
             source = source_of(model)
-        config = Config(source, options, backend == "native", threads and int(threads), cache_folder(cache))
+        config = Config(source, options, backend == "native", threads and int(threads), cache_folder(cache), placement)
         self._open(config, seed, {}, exclusive=source is not model)
 
     def _open(self, config: Config, seed: int | None, variables: dict[str, Array], *, exclusive: bool = False) -> None:
@@ -85,6 +94,12 @@ class Session:
         self._input_names, self._output_names = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         self._state = SessionState(seed)
         self._start(variables)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Where the model runs: ("gpu",), ("gpu", "cpu") or ("cpu",)."""
+        devices: tuple[str, ...] = (self._backend or self._refuse()).devices
+        return devices
 
     def run(
         self,

@@ -17,6 +17,9 @@ from strop.runtime.weights import WeightStore
 if TYPE_CHECKING:
     from strop.backends.cpu.targets import Target
     from strop.ir.graph import Graph
+    from strop.runtime.cache.folder import Folder
+    from strop.runtime.gpu.device import Device
+    from strop.runtime.gpu.program import GpuProgram
 
 
 def for_this_cpu(graph: Graph, target: str | None, store: WeightStore) -> Program:
@@ -31,6 +34,20 @@ def for_target(graph: Graph, target: Target, title: str, store: WeightStore) -> 
         from strop.backends.cpu.compiler import compile_graph
 
         return compile_graph(graph, target, store)
+
+
+def for_gpu(
+    graph: Graph, device: Device, halves: bool, folder: Folder | None, cpu: str | None, store: WeightStore
+) -> Program | GpuProgram:
+    """A Program if nothing of the model can run there. `cpu` is the target of the parts that cannot."""
+    with progress(f"strop is compiling the model for {device.adapter.name}"):
+        from strop.backends.gpu.compiler import Generator, linked
+        from strop.backends.gpu.tuning import Tuner
+
+        generated = Generator(device.adapter.limits, Tuner(device, folder).choose, halves=halves).generate(graph)
+    if not generated.assembly:
+        return for_this_cpu(graph, cpu, store)
+    return linked(generated, device.adapter.name, store, lambda part: for_this_cpu(part, cpu, WeightStore()))
 
 
 _gate = threading.RLock()

@@ -7,10 +7,10 @@ import gc
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -27,8 +27,13 @@ from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.runtime.variables import Variables
 from strop.runtime.weights import Segment, WeightStore
+from strop.session.devices import Placement
 from strop.session.options import Options
 from strop.session.sources import GraphSource, ProgramSource, Source
+
+if TYPE_CHECKING:
+    from strop.runtime.gpu.device import Device
+    from strop.runtime.gpu.program import GpuProgram
 
 _WORTH_COLLECTING = 1 << 24  # bytes
 # The weights of this process's sessions, by their model's digest, so that those without a cache share them too.
@@ -42,6 +47,7 @@ class Backend(Protocol):
     state: tuple[State, ...]
     answers: tuple[int, ...]
     overridable: tuple[Spec, ...]
+    devices: tuple[str, ...]
 
     def run(
         self, given: Sequence[Any], state: Variables | None, cancel: Cancel | None = None, out: Out | None = None
@@ -57,6 +63,7 @@ class Config:
     native: bool
     threads: int | None
     cache: bool | Path
+    placement: Placement = field(default_factory=Placement)
 
     def open(self, *, exclusive: bool = False) -> tuple[Backend, bool]:
         """The back end, and whether it came from the cache. `exclusive`: nobody else has the model's files."""
@@ -64,16 +71,18 @@ class Config:
             if isinstance(self.source, ProgramSource):
                 return self._runner(self.source.program()), False
             target, cache = os.environ.get("STROP_TARGET") or None, None
+            gpu = self.placement.open_gpu()
             if self.native and (folder := self._folder()):
-                cache = Cache(folder, self.source, self.options.key, target)
+                key = (self.options.key, gpu.adapter, self.placement.precision) if gpu else self.options.key
+                cache = Cache(folder, self.source, key, target)
                 if entry := cache.load():
-                    return self._runner(entry.program), True
-            backend = self._build(target, cache, exclusive)
+                    return self._backend(entry.program, gpu), True
+            backend = self._build(target, gpu, cache, exclusive)
             if isinstance(self.source, ModelFile) and self.source.size > _WORTH_COLLECTING:
                 gc.collect()  # graphs have cycles, and their constants keep the file's bytes in memory
             return backend, False
 
-    def _build(self, target: str | None, cache: Cache | None, exclusive: bool) -> Backend:
+    def _build(self, target: str | None, gpu: Device | None, cache: Cache | None, exclusive: bool) -> Backend:
         from strop.session import compiling
 
         source = self.source
@@ -85,12 +94,29 @@ class Config:
 
                 return ReferenceRunner(graph)
             known = cache.segments() if cache else [x for key, x in _LIVE.copy().items() if key[0] == source.digest]
-            expendable = source.give_up() if exclusive and isinstance(source, ModelFile) else []
-            program = compiling.for_this_cpu(graph, target, WeightStore(known, expendable))
+            store = WeightStore(known, source.give_up() if exclusive and isinstance(source, ModelFile) else [])
+            if gpu:
+                program = compiling.for_gpu(graph, gpu, self.placement.halves, self._folder(), target, store)
+            else:
+                program = compiling.for_this_cpu(graph, target, store)
         _LIVE.update({(source.digest, segment.name): segment for segment in program.weights.segments})
         if cache and not program.calls_user and (isinstance(source, ModelFile) or source.is_unchanged()):
             cache.store(program)
-        return self._runner(program)
+        return self._backend(program, gpu)
+
+    def _backend(self, program: Program | GpuProgram, gpu: Device | None) -> Backend:
+        if isinstance(program, Program):
+            return self._runner(program)
+        from strop.runtime.gpu.runner import GpuRunner
+
+        assert gpu
+        return GpuRunner(program, gpu, self._runner, self._on_cpu)
+
+    def _on_cpu(self) -> Backend:
+        try:
+            return replace(self, placement=Placement()).open()[0]
+        finally:
+            self.release_files()
 
     def release_files(self) -> None:
         if isinstance(self.source, ModelFile):
@@ -113,7 +139,7 @@ class Config:
             return replace(self, source=GraphSource(graph), options=Options())
         if source := self.source.portable():
             return replace(self, source=source)
-        if not isinstance(backend, Runner):
+        if not isinstance(backend, Runner) or self.placement != Placement():
             raise StropError("the session cannot be pickled, since its model changed while it was being opened")
         return replace(self, source=ProgramSource(backend.program))
 

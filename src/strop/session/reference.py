@@ -20,6 +20,8 @@ from strop.runtime.variables import Variables
 
 
 class ReferenceRunner:
+    devices: tuple[str, ...] = ("cpu",)
+
     def __init__(self, graph: Graph) -> None:
         self.graph = _own_copy(graph)
         self._rewritten, self.metadata = defined_arithmetic(self.graph), graph.metadata

@@ -37,6 +37,11 @@ class Specialiser:
         self._mutex = ForkSafeLock()
         self._keep_files()
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Those of the case that ran last, or else the one that was asked for."""
+        return self._cases[-1][1].devices if self._cases else (self._config.placement.device.partition(":")[0],)
+
     def _keep_files(self) -> None:
         """Later cases must come from the same model, whatever happens to its files."""
         if isinstance(self._config.source, ModelFile):

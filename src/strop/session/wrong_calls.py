@@ -15,8 +15,9 @@ class WrongCall(InputError, TypeError):
 def unknown_option(name: str) -> WrongCall:
     if name in _ONNX_RUNTIME_OPTIONS:
         return WrongCall(
-            f"a Session takes no {name}=, since it compiles for this CPU: call strop.Session(model), with threads= if"
-            f" needed. {_SWITCHING}"
+            f"a Session takes no {name}=, since it compiles for this CPU: call strop.Session(model), with threads= or"
+            f' device="gpu" if needed.'
+            f" {_SWITCHING}"
         )
     return WrongCall(f"Session() got an unexpected keyword argument {name!r}")
 

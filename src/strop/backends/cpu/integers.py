@@ -11,14 +11,14 @@ from strop.backends.cpu.convolutions import padded_apart
 from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Value
-from strop.ir.types import F32, I16, I32, U8, Array, DType, integer_range, is_integer
+from strop.ir.types import F32, I16, I32, U8, Array, integer_range
 from strop.ops.elementwise import Cast, Map
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
-from strop.ops.movement import Pad, View
 from strop.ops.quantized import Quantize, Reinterpret, Steps
 from strop.ops.spatial import Conv
 from strop.passes.engine import Rewriter, RuleSet
+from strop.passes.ranges import fits, range_of, stored_and_zero
 from strop.schedule.products import Widen, is_depthwise
 
 CONVERSIONS = RuleSet()
@@ -28,41 +28,6 @@ _EXACT_IN_FLOAT32 = 1 << 24
 _FEW_ROWS = 16  # one in this many
 
 
-def _range(x: Value, depth: int = 8) -> tuple[int, int]:
-    """Bounds on the elements of an integer tensor."""
-    low, high = own = integer_range(x.dtype)
-    if x.data is not None and x.size:
-        return int(x.data.min()), int(x.data.max())
-    if not depth or not x.operands or not all(is_integer(operand.dtype) for operand in x.operands):
-        return own
-    parts = [_range(operand, depth - 1) for operand in x.operands]
-    match x.op:
-        case Cast() | View() | Reinterpret() | Pad():
-            low, high = min(part[0] for part in parts), max(part[1] for part in parts)
-        case Map(function="add"):
-            low, high = parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
-        case Map(function="sub"):
-            low, high = parts[0][0] - parts[1][1], parts[0][1] - parts[1][0]
-    return (low, high) if own[0] <= low and high <= own[1] else own
-
-
-def _fits(x: Value, dtype: DType) -> bool:
-    (low, high), (least, most) = _range(x), integer_range(dtype)
-    return least <= low and high <= most
-
-
-def _stored_and_zero(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
-    """For `cast(stored, int32) − zero`, with 8-bit `stored`."""
-    zero = b.constant(0, I32)
-    if x.op == Map("sub"):
-        x, zero = x.operands
-    elif x.op == Map("add") and x.operands[1].data is not None:
-        x, zero = x.operands[0], -x.operands[1]
-    if isinstance(x.op, Cast) and x.operands[0].dtype.name in ("int8", "uint8") and _fits(zero, x.operands[0].dtype):
-        return x.operands[0], zero
-    return None
-
-
 def narrow_product(b: Rewriter, op: Conv | MatMul, x: Value, w: Value, target: Target) -> Value | None:
     """An int32 product of small integers, in the narrowest form that the target multiplies exactly."""
     weights = (narrow_constant(w) or w).data
@@ -70,7 +35,7 @@ def narrow_product(b: Rewriter, op: Conv | MatMul, x: Value, w: Value, target: T
         return None
     if isinstance(op, Conv) and is_depthwise(op, w):
         return None if target.frugal else _depthwise_in_float(b, op, x, w)
-    if not (_fits(x, I16) and _fits(w, I16)):
+    if not (fits(x, I16) and fits(w, I16)):
         return None
     return _in_8_bits(b, op, x, weights, target) or _in_16_bits(b, op, x, w)
 
@@ -95,7 +60,7 @@ def _unsuitable_rows(weights: Array, *, saturating: bool) -> Array:
 def _in_8_bits(b: Rewriter, op: Conv | MatMul, x: Value, weights: Array, target: Target) -> Value | None:
     """Σ (stored − zero) × w is Σ stored × w − zero × Σ w, and the last sum is known now."""
     saturating = target.has_saturating_quads and weights.shape[-2] % 2 == 0
-    dot, parts = UNSIGNED_QUADS if saturating else target.dot, _stored_and_zero(b, x)
+    dot, parts = UNSIGNED_QUADS if saturating else target.dot, stored_and_zero(b, x)
     if dot == PAIRS or parts is None or parts[0].shape != x.shape:
         return None
     stored, zero = parts
@@ -132,7 +97,9 @@ def _in_8_bits(b: Rewriter, op: Conv | MatMul, x: Value, weights: Array, target:
 def _depthwise_in_float(b: Rewriter, op: Conv, x: Value, w: Value) -> Value | None:
     """Few and small enough products have exact sums in float32, which has the better instructions for them."""
     assert w.data is not None
-    largest = max(map(abs, _range(x))) * int(np.abs(w.data.astype(np.int64)).reshape(-1, w.data.shape[-1]).sum(0).max())
+    largest = max(map(abs, range_of(x))) * int(
+        np.abs(w.data.astype(np.int64)).reshape(-1, w.data.shape[-1]).sum(0).max()
+    )
     if largest > _EXACT_IN_FLOAT32 // 2:
         return None
     return b.add(_WholeNumbers(I32), b.verbatim(op, b.cast(x, F32), b.cast(w, F32)))
@@ -152,7 +119,7 @@ def stay_in_float(b: Rewriter, op: Cast, x: Value) -> Value | None:
         return x.operands[0]
     if x.op == Map("add") and isinstance(x.operands[0].op, _WholeNumbers):
         sums, bias = x.operands
-        if max(map(abs, _range(bias))) <= _EXACT_IN_FLOAT32 // 2:
+        if max(map(abs, range_of(bias))) <= _EXACT_IN_FLOAT32 // 2:
             return sums.operands[0] + b.cast(bias, F32)
     return None
 
@@ -160,7 +127,7 @@ def stay_in_float(b: Rewriter, op: Cast, x: Value) -> Value | None:
 @WIDENING.on(Cast)
 def requantize_into_the_wider_type(b: Rewriter, op: Cast, x: Value) -> Value | None:
     """Quantizing to 8 bits only to widen again, less the zero point, is rounding within shifted bounds."""
-    if op.dtype not in (F32, I16) or x.dtype != I32 or not (parts := _stored_and_zero(b, x)):
+    if op.dtype not in (F32, I16) or x.dtype != I32 or not (parts := stored_and_zero(b, x)):
         return None
     stored, zero = parts
     quantized = stored.operands[0] if isinstance(stored.op, Reinterpret) else stored

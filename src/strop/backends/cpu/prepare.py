@@ -26,13 +26,12 @@ from strop.ops.gradients import FilterGradient
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.ops.movement import Pad, Transpose
-from strop.ops.quantized import Dequantize
 from strop.ops.reduction import Reduce
 from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.passes.lowering import pool_by_slices
 from strop.passes.masks import AS_GOOD_AS_INFINITE
-from strop.schedule.products import is_depthwise, stays_compressed
+from strop.schedule.products import is_depthwise, unpack_unusual_weights
 
 
 def prepare(graph: Graph, target: Target) -> Graph:
@@ -137,11 +136,7 @@ def _block_product(b: Rewriter, op: BlockMatMul, x: Value, w: Value, target: Tar
     return b.add(BlockProduct(panels), b.add(RoundGroups.suiting(panels), x), w)
 
 
-@_RULES.on(MatMul)
-def unpack_unusual_weights(b: Rewriter, op: MatMul, x: Value, w: Value) -> Value | None:
-    if isinstance(w.op, Dequantize) and (codes := w.operands[0].data) is not None and not stays_compressed(w):
-        return b.verbatim(op, x, b.constant(w.op.quantization.dequantize(codes)))
-    return None
+_RULES.on(MatMul)(unpack_unusual_weights)
 
 
 @_RULES.on(MatMul)

@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from strop.errors import ModelError
 from strop.files.model_file import ModelFile
@@ -17,6 +17,9 @@ from strop.runtime.cache.entries import TUNED, Entry, Key, label_for, packed, sh
 from strop.runtime.cache.folder import SIZE, Folder, log
 from strop.runtime.program import Program
 from strop.runtime.weights import Segment
+
+if TYPE_CHECKING:
+    from strop.runtime.gpu.program import GpuProgram
 
 _QUICK_TO_SUM = 4 << 20  # bytes of weights. More are summed only at the first start after the entry was touched
 _DAMAGED = "is damaged"
@@ -146,10 +149,10 @@ class Cache:
         reason = "; ".join(dict.fromkeys(reasons))
         write("strop compiles %r, as the cache in %s misses: %s", self._model.name, self._folder.path, reason)
 
-    def store(self, program: Program) -> None:
+    def store(self, program: Program | GpuProgram) -> None:
         """For this very CPU."""
         try:
-            if program.weights.size + len(program.image) > SIZE.value:
+            if program.size > SIZE.value:
                 raise OSError(f"it is larger than the {SIZE.value:,} bytes that {SIZE.variable} allows")
             self._write(self._key, program, for_all=False)
             self._folder.trim()
@@ -160,7 +163,7 @@ class Cache:
         """For every CPU that has the program's features, and for every user unless the folder is private."""
         self._write(self._key._replace(cpu=program.target), program, for_all=not self._folder.private)
 
-    def _write(self, key: Key, program: Program, *, for_all: bool) -> None:
+    def _write(self, key: Key, program: Program | GpuProgram, *, for_all: bool) -> None:
         side_files = self._model.dependencies() if isinstance(self._model, ModelFile) else ()
         key = key._replace(side_files=self._side_hash(side_files))
         for segment in program.weights.segments:

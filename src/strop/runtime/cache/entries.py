@@ -12,9 +12,12 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from strop.runtime.program import Program
+
+if TYPE_CHECKING:
+    from strop.runtime.gpu.program import GpuProgram
 
 SUFFIX = ".program"
 TUNED = "own-"  # starts the `cpu` of a program that a Session compiled for the very CPU that it ran on
@@ -78,7 +81,7 @@ def label_for(model_name: str) -> str:
     return "".join(c if c.isascii() and (c.isalnum() or c in ".-") else "_" for c in model_name[-40:])
 
 
-def packed(key: Key, program: Program, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
+def packed(key: Key, program: Program | GpuProgram, side_files: tuple[str, ...]) -> list[bytes | memoryview]:
     """The weights lie in files of their own, which the entry names."""
     names = [segment.name for segment in program.weights.segments]
     bare = replace(program, weights=replace(program.weights, segments=()), steps=())
@@ -93,7 +96,7 @@ class Entry:
         description = memoryview(data)[_HEADER.size :]
         if data[: _HEADER.size] != _HEADER.pack(zlib.crc32(description, key.checksum_seed)) or not description:
             raise ValueError("it fails its checksum")
-        self.program: Program
+        self.program: Program | GpuProgram
         self.segments: list[str]
         self.side_files: tuple[str, ...]
         self.program, self.segments, self.side_files = pickle.loads(description)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from strop.backends.cpu.codegen.functions import cast
+from strop.backends.arithmetic.functions import cast
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.targets import TARGETS
 from strop.ir.types import F16, F32, F64, I8, I32, I64, U8, dtype_named, float_info, integer_range, is_float

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from strop.backends.cpu.codegen.functions import FUNCTIONS, exp_of_nonpositive
+from strop.backends.arithmetic.functions import FUNCTIONS, exp_of_nonpositive
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.targets import TARGETS
 from strop.ir.types import BOOL, F32, F64, I32, category, is_float, is_integer

@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from strop.backends.cpu.codegen.functions import FUNCTIONS
+from strop.backends.arithmetic.functions import FUNCTIONS
 from strop.backends.cpu.codegen.link import link
 from strop.backends.cpu.codegen.target import PAIRS, Target
 from strop.backends.cpu.targets import TARGETS, host_target

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from strop.backends.arithmetic.floats import BIAS, MANTISSA, bits, like
 from strop.backends.cpu.codegen.arm import FLUSH_TO_ZERO
-from strop.backends.cpu.codegen.floats import BIAS, MANTISSA, bits, like
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, Dot, Machine, Target
 from strop.backends.cpu.codegen.vectors import Emitter, Vec, from_lanes
 from strop.ir.types import F64, I32, DType

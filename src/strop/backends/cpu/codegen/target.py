@@ -110,6 +110,10 @@ class Target:
         return False
 
     @property
+    def has_float64(self) -> bool:
+        return True
+
+    @property
     def converts_half(self) -> bool:
         """Whether conversions between float16 and float32 are instructions."""
         return False

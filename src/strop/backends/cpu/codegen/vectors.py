@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from strop.ir.dims import Dim, Expr
-from strop.ir.types import BOOL, F32, F64, DType, category
+from strop.ir.types import BOOL, F16, F32, F64, DType, category
 
 ADDRESS = np.dtype((np.void, 8))  # the element type of a raw pointer
 
@@ -222,6 +222,16 @@ class Vec:
             return Vec(self.f, self.ref, dtype, lanes, self.level)
         return self.f.pure(f"bitcast {self.typed} to {wanted}", dtype, lanes, self)
 
+    def converted_half(self) -> Vec:
+        """The bits of a float16 as a float32, or the other way round, on a target that `converts_half`."""
+        f, floats = self.f, type_text(F32, self.lanes)
+        halves = floats.replace("float", "half")
+        if self.dtype == F16:
+            half = f.pure(f"bitcast {self.typed} to {halves}", F16, self.lanes, self)
+            return f.pure(f"fpext {halves} {half.ref} to {floats}", F32, self.lanes, half)
+        half = f.pure(f"fptrunc {self.typed} to {halves}", F16, self.lanes, self)
+        return f.pure(f"bitcast {halves} {half.ref} to {half.type}", F16, self.lanes, half)
+
     def broadcast(self, lanes: int) -> Vec:
         if lanes == self.lanes:
             return self
@@ -234,6 +244,10 @@ class Vec:
 
     def __getitem__(self, lane: int) -> Vec:
         return self if self.lanes == 1 else self.f.pure(f"extractelement {self.typed}, i32 {lane}", self.dtype, 1, self)
+
+    def at(self, lane: Vec) -> Vec:
+        """A lane that only the run knows."""
+        return self.f.pure(f"extractelement {self.typed}, {lane.typed}", self.dtype, 1, self, lane)
 
     def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
         """A vector of the lanes with these numbers. Those of `other` are numbered after this vector's own."""
@@ -284,10 +298,7 @@ def looked_up(table: Vec, indices: Vec) -> Vec:
         low, high = (looked_up(table.shuffle(range(start, start + half)), indices) for start in (0, half))
         return ((indices << 8 * indices.dtype.itemsize - half.bit_length()) < 0).select(high, low)
     indices = indices & table.lanes - 1
-    places = [indices[lane] for lane in range(indices.lanes)]
-    return from_lanes(
-        [table.f.pure(f"extractelement {table.typed}, {i.typed}", table.dtype, 1, table, i) for i in places]
-    )
+    return from_lanes([table.at(indices[lane]) for lane in range(indices.lanes)])
 
 
 def joined(a: Vec, b: Vec) -> Vec:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from strop.backends.cpu.codegen import functions
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, blocks, vectors

@@ -6,8 +6,8 @@ import functools
 import operator
 from typing import NamedTuple
 
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.block_packing import BlockPanels, level_shift
-from strop.backends.cpu.codegen import functions
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.vectors import Vec

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 
-from strop.backends.cpu.codegen import functions
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
-from strop.backends.cpu.codegen import functions
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.kernel import Check, Kernel
@@ -129,7 +129,8 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
                 zero = operands[1].equals(0)
                 k.fail_if(zero, Check(element.node, ZERO_DIVISOR))
                 operands[1] = zero.select(1, operands[1])
-            return functions.FUNCTIONS[name](*k.alike(*operands))
+            result: Vec = functions.FUNCTIONS[name](*k.alike(*operands))
+            return result
         case Where():
             return x.select(*operands[1:])
         case Require():

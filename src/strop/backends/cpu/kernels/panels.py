@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from strop.backends.cpu.codegen.casts import cast
+from strop.backends.arithmetic.casts import cast
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec, looked_up
 from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of

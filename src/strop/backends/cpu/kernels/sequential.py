@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from strop.backends.cpu.codegen import functions
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import (
     Axes,

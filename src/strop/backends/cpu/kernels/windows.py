@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from strop.backends.cpu.codegen import functions
+from strop.backends.arithmetic import functions
 from strop.backends.cpu.codegen.blocks import Variable
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, write

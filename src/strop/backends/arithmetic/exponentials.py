@@ -4,10 +4,11 @@ import functools
 import math
 import operator
 
-from strop.backends.cpu.codegen.floats import (
+from strop.backends.arithmetic.floats import (
     BIAS,
     BITS_TYPE,
     MANTISSA,
+    absolute,
     bits,
     clamp,
     is_nan,
@@ -18,7 +19,7 @@ from strop.backends.cpu.codegen.floats import (
     polynomial,
     with_sign,
 )
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.arithmetic.vectors import V
 from strop.ir.types import F32, F64, I32
 
 _LN2 = math.log(2)
@@ -32,7 +33,7 @@ _ATANH = {dtype: [2 / (2 * k + 3) for k in range(terms)] for dtype, terms in ((F
 _LARGEST_UNROLLED_POWER = 4
 
 
-def _reduced(x: Vec, *, sign: int = 1, shift: int = 0, quick: bool = False) -> tuple[Vec, Vec]:
+def _reduced(x: V, *, sign: int = 1, shift: int = 0, quick: bool = False) -> tuple[V, V]:
     """r, and the biased exponent of 2^(n + shift) in the low bits of an integer, where x = r + sign × n × ln 2.
 
     `quick` saves an instruction, for one more ulp with each 25 of |x|.
@@ -45,17 +46,17 @@ def _reduced(x: Vec, *, sign: int = 1, shift: int = 0, quick: bool = False) -> t
     return x, bits(biased)
 
 
-def _power_of_two(exponent: Vec, like: Vec) -> Vec:
+def _power_of_two(exponent: V, like: V) -> V:
     """From a biased exponent, which must fit its field. The two extremes give 0 and ∞."""
     return (exponent << MANTISSA[like.dtype]).bitcast(like.dtype)
 
 
-def _headroom(x: Vec) -> int:
+def _headroom(x: V) -> int:
     """How many halvings lead from the least normal float to what rounds to zero."""
     return MANTISSA[x.dtype] + 2
 
 
-def exp(x: Vec, correction: Vec | None = None) -> Vec:
+def exp(x: V, correction: V | None = None) -> V:
     """`correction` is a small addend to x."""
     x = clamp(x, -(BIAS[x.dtype] + _headroom(x)) * _LN2, (BIAS[x.dtype] + 2) * _LN2)
     # From the subnormals to infinity there are more powers of two than exponents, so each power is two factors.
@@ -65,14 +66,14 @@ def exp(x: Vec, correction: Vec | None = None) -> Vec:
     return mantissa * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
-def exp_of_nonpositive(x: Vec) -> Vec:
+def exp_of_nonpositive(x: V) -> V:
     """For softmax: −∞ gives exactly 0, 0 gives exactly 1, and NaN stays."""
     shift = _headroom(x)
     r, exponent = _reduced(x.maximum(-(BIAS[x.dtype] + shift) * _LN2), shift=shift, quick=True)
     return polynomial(r, [c * 2.0**-shift for c in _EXP[x.dtype]]) * _power_of_two(exponent, x)
 
 
-def sigmoid(x: Vec) -> Vec:
+def sigmoid(x: V) -> V:
     """1 / (1 + exp(−x)), with both sides scaled down so that the divisor stays finite for a subnormal result."""
     shift = _headroom(x)
     x = clamp(x, -(BIAS[x.dtype] + 1 + shift) * _LN2, 2 * shift * _LN2)
@@ -81,7 +82,7 @@ def sigmoid(x: Vec) -> Vec:
     return one / mantissa.multiply_add(_power_of_two(exponent, x), one)
 
 
-def expm1(x: Vec) -> Vec:
+def expm1(x: V) -> V:
     # The largest finite results have a power of two that only fits the exponent field when halved.
     r, exponent = _reduced(clamp(x, -2 * _headroom(x) * _LN2, (BIAS[x.dtype] + 1.25) * _LN2), shift=-1)
     rest, half_scale = (r * r).multiply_add(polynomial(r, _TAYLOR[x.dtype][2:]), r), _power_of_two(exponent, x)
@@ -89,7 +90,7 @@ def expm1(x: Vec) -> Vec:
     return with_sign(result, x)
 
 
-def _split(x: Vec) -> tuple[Vec, Vec]:
+def _split(x: V) -> tuple[V, V]:
     """n and m, where x = 2^n × m and √½ ≤ m < √2."""
     width, normal = MANTISSA[x.dtype], bits(normalized(x))
     n = (normal - int(x.dtype.type(math.sqrt(0.5)).view(BITS_TYPE[x.dtype]))) >> width
@@ -97,7 +98,7 @@ def _split(x: Vec) -> tuple[Vec, Vec]:
     return n.to(I32).to(x.dtype) - added, (normal - (n << width)).bitcast(x.dtype)
 
 
-def log(x: Vec) -> Vec:
+def log(x: V) -> V:
     n, m = _split(x)
     d, s = m - 1, (m - 1) / (m + 1)
     # log m = 2 atanh(s), and 2s = d − s d, whose larger part is exact.
@@ -106,18 +107,18 @@ def log(x: Vec) -> Vec:
     return (x < 0).select(math.nan, x.equals(0).select(-math.inf, ordinary))
 
 
-def log1p(x: Vec) -> Vec:
+def log1p(x: V) -> V:
     total = x + 1
     lost = (x - (total - 1)) / total
     return with_sign(log(total) + is_nan(lost).select(0, lost), x)
 
 
-def _leading(x: Vec) -> Vec:
+def _leading(x: V) -> V:
     """The upper half of the digits. Products of two such are exact."""
     return (bits(x) & -1 << (MANTISSA[x.dtype] // 2 + 1)).bitcast(x.dtype)
 
 
-def _long_log(x: Vec) -> tuple[Vec, Vec]:
+def _long_log(x: V) -> tuple[V, V]:
     """log x as its leading digits and the rest, because pow multiplies its error by up to 700."""
     n, m = _split(x)
     inverse, denominator = 1 / (m + 1), _leading(m + 1)
@@ -131,14 +132,14 @@ def _long_log(x: Vec) -> tuple[Vec, Vec]:
     return high, whole - high + s_high * 2 + rest
 
 
-def power(x: Vec, y: Vec) -> Vec:
+def power(x: V, y: V) -> V:
     """C's pow."""
     if y.constant == 0.5:
-        return x.equals(-math.inf).select(math.inf, abs(x.intrinsic("sqrt")))
+        return x.equals(-math.inf).select(math.inf, absolute(x.intrinsic("sqrt")))
     if y.constant in range(-1, _LARGEST_UNROLLED_POWER + 1):
         count = int(y.constant or 0)
         return 1 / x if count < 0 else functools.reduce(operator.mul, [x] * count or [like(x, 1)])
-    size, y = abs(x), clamp(y, -(2.0**100), 2.0**100)  # as good as infinite
+    size, y = absolute(x), clamp(y, -(2.0**100), 2.0**100)  # as good as infinite
     (high, low), y_high = _long_log(size), _leading(y)
     large, small = y_high * high, (y - y_high).multiply_add(high, y * low)
     total = large + small
@@ -151,30 +152,30 @@ def power(x: Vec, y: Vec) -> Vec:
     return (y.equals(0) | x.equals(1)).select(1, result)
 
 
-def sinh(x: Vec) -> Vec:
-    grown = expm1(abs(x))
-    return with_sign((abs(x) < 20).select((grown + grown / (grown + 1)) * 0.5, cosh(x)), x)
+def sinh(x: V) -> V:
+    grown = expm1(absolute(x))
+    return with_sign((absolute(x) < 20).select((grown + grown / (grown + 1)) * 0.5, cosh(x)), x)
 
 
-def cosh(x: Vec) -> Vec:
-    root = exp(abs(x) * 0.5)  # exp itself overflows sooner than cosh
+def cosh(x: V) -> V:
+    root = exp(absolute(x) * 0.5)  # exp itself overflows sooner than cosh
     half = root * 0.5 * root
     return half + 0.25 / half
 
 
-def _log1p_or_doubled(size: Vec, argument: Vec) -> Vec:
+def _log1p_or_doubled(size: V, argument: V) -> V:
     """log(1 + argument), which is log(2 × size) well before the square of `size` overflows."""
     large = size > 2.0**60
     return log1p(large.select(size, argument)) + large.select(like(size, _LN2), 0)
 
 
-def asinh(x: Vec) -> Vec:
-    return with_sign(_log1p_or_doubled(abs(x), abs(x) + x * x / (1 + (1 + x * x).intrinsic("sqrt"))), x)
+def asinh(x: V) -> V:
+    return with_sign(_log1p_or_doubled(absolute(x), absolute(x) + x * x / (1 + (1 + x * x).intrinsic("sqrt"))), x)
 
 
-def acosh(x: Vec) -> Vec:
+def acosh(x: V) -> V:
     return (x < 1).select(math.nan, _log1p_or_doubled(x, x - 1 + ((x - 1) * (x + 1)).intrinsic("sqrt")))
 
 
-def atanh(x: Vec) -> Vec:
-    return with_sign(log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
+def atanh(x: V) -> V:
+    return with_sign(log1p(absolute(x) * 2 / (1 - absolute(x))) * 0.5, x)

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from strop.backends.cpu.codegen.exponentials import exp, exp_of_nonpositive, expm1
-from strop.backends.cpu.codegen.floats import clamp, polynomial, with_sign
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.arithmetic.exponentials import exp, exp_of_nonpositive, expm1
+from strop.backends.arithmetic.floats import absolute, clamp, polynomial, with_sign
+from strop.backends.arithmetic.vectors import V
 from strop.ir.types import F32, F64
 
 # Minimax x P(x²) / Q(x²): the reach of the fit, P and Q. Relative errors are 1.3e-8 and 1.8e-8, before rounding.
@@ -28,29 +28,29 @@ _FRACTION_START, _FRACTION_TERMS = 2.5, 72  # of the tail's continued fraction, 
 _ERF_SERIES = list(itertools.accumulate(range(3, 200, 2), lambda c, k: 2 * c / k, initial=2 / math.sqrt(math.pi)))
 
 
-def _saturating(x: Vec, reach: float, numerator: Sequence[float], denominator: Sequence[float]) -> Vec:
+def _saturating(x: V, reach: float, numerator: Sequence[float], denominator: Sequence[float]) -> V:
     """Past its reach the formula grows in step with x, so the clamp makes it exactly ±1."""
     square = (x * x).minimum(reach**2)
     return clamp(x * polynomial(square, numerator) / polynomial(square, denominator), -1, 1)
 
 
-def tanh(x: Vec) -> Vec:
+def tanh(x: V) -> V:
     if x.dtype == F32:
         return _saturating(x, *_TANH)
-    shrunk = expm1(abs(x) * -2)
+    shrunk = expm1(absolute(x) * -2)
     return with_sign(shrunk / (shrunk + 2), x)
 
 
-def erf(x: Vec) -> Vec:
+def erf(x: V) -> V:
     if x.dtype == F32:
         return _saturating(x, *_ERF)
     square = (x * x).minimum(36)
     return clamp(x * (polynomial(square, _ERF_SERIES) * exp(-square)), -1, 1)
 
 
-def gelu(x: Vec) -> Vec:
+def gelu(x: V) -> V:
     """x Φ(x), which is max(x, 0) − |x| Φ(−|x|). The tail Φ(−|x|) is computed as such, and not as a difference."""
-    size = abs(x).minimum(_TAIL_END[x.dtype])
+    size = absolute(x).minimum(_TAIL_END[x.dtype])
     bell = exp_of_nonpositive(size * size * -0.5)
     if x.dtype == F32:
         return x.maximum(0) - size * polynomial(size, _TAIL[0]) / polynomial(size, _TAIL[1]) * bell

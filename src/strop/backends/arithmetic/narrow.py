@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.backends.cpu.codegen.floats import BIAS, BITS_TYPE, MANTISSA, bits, is_nan
-from strop.backends.cpu.codegen.vectors import Vec, type_text
+from strop.backends.arithmetic.floats import BIAS, BITS_TYPE, MANTISSA, bits, is_nan
+from strop.backends.arithmetic.vectors import V
 from strop.ir.types import F16, F32, F64, I32, DType, float_info
 
 
@@ -54,15 +54,10 @@ def _unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
-def _half_type(x: Vec) -> str:
-    return type_text(F32, x.lanes).replace("float", "half")
-
-
-def decode(x: Vec, dtype: DType) -> Vec:
+def decode(x: V, dtype: DType) -> V:
     """A narrow float, or a float32 that may be denormal, exactly as a wider one."""
     if x.dtype == F16 and x.f.target.converts_half:
-        half = x.f.pure(f"bitcast {x.typed} to {_half_type(x)}", F16, x.lanes, x)
-        return x.f.pure(f"fpext {_half_type(x)} {half.ref} to {type_text(F32, x.lanes)}", F32, x.lanes, half).to(dtype)
+        return x.converted_half().to(dtype)
     form, code = _format(x.dtype), x.bitcast(_unsigned(x.dtype)).to(BITS_TYPE[dtype])
     shift, rebias = MANTISSA[dtype] - form.mantissa, BIAS[dtype] - form.bias
     if form.has_infinity and not rebias:  # bfloat16 is the upper half
@@ -83,7 +78,7 @@ def decode(x: Vec, dtype: DType) -> Vec:
     return value
 
 
-def _rounded_code(size: Vec, wide: DType, form: _Format) -> Vec:
+def _rounded_code(size: V, wide: DType, form: _Format) -> V:
     """The code nearest to the bits of a positive float, as if the format had no largest number."""
     shift, rebias = MANTISSA[wide] - form.mantissa, (BIAS[wide] - form.bias) << MANTISSA[wide]
     if not form.has_zero:  # powers of two: ties go up, and the least is halfway through float32's denormals
@@ -97,14 +92,13 @@ def _rounded_code(size: Vec, wide: DType, form: _Format) -> Vec:
     return (size < rebias + (1 << MANTISSA[wide])).select(subnormal, code)
 
 
-def encode(x: Vec, dtype: DType, saturate: bool) -> Vec:
+def encode(x: V, dtype: DType, saturate: bool) -> V:
     """float32 as a narrow float, or float64 as a float32 that may be denormal. Rounds to nearest even."""
     form = _format(dtype)
     if x.dtype == F64 and dtype != F32:
         return encode(encode(x, F32, False) if form.bias == BIAS[F32] else x.to(F32), dtype, saturate)
     if dtype == F16 and x.f.target.converts_half and not saturate:
-        half = x.f.pure(f"fptrunc {x.typed} to {_half_type(x)}", F16, x.lanes, x)
-        return x.f.pure(f"bitcast {_half_type(x)} {half.ref} to {half.type}", F16, x.lanes, half)
+        return x.converted_half()
     top = 8 * x.dtype.itemsize - 1
     size, sign = bits(x) & (1 << top) - 1, bits(x) >> top & form.sign
     code = _rounded_code(size, x.dtype, form).minimum(form.largest if saturate else form.overflow)

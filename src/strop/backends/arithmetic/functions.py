@@ -2,28 +2,29 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
-from strop.backends.cpu.codegen import activations, exponentials, floats, integers, trigonometry
-from strop.backends.cpu.codegen.casts import cast
-from strop.backends.cpu.codegen.exponentials import exp_of_nonpositive
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.arithmetic import activations, exponentials, floats, integers, trigonometry
+from strop.backends.arithmetic.casts import cast
+from strop.backends.arithmetic.exponentials import exp_of_nonpositive
+from strop.backends.arithmetic.vectors import V
 from strop.ir.types import BOOL
 
 __all__ = ["FUNCTIONS", "cast", "exp_of_nonpositive"]
 
-Binary = Callable[[Vec, Vec], Vec]
+Binary = Callable[[Any, Any], Any]
 
 
 def _by_type(for_floats: Binary, for_integers: Binary) -> Binary:
     return lambda a, b: (for_floats if a.is_float else for_integers)(*a.f.alike(a, b))
 
 
-def _sign(x: Vec) -> Vec:
+def _sign(x: V) -> V:
     return (x > 0).select(1, (x < 0).select(-1, x + 0))  # the sum turns −0 into 0
 
 
 # Integer division must not be given a zero divisor: the caller reports that, and passes 1.
-FUNCTIONS: dict[str, Callable[..., Vec]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": exponentials.exp,
     "expm1": exponentials.expm1,
@@ -48,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "ceil": floats.ceil,
     "round": floats.nearest,
     "neg": operator.neg,
-    "abs": abs,
+    "abs": floats.absolute,
     "sign": _sign,
     "not": operator.invert,
     "add": operator.add,
@@ -67,7 +68,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "xor": operator.xor,
     "shift_left": integers.shift_left,
     "shift_right": integers.shift_right,
-    "equal": Vec.equals,
+    "equal": lambda a, b: a.equals(b),
     "less": operator.lt,
     "less_equal": operator.le,
 }

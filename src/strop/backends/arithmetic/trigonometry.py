@@ -1,12 +1,11 @@
 """The circular functions and their inverses."""
 
+import itertools
 import math
 
-from strop.backends.cpu.codegen.floats import bits, like, nearest, polynomial, with_sign
-from strop.backends.cpu.codegen.function import function_of
-from strop.backends.cpu.codegen.memory import stack_array
-from strop.backends.cpu.codegen.vectors import Vec
-from strop.ir.types import F32, F64, DType
+from strop.backends.arithmetic.floats import absolute, bits, like, nearest, polynomial, with_sign
+from strop.backends.arithmetic.vectors import V
+from strop.ir.types import F32, F64, I32, I64, U32, U64, DType
 
 _HALF_PI = 0x1921FB54442D18469898CC51701B839A252049C1  # times 2^156
 # Pieces of 26 bits, whose products with either half of a count of quarter turns are exact.
@@ -22,11 +21,12 @@ _TWO_OVER_PI = int(  # times 2^1196
 )
 _DIGITS = [_TWO_OVER_PI >> shift & 2**26 - 1 for shift in range(1170, -1, -26)]  # in base 2^26
 _DIGITS_NEEDED = {F32: 8, F64: len(_DIGITS)}  # for the largest float
+_WORDS = [_TWO_OVER_PI >> 1196 - 32 * i & 2**32 - 1 for i in range(8)]  # in base 2^32, from the whole part on
 _TERMS = {F32: 5, F64: 9}  # of the Taylor series, up to π/4
 _ATAN = {dtype: [(-1) ** k / (2 * k + 1) for k in range(terms)] for dtype, terms in ((F32, 9), (F64, 20))}
 
 
-def _reduced(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
+def _reduced(size: V, dtype: DType) -> tuple[V, V]:
     """A float64 angle up to _REACH, as whole quarter turns and the rest, with the precision that `dtype` needs."""
     turns = nearest(size * (2 / math.pi))
     many = nearest(turns * 2.0**-24) * 2.0**24
@@ -35,18 +35,18 @@ def _reduced(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     return turns, size
 
 
-def _reduced_large(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
+def _reduced_large(size: V, dtype: DType) -> tuple[V, V]:
     """As `_reduced`, for any angle. Payne and Hanek's method multiplies by 2/π digit by digit, dropping full turns."""
-    f, count = function_of(size), _DIGITS_NEEDED[dtype]
-    digits = stack_array(f, F64, count)
-    digits[f.lane(count)] = f.constants(_DIGITS[:count], F64)
+    f, count = size.f, _DIGITS_NEEDED[dtype]
+    digits = f.constants(_DIGITS[:count], F64)
     high = (bits(size) & -1 << 27).bitcast(F64)  # so that the product of either half with a digit is exact
     halves = [f.variable(high), f.variable(size - high)]
     turns, rest, lost = (f.variable(like(size, 0)) for _ in range(3))
     for i in f.range(count):
+        digit = digits.at(f.index(i))
         for half in halves:
             half.value = half.value * 2.0**-26
-            term = half.value * digits[i]
+            term = half.value * digit
             term = term - nearest(term * 0.25) * 4
             total = rest.value + term
             taken = total - rest.value
@@ -55,9 +55,9 @@ def _reduced_large(size: Vec, dtype: DType) -> tuple[Vec, Vec]:
     return turns.value + 4 * 4 * count, (rest.value + lost.value) * (math.pi / 2)  # full turns keep the count positive
 
 
-def _reduced_in_float64(x: Vec) -> tuple[Vec, Vec]:
+def _reduced_in_float64(x: V) -> tuple[V, V]:
     """|x| as a whole number of quarter turns in the lowest bits, and the rest."""
-    f, size = function_of(x), abs(x).to(F64)
+    f, size = x.f, absolute(x).to(F64)
     parts, far = list(map(f.variable, _reduced(size, x.dtype))), size > _REACH
     with f.when(f.any(far)):
         for part, value in zip(parts, _reduced_large(size, x.dtype), strict=True):
@@ -66,9 +66,9 @@ def _reduced_in_float64(x: Vec) -> tuple[Vec, Vec]:
     return bits(turns + 2.0**52).to(bits(x).dtype), rest.to(x.dtype) + (x - x)  # infinity gives NaN
 
 
-def _reduced_in_float32(x: Vec) -> tuple[Vec, Vec]:
+def _reduced_in_float32(x: V) -> tuple[V, V]:
     """As `_reduced_in_float64`, which it leaves the large angles to. It needs a fused multiply-add."""
-    f, rest = function_of(x), abs(x)
+    f, rest = x.f, absolute(x)
     turns, far = nearest(rest * (2 / math.pi)), rest > _SHORT_REACH
     for part in _SHORT_PARTS:
         rest = turns.multiply_add(-part, rest)
@@ -79,9 +79,32 @@ def _reduced_in_float32(x: Vec) -> tuple[Vec, Vec]:
     return parts[0].value, parts[1].value
 
 
-def _quadrant_sine_cosine(x: Vec) -> tuple[Vec, Vec, Vec]:
+def _reduced_in_integers(x: V) -> tuple[V, V]:
+    """As `_reduced_in_float64`, for float32. Of 2/π, it takes the 96 bits that matter at the exponent of x."""
+    size = absolute(x).bitcast(U32)
+    digits, first = (size & 0x7FFFFF | 0x800000).to(U64), (size >> 23).maximum(120) - 120
+    words = []
+    for i in range(4):
+        word = like(size, _WORDS[i])
+        for skipped in range(1, len(_WORDS) - 3):
+            word = (first >> 5).equals(skipped).select(_WORDS[i + skipped], word)
+        words.append(word)
+    shift = first & 31
+    high, middle, low = ((a << shift | b >> 1 >> 31 - shift).to(U64) for a, b in itertools.pairwise(words))
+    turns = (digits * high << 32) + digits * middle + (digits * low >> 32)  # in units of 2^−62, and modulo 4
+    rest = (turns << 2).bitcast(I64).to(F32) * (math.pi / 2 * 2.0**-64)
+    whole, small = (turns + 2**61 >> 62).to(I32), absolute(x) < math.pi / 4
+    return small.select(0, whole), small.select(absolute(x), (size < 0x7F800000).select(rest, math.nan))
+
+
+def _quadrant_sine_cosine(x: V) -> tuple[V, V, V]:
     """A whole number of quarter turns in the lowest bits, and the sine and cosine of the rest of |x|."""
-    turns, r = _reduced_in_float32(x) if x.dtype == F32 and x.f.target.fused else _reduced_in_float64(x)
+    if not x.f.target.has_float64:
+        turns, r = _reduced_in_integers(x)
+    elif x.dtype == F32 and x.f.target.fused:
+        turns, r = _reduced_in_float32(x)
+    else:
+        turns, r = _reduced_in_float64(x)
     sine, cosine = (
         polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in range(_TERMS[x.dtype] + 1 - odd)])
         for odd in (1, 0)
@@ -89,46 +112,46 @@ def _quadrant_sine_cosine(x: Vec) -> tuple[Vec, Vec, Vec]:
     return turns, r * sine, cosine
 
 
-def _sine(turns: Vec, sine: Vec, cosine: Vec) -> Vec:
+def _sine(turns: V, sine: V, cosine: V) -> V:
     value = (turns & 1).equals(0).select(sine, cosine)
     return (turns & 2).equals(0).select(value, -value)
 
 
-def sin(x: Vec) -> Vec:
+def sin(x: V) -> V:
     return _sine(*_quadrant_sine_cosine(x)) * with_sign(like(x, 1), x)
 
 
-def cos(x: Vec) -> Vec:
+def cos(x: V) -> V:
     turns, sine, cosine = _quadrant_sine_cosine(x)
     return _sine(turns + 1, sine, cosine)
 
 
-def tan(x: Vec) -> Vec:
+def tan(x: V) -> V:
     return sin(x) / cos(x)
 
 
-def atan2(y: Vec, x: Vec) -> Vec:
-    low, high = abs(x).minimum(abs(y)), abs(x).maximum(abs(y))
+def atan2(y: V, x: V) -> V:
+    low, high = absolute(x).minimum(absolute(y)), absolute(x).maximum(absolute(y))
     slope = low.equals(high).select(high.differs(0).to(x.dtype), low / high)  # neither 0/0 nor ∞/∞
     steep = slope > math.tan(math.pi / 8)
     t = steep.select((slope - 1) / (slope + 1), slope)
     angle = t.multiply_add(polynomial(t * t, _ATAN[x.dtype]), steep.select(like(x, math.pi / 4), 0))
-    angle = (abs(y) > abs(x)).select(math.pi / 2 - angle, angle)
+    angle = (absolute(y) > absolute(x)).select(math.pi / 2 - angle, angle)
     return with_sign((bits(x) < 0).select(math.pi - angle, angle), y)
 
 
-def atan(x: Vec) -> Vec:
+def atan(x: V) -> V:
     return atan2(x, like(x, 1))
 
 
-def _other_side(x: Vec) -> Vec:
+def _other_side(x: V) -> V:
     """√(1 − x²), in a form that stays accurate near ±1."""
     return ((1 - x) * (1 + x)).intrinsic("sqrt")
 
 
-def asin(x: Vec) -> Vec:
+def asin(x: V) -> V:
     return atan2(x, _other_side(x))
 
 
-def acos(x: Vec) -> Vec:
+def acos(x: V) -> V:
     return atan2(_other_side(x), x)

@@ -1,8 +1,8 @@
 """The conversions of `ops.elementwise.Cast`, on vectors."""
 
-from strop.backends.cpu.codegen import narrow
-from strop.backends.cpu.codegen.floats import bits, clamp, is_nan
-from strop.backends.cpu.codegen.vectors import Vec
+from strop.backends.arithmetic import narrow
+from strop.backends.arithmetic.floats import absolute, bits, clamp, is_nan
+from strop.backends.arithmetic.vectors import V
 from strop.ir.types import (
     BOOL,
     F32,
@@ -17,8 +17,8 @@ from strop.ir.types import (
 )
 
 
-def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
-    """x converted to `dtype`. A Vec of a narrow type holds its bits, as they lie in memory."""
+def cast(x: V, dtype: DType, saturate: bool = False) -> V:
+    """x converted to `dtype`. A V of a narrow type holds its bits, as they lie in memory."""
     if x.dtype == dtype and not saturate:
         return x
     if dtype == BOOL and is_float(x.dtype) and not x.is_float:  # its least numbers may be subnormal in float32
@@ -34,7 +34,7 @@ def cast(x: Vec, dtype: DType, saturate: bool = False) -> Vec:
         return narrow.encode(x if x.is_float else x.to(F32), dtype, saturate)
     if saturate:  # by selection, as a minimum would flush what came from a narrow type
         x, largest = x.to(dtype), float(float_info(dtype).max)
-        return (abs(x) > largest).select(clamp(x, -largest, largest), x)
+        return (absolute(x) > largest).select(clamp(x, -largest, largest), x)
     return x.to(dtype)
 
 
@@ -43,7 +43,7 @@ def _width(dtype: DType) -> int:
     return (high - low).bit_length()
 
 
-def _promoted(x: Vec, real: DType) -> Vec:
+def _promoted(x: V, real: DType) -> V:
     """x in a type that has arithmetic: `real`, if it is a narrow float."""
     wide = working_type(x.dtype)
     if wide == x.dtype:
@@ -54,7 +54,7 @@ def _promoted(x: Vec, real: DType) -> Vec:
     return x.bitcast(wide) << spare >> spare
 
 
-def _truncated(x: Vec, dtype: DType) -> Vec:
+def _truncated(x: V, dtype: DType) -> V:
     """A float as an integer, rounded toward zero and saturated. NaN gives 0."""
     low, high = integer_range(dtype)
     x = is_nan(x).select(0, x)

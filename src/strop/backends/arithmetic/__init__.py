@@ -1,0 +1,1 @@
+"""The elementwise functions and the casts, written once for every back end's vectors."""

@@ -1,0 +1,1 @@
+"""The GPU back end: it turns a schedule into compute shaders."""

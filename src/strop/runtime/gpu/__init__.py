@@ -1,0 +1,1 @@
+"""Runs a program on a GPU, through WebGPU. It needs no compiler."""
