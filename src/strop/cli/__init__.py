@@ -15,6 +15,7 @@ from strop.cli.cache import cache
 from strop.cli.chat import chat
 from strop.cli.compare import compare
 from strop.cli.convert import convert
+from strop.cli.devices import devices
 from strop.cli.exec import PARSING, exec_
 from strop.cli.export import export
 from strop.cli.generate import generate
@@ -27,8 +28,8 @@ from strop.cli.run import run
 from strop.cli.serve import serve
 from strop.errors import StropError
 
-app = typer.Typer(help="Compiles neural networks for this CPU, and runs them.", pretty_exceptions_enable=False)
-for command in (run, generate, chat, serve, inspect, bench, convert, quantize, profile, compare, export):
+app = typer.Typer(help="Compiles neural networks for this CPU or a GPU, and runs them.", pretty_exceptions_enable=False)
+for command in (run, generate, chat, serve, inspect, bench, convert, quantize, profile, compare, export, devices):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
 app.command("exec", context_settings=PARSING)(exec_)

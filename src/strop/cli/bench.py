@@ -26,24 +26,26 @@ def bench(
     backend: options.Backend = "native",
     quantize: options.Quantize = None,
     *,
+    placement: options.Placement,
     preprocessing: options.Pictures,
     sizes: options.Workload,
 ) -> None:
     """Time a model. Inputs that are not given are made up, and so are weights that the model lacks."""
     tensors = {"INPUT": inputs, "--shape": shapes, "--signature": signature}
     language = {f"--{name}": size for name, size in sizes.items()} | {"--quantize": quantize}
+    opening = {"threads": threads, "backend": backend, **placement}
     if options.is_language_model(model, tensors=tensors, language=language):
-        _bench_language_model(model, sizes, seconds, runs, as_json, threads=threads, backend=backend, quantize=quantize)
+        _bench_language_model(model, sizes, seconds, runs, as_json, quantize=quantize, **opening)
         return
     start = time.perf_counter()
     try:
-        session = options.open_session(model, shapes, signature, threads, backend)
+        session = options.open_session(model, shapes, signature, **opening)
     except NoWeights:
         graph = options.read_graph(model, shapes, signature, may_make_up_weights=True)
-        session = Session(graph, threads=threads, backend=backend, cache=False)
+        session = Session(graph, cache=False, **opening)
         if not as_json:
             say(f"weights: {session.metadata['weights']}")
-    opening = time.perf_counter() - start
+    open_ms = (time.perf_counter() - start) * 1e3
     feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
     if not as_json:
         say_feeds(feeds)
@@ -58,7 +60,7 @@ def bench(
         marks.append(time.perf_counter())
 
     fastest, median, slow = np.percentile(np.diff(marks) * 1e3, [0, 50, 90]).tolist()
-    times = {"open_ms": opening * 1e3, "first_run_ms": (marks[0] - start) * 1e3}
+    times = {"open_ms": open_ms, "first_run_ms": (marks[0] - start) * 1e3}
     times |= {"median_ms": median, "min_ms": fastest, "p90_ms": slow}
     if as_json:
         say_json({"inputs": feeds_as_json(feeds), "from_cache": session.from_cache, "runs": len(marks) - 1, **times})

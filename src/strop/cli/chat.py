@@ -20,13 +20,14 @@ def chat(
     context: options.Context = None,
     quantize: options.Quantize = None,
     *,
+    placement: options.Placement,
     settings: options.Generating,
 ) -> None:
     """Chat with a language model. Each line of input is a message."""
     from strop.language.generation import ContextFull
     from strop.language.model import LanguageModel
 
-    opened = LanguageModel(model, threads, context, quantize=quantize)
+    opened = LanguageModel(model, threads, context, quantize=quantize, **placement)
     if not opened.chat_template:
         raise InputError("the model has no chat template. `strop generate` continues plain text with it")
     interactive, history = sys.stdin.isatty(), first_messages(system)

@@ -24,6 +24,7 @@ def generate(
     context: options.Context = None,
     quantize: options.Quantize = None,
     *,
+    placement: options.Placement,
     settings: options.Generating,
 ) -> None:
     """Stream a language model's reply to a prompt."""
@@ -31,7 +32,7 @@ def generate(
 
     if prompt == "-":
         prompt = as_text(sys.stdin.buffer.read())
-    opened = LanguageModel(model, threads, context, quantize=quantize)
+    opened = LanguageModel(model, threads, context, quantize=quantize, **placement)
     if raw and system is not None:
         raise typer.BadParameter("plain text has no system message", param_hint="--system")
     is_chat = not raw and (opened.chat_template or system is not None)

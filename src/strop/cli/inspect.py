@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import textwrap
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -13,6 +13,11 @@ from strop.cli.output import say, say_json, say_table
 from strop.errors import InputError
 from strop.ir.graph import Graph
 from strop.ir.structure import without_dead_code
+from strop.runtime.cache.folder import Folder
+from strop.session.devices import Placement
+
+if TYPE_CHECKING:
+    from strop.backends.gpu.compiler import Generated
 
 
 def inspect(
@@ -23,19 +28,22 @@ def inspect(
     ] = None,
     dot: Annotated[bool, typer.Option("--dot", help="Print only the graph, for Graphviz to draw.")] = False,
     kernel: Annotated[
-        str | None, typer.Option("--asm", metavar="KERNEL", help="Print the assembly of a kernel that `profile` names.")
+        str | None, typer.Option("--asm", metavar="KERNEL", help="Print the code of a kernel that `profile` names.")
     ] = None,
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,
+    *,
+    placement: options.Placement,
 ) -> None:
     """Show a model's inputs, outputs, metadata, operators and parameters."""
     # Not at the top, so that the other commands start without the readers.
     from strop.analysis.description import describe_graph, describe_spec
     from strop.builder.cases import NeedsInputs
 
+    on = Placement.of(**placement)
     is_language = options.is_language_model(model, tensors={"--shape": shapes, "--signature": signature}, language={})
-    if is_language and not (stage or dot or kernel is not None):
+    if is_language and not (stage or dot or kernel is not None or on.device != "cpu"):
         _say_language_model(model, as_json)
         return
     known: Graph | NeedsInputs
@@ -44,15 +52,22 @@ def inspect(
             _decoder(model) if is_language else options.read_graph(model, shapes, signature, may_make_up_weights=True)
         )
         known = graph = without_dead_code(read)
+        for_gpu = _for_gpu(graph, on, tuned=kernel is not None)
+        if kernel is not None and for_gpu:
+            _say_shader(for_gpu, kernel, as_json)
+            return
         if kernel is not None:
             _say_assembly(graph, kernel, as_json)
             return
         if stage == "compiled":
-            graph = _compiled(graph)
+            graph = for_gpu.graph if for_gpu else _compiled(graph)
         if dot:
             _say_dot(graph, as_json)
             return
         facts = describe_graph(graph) | ({"graph": str(graph)} if stage else {})
+        if for_gpu:
+            facts["devices"] = for_gpu.devices
+            facts["on_cpu"] = [{"node": source, "reason": reason} for source, reason in for_gpu.on_cpu.items()]
     except NeedsInputs as error:
         if dot or kernel is not None:
             raise
@@ -99,6 +114,28 @@ def _compiled(graph: Graph) -> Graph:
     return lowered(graph)
 
 
+def _for_gpu(graph: Graph, placement: Placement, *, tuned: bool) -> "Generated | None":
+    if not (device := placement.open_gpu()):
+        return None
+    from strop.backends.gpu.compiler import Generator
+    from strop.backends.gpu.jobs import by_default
+    from strop.backends.gpu.tuning import Tuner
+
+    choose = Tuner(device, Folder.chosen()).choose if tuned else by_default
+    return Generator(device.adapter.limits, choose, halves=placement.halves).generate(graph)
+
+
+def _say_shader(generated: "Generated", kernel: str, as_json: bool) -> None:
+    stages = generated.assembly.stages if generated.assembly else []
+    texts = {x.shader.name: x.shader.text for stage in stages for x in stage.dispatches}
+    if kernel not in texts:
+        raise InputError(f"there is no shader {kernel!r}. The shaders are: {', '.join(texts) or 'none'}")
+    if as_json:
+        say_json({"kernel": kernel, "target": "WGSL", "assembly": texts[kernel]})
+    else:
+        print(texts[kernel], end="")
+
+
 def _say_dot(graph: Graph, as_json: bool) -> None:
     from strop.analysis.drawing import as_dot
 
@@ -143,5 +180,8 @@ def _say_graph(facts: dict[str, Any]) -> None:
     say_table("nodes that call back into Python", ((x["node"], x["function"]) for x in facts["callbacks"]))
     if not facts["callbacks"]:
         say("no node calls back into Python")
+    if "devices" in facts:
+        say(f"devices: {', '.join(facts['devices'])}")
+        say_table("nodes that stay on the CPU", ((x["node"], x["reason"]) for x in facts["on_cpu"]))
     for line in facts.get("graph", "").splitlines():
         say(line)

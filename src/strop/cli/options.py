@@ -53,6 +53,21 @@ Threads = Annotated[
 Backend = Annotated[Literal["native", "reference"], typer.Option(help="reference is NumPy.", rich_help_panel=_MODEL)]
 
 
+def _placement(
+    device: Annotated[
+        str, typer.Option(help="cpu, gpu, or gpu: and a number or name from `strop devices`.", rich_help_panel=_MODEL)
+    ] = "cpu",
+    precision: Annotated[
+        Literal["float32", "float16"], typer.Option(help="Of products' operands on a GPU.", rich_help_panel=_MODEL)
+    ] = "float32",
+) -> dict[str, Any]:
+    """The keywords of a Session."""
+    return {"device": device, "precision": precision}
+
+
+Placement = Annotated[dict[str, Any], Group(_placement)]
+
+
 def _preprocessing(
     fit: Annotated[Fit, _picture_option(help="How a picture gets the input's size.")] = "stretch",
     mean: Annotated[str | None, _picture_option(metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255.")] = None,
@@ -167,11 +182,8 @@ def check_carries(carries: Sequence[str] | None, waveform: Waveform) -> None:
         raise typer.BadParameter("it needs --window", param_hint="--carry")
 
 
-def open_session(
-    model: str, shapes: Sequence[str] | None, signature: str | None, threads: int | None, backend: str
-) -> Session:
-    parsed = parse_shapes(shapes, model, signature)
-    return Session(model, shapes=parsed, signature=signature, threads=threads, backend=backend)
+def open_session(model: str, shapes: Sequence[str] | None, signature: str | None, **opening: Any) -> Session:
+    return Session(model, shapes=parse_shapes(shapes, model, signature), signature=signature, **opening)
 
 
 def read_graph(

@@ -14,10 +14,11 @@ from strop.inputs.feeds import completed, explaining_made_up, read_feeds
 from strop.runtime.runner import Runner
 from strop.runtime.system import allowed_cores
 from strop.session import Session
-from strop.session.internal import runner_of
+from strop.session.internal import gpu_runner_of, runner_of
 
 if TYPE_CHECKING:
     from strop.analysis.profiling import Timing
+    from strop.runtime.gpu.runner import GpuRunner
 
 _NODES_SHOWN = 2
 
@@ -36,16 +37,17 @@ def profile(
     backend: options.Backend = "native",
     quantize: options.Quantize = None,
     *,
+    placement: options.Placement,
     preprocessing: options.Pictures,
     sizes: options.Workload,
 ) -> None:
     """Time each kernel, against the machine's limits. Inputs that are not given are made up."""
     from strop.analysis import profiling
-    from strop.backends.cpu import roofline  # it imports LLVM, which the other commands may not need
 
     if backend != "native":
         raise typer.BadParameter("only native code has kernels to time", param_hint="--backend")
     threads = threads or allowed_cores()
+    opening = {"threads": threads, "cache": False, **placement}  # the cache keeps no steps
     tensors = {"INPUT": inputs, "--shape": shapes, "--signature": signature}
     language = {f"--{name}": size for name, size in sizes.items()} | {"--quantize": quantize}
     if options.is_language_model(model, tensors=tensors, language=language):
@@ -53,23 +55,21 @@ def profile(
         from strop.language.engine import Engine
         from strop.language.measuring import Workload, time_kernels
 
-        engine = Engine(open_checkpoint(model), threads=threads, quantize=quantize, cache=False)  # it keeps no steps
+        engine = Engine(open_checkpoint(model), quantize=quantize, **opening)
         runner, steps = time_kernels(engine, Workload(**sizes), seconds, runs)
         feeds, timings = {}, profiling.by_kernel(steps)
     else:
-        parsed = options.parse_shapes(shapes, model, signature)
-        session = Session(model, shapes=parsed, signature=signature, threads=threads, cache=False)
+        session = options.open_session(model, shapes, signature, **opening)
         runner = _only_runner(session)
         feeds = completed(read_feeds(inputs or [], session.inputs, preprocessing), session.inputs)
         with explaining_made_up(feeds):
             timings = steps = profiling.time_steps(runner, [feed.array for feed in feeds.values()], seconds, runs)
-    gflops, bandwidth = roofline.peak_gflops(threads), roofline.peak_bandwidth(threads)
-    callbacks = [call.source for call in runner.program.callbacks]
+    gflops, bandwidth, about_limits = _limits(runner, threads, timings)
+    callbacks = [call.source for call in runner.program.callbacks] if isinstance(runner, Runner) else []
     if trace:
         save_text(trace, json.dumps(profiling.chrome_trace(steps)))
     notes = [
-        f"limits on {threads} of this machine's threads: {gflops:.0f} GFLOP/s,"
-        f" and {bandwidth:.1f} GB/s from main memory",
+        about_limits,
         *(f"{call} calls back into Python, and that time is not counted" for call in callbacks),
     ]
     title = f"{len(timings)} kernels for {runner.program.target}, {sum(t.microseconds for t in timings) / 1e3:.4g} ms"
@@ -89,8 +89,21 @@ def profile(
         say(note)
 
 
-def _only_runner(session: Session) -> Runner:
-    if not (runner := runner_of(session)):
+def _limits(runner: "Runner | GpuRunner", threads: int, timings: Sequence["Timing"]) -> tuple[float, float, str]:
+    """GFLOP/s and GB/s, and a note on them."""
+    if not isinstance(runner, Runner):
+        gflops = max((timing.gflops or 0 for timing in timings), default=0) or 1
+        bandwidth = max((timing.gigabytes_per_second or 0 for timing in timings), default=0) or 1
+        return gflops, bandwidth, f"rates are against this model's best: {gflops:.0f} GFLOP/s, and {bandwidth:.1f} GB/s"
+    from strop.backends.cpu import roofline  # it imports LLVM, which the other commands may not need
+
+    gflops, bandwidth = roofline.peak_gflops(threads), roofline.peak_bandwidth(threads)
+    limits = f"{gflops:.0f} GFLOP/s, and {bandwidth:.1f} GB/s from main memory"
+    return gflops, bandwidth, f"limits on {threads} of this machine's threads: {limits}"
+
+
+def _only_runner(session: Session) -> "Runner | GpuRunner":
+    if not (runner := runner_of(session) or gpu_runner_of(session)):
         raise UnsupportedError("this model is compiled anew for its inputs' values, so it has no one profile")
     return runner
 

@@ -36,6 +36,7 @@ def run(
     threads: options.Threads = None,
     backend: options.Backend = "native",
     *,
+    placement: options.Placement,
     preprocessing: options.Pictures,
     waveform: options.Sound,
     carries: options.Carries = None,
@@ -43,7 +44,7 @@ def run(
     """Run a model once, and show its top classes or a summary of each output."""
     options.check_carries(carries, waveform)
     names = Labels.read(labels) if labels else None
-    session = options.open_session(model, shapes, signature, threads, backend)
+    session = options.open_session(model, shapes, signature, threads=threads, backend=backend, **placement)
     if output:
         check_destination(output, len(session.outputs))
     carried = parse_carries(carries or [], session.inputs, session.outputs)

@@ -32,6 +32,8 @@ def serve(
     threads: options.Threads = None,
     context: options.Context = None,
     quantize: options.Quantize = None,
+    *,
+    placement: options.Placement,
 ) -> None:
     """Serve a language model with OpenAI's chat and completions protocol."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
@@ -49,7 +51,7 @@ def serve(
     with listen(access, port) as listener:  # first, since a model may take minutes to download
         checkpoint = open_checkpoint(model, context)
         _ = checkpoint.tokenizer  # a model without one is refused now, and not at each request
-        scheduler = Scheduler(Engine(checkpoint, threads=threads, quantize=quantize), parallel)
+        scheduler = Scheduler(Engine(checkpoint, threads=threads, quantize=quantize, **placement), parallel)
         server, url = Server(Service(name, Prompter(checkpoint), scheduler, parallel + queue), access), url_of(listener)
         say(json.dumps({"url": url, "model": name}) if as_json else f"serving {name} at {url}")
         print(end="", flush=True)

@@ -19,6 +19,7 @@ from strop.language.exported.caches import LONGEST, SEVERAL_IN_DOUBT, SHARED, Ow
 from strop.language.paging import SharedPages
 from strop.runtime.threads import ForkSafeLock, yield_while_held
 from strop.runtime.variables import Variables
+from strop.session.devices import Placement
 from strop.session.opening import Config, cache_folder, check_threads
 from strop.session.options import Options
 
@@ -132,10 +133,15 @@ class Engine:
         cache: bool | str | os.PathLike[str] = True,
         quantize: str | None = None,
         backend: str = "native",
+        device: str = "cpu",
+        precision: str = "float32",
     ) -> None:
+        placement = Placement.of(device, precision, backend)
         check_threads(threads)
         options = _DecoderOptions(checkpoint=checkpoint, quantize=format_named(quantize))
-        config = Config(checkpoint.file, options, backend == "native", threads and int(threads), cache_folder(cache))
+        config = Config(
+            checkpoint.file, options, backend == "native", threads and int(threads), cache_folder(cache), placement
+        )
         try:
             self.backend, self.from_cache = config.open(exclusive=True)
         finally:

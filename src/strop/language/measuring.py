@@ -1,7 +1,10 @@
 """Times a language model on made-up tokens, for `strop bench` and `strop profile`."""
 
+from __future__ import annotations
+
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -9,7 +12,10 @@ from strop.analysis.profiling import Timing, time_steps
 from strop.errors import InputError
 from strop.ir.types import I32
 from strop.language.engine import Engine
-from strop.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from strop.runtime.gpu.runner import GpuRunner
+    from strop.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,9 @@ def time_reply(engine: Engine, work: Workload) -> tuple[float, float]:
     return middle - start, time.perf_counter() - middle
 
 
-def time_kernels(engine: Engine, work: Workload, seconds: float, runs: int | None) -> tuple[Runner, list[Timing]]:
+def time_kernels(
+    engine: Engine, work: Workload, seconds: float, runs: int | None
+) -> tuple[Runner | GpuRunner, list[Timing]]:
     """Of the last pass: the reply's last token, or the prompt's last piece if there is no reply."""
     tokens = work.tokens(engine)
     sequences = [engine.start() for _ in range(min(work.sequences, engine.caches.together))]
@@ -44,11 +52,11 @@ def time_kernels(engine: Engine, work: Workload, seconds: float, runs: int | Non
         engine.feed([(sequence, before) for sequence in sequences])
     inputs, variables = engine.prepare(sequences, [tokens[-count:]] * len(sequences))
     inputs.append(np.arange(count - 1, count * len(sequences), count, dtype=I32))
-    lengths = {x: len(x.array) for x, state in zip(variables.each, engine.backend.state, strict=True) if state.grows}
+    lengths = {x: x.shape[0] for x, state in zip(variables.each, engine.backend.state, strict=True) if state.grows}
 
     def shorten() -> None:
         for variable, length in lengths.items():
             variable.lengthen(length)
 
-    assert isinstance(engine.backend, Runner)
-    return engine.backend, time_steps(engine.backend, inputs, seconds, runs, variables, shorten)
+    runner = cast("Runner | GpuRunner", engine.backend)
+    return runner, time_steps(runner, inputs, seconds, runs, variables, shorten)

@@ -12,7 +12,7 @@ from strop.language.prompts import Prompt, Prompter
 
 
 class LanguageModel:
-    """A GGUF file, a Hugging Face folder or an exported decoder, here or at an hf:// address, compiled for this CPU."""
+    """A GGUF file, a Hugging Face folder or an exported decoder, here or at an hf:// address, compiled for a device."""
 
     def __init__(
         self,
@@ -22,9 +22,13 @@ class LanguageModel:
         *,
         quantize: str | None = None,
         cache: bool | str | os.PathLike[str] = True,
+        device: str = "cpu",
+        precision: str = "float32",
     ) -> None:
         self._checkpoint = open_checkpoint(model, context)
-        self._engine = Engine(self._checkpoint, threads=threads, cache=cache, quantize=quantize)
+        self._engine = Engine(
+            self._checkpoint, threads=threads, cache=cache, quantize=quantize, device=device, precision=precision
+        )
         self._prompter, self._idle = Prompter(self._checkpoint), IdleSequences(self._engine, 1)
 
     @property
@@ -34,6 +38,11 @@ class LanguageModel:
     @property
     def context(self) -> int:
         return self._engine.context
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """As a Session's."""
+        return self._engine.backend.devices
 
     @property
     def from_cache(self) -> bool:

@@ -72,9 +72,7 @@ class Session:
             raise wrong_calls.unknown_option(next(iter(refused)))
         if backend not in ("native", "reference"):
             raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
-        placement = Placement(device, precision)
-        if backend == "reference" and device != "cpu":
-            raise InputError("the reference back end runs only on the CPU")
+        placement = Placement.of(device, precision, backend)
         check_threads(threads)
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")

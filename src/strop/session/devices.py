@@ -16,13 +16,17 @@ class Placement:
     device: str = "cpu"
     precision: str = "float32"
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.device, str) or not (self.device in ("cpu", "gpu") or self.device.startswith("gpu:")):
-            raise InputError(f"device must be 'cpu', 'gpu', or 'gpu:' and a number or a name, got {self.device!r}")
-        if self.precision not in ("float32", "float16"):
-            raise InputError(f"precision must be 'float32' or 'float16', got {self.precision!r}")
-        if self.halves and self.device == "cpu":
+    @staticmethod
+    def of(device: str, precision: str, backend: str = "native") -> Placement:
+        if not isinstance(device, str) or not (device in ("cpu", "gpu") or device.startswith("gpu:")):
+            raise InputError(f"device must be 'cpu', 'gpu', or 'gpu:' and a number or a name, got {device!r}")
+        if precision not in ("float32", "float16"):
+            raise InputError(f"precision must be 'float32' or 'float16', got {precision!r}")
+        if precision == "float16" and device == "cpu":
             raise InputError("precision 'float16' is for a GPU. A CPU computes in float32")
+        if backend == "reference" and device != "cpu":
+            raise InputError("the reference back end runs only on the CPU")
+        return Placement(device, precision)
 
     @property
     def halves(self) -> bool:

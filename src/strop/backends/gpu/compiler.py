@@ -36,6 +36,12 @@ class Generated:
     partition: Partition | None = None
     assembly: Assembly | None = None
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        if not self.assembly:
+            return ("cpu",)
+        return ("gpu", "cpu") if self.on_cpu else ("gpu",)
+
 
 class Generator:
     def __init__(self, limits: Limits, choose: Choose = by_default, *, halves: bool = False) -> None:

@@ -42,7 +42,7 @@ class KernelCode:
 
 def emit(parts: Sequence[Part]) -> KernelCode:
     """The parts have workgroups of one size, and apply to the same sizes."""
-    k, checks = Kernel(parts[0].tuning.threads), []
+    k, checks = Kernel(parts[0].tuning.threads), list[tuple[int, int, str]]()
     turns: Dim = 0
     for number, part in enumerate(parts):
         request, graph = part.described.request, part.described.graph

@@ -133,7 +133,7 @@ def obstacle(node: Node) -> str | None:
     for x in (*node.inputs, *node.outputs):
         if not has_type(x.dtype):
             return f"a GPU has no {x.dtype.name}"
-    if isinstance(op, Quantize) and (op.dtype.itemsize > 2 or np.abs(op.quantization.zero_point).max() > 1 << 16):
+    if isinstance(op, Quantize) and op.dtype.itemsize > 4:
         return "it rounds in float64, which a GPU does not have"
     if isinstance(op, SelectBoxes) and not dims.at_least(_MOST_BOXES, node.inputs[1].shape[-1]):
         return f"it may have more than {_MOST_BOXES:,} boxes"

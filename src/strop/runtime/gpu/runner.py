@@ -62,7 +62,7 @@ class GpuRunner:
         self.outputs = tuple(Spec.of(x.name, x.type) for x in program.outputs)
         self.state, self.metadata = program.state, program.metadata
         self.answers, self.overridable = program.answers, program.overridable
-        self.devices = ("gpu", "cpu") if program.host_programs else ("gpu",)
+        self.devices: tuple[str, ...] = ("gpu", "cpu") if program.host_programs else ("gpu",)
         with ThreadPoolExecutor(allowed_cores()) as executor:
             pipelines = executor.map(device.pipeline, program.shaders)
             self._buffers = Buffers(device, program)

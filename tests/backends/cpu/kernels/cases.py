@@ -36,6 +36,10 @@ def program_of(session):
     return session._backend.program
 
 
+def guarded_runner(session):
+    return Guarded(program_of(session))
+
+
 def kernels_of(session):
     return [step.kernel.rpartition("_")[0] for step in program_of(session).steps]
 
@@ -71,7 +75,7 @@ def compare(graph, runs, target=None, tolerance=2e-5, refused=()):
     """
     assert runs
     reference, session = strop.Session(graph, backend="reference"), compiled(graph, target)
-    guarded = Guarded(program_of(session))
+    guarded = guarded_runner(session)
     for number, inputs in enumerate(runs):
         inputs = [np.asarray(x) for x in inputs]
         feeds = {spec.name: x for spec, x in zip(session.inputs, inputs, strict=True)}
@@ -79,10 +83,10 @@ def compare(graph, runs, target=None, tolerance=2e-5, refused=()):
             for refusing in (reference, session):
                 with pytest.raises(strop.InputError):
                     refusing.run(feeds)
-            assert guarded.run(inputs) is None
+            assert not guarded or guarded.run(inputs) is None
             continue
         wanted = list(reference.run(feeds).values())
-        for i, threads in enumerate(THREADS):
+        for i, threads in enumerate(THREADS if guarded else ()):
             assert_same(guarded.run(inputs, threads, at_end=(i + number) % 2 == 0), wanted, tolerance)
         assert_same(list(session.run(feeds).values()), wanted, tolerance)
     return session

@@ -211,7 +211,7 @@ class _Workgroup:
         p, row = self._p, self._p.row_of_keys(self._batch, self._head, key)
         values = [p.element(p.values, row, c, self._inside(c, self._value_size)) for c in run_from(self._quad * QUAD)]
         for weight, sums in zip(weights, self._sums, strict=True):
-            for value, total in zip([*values, 1], sums, strict=True):
+            for value, total in zip([*values, self._k.constant(1, F32)], sums, strict=True):
                 total.value = weight.quick_multiply_add(value, total.value)
 
     def _finish(self, sink: Sink) -> None:
@@ -227,14 +227,14 @@ class _Workgroup:
         k.barrier()
         live = dims.minimum(p.queries * p.op.group - self._first, self._count)
         for item in k.range(k.thread, live * self._value_quads, k.threads, most=self._count * self._value_quads):
-            i, quad = k.coordinates(item, [self._count, self._value_quads])
+            number, quad = k.coordinates(item, [self._count, self._value_quads])
             sums = [k.variable(k.constant(0, F32)) for _ in range(QUAD + 1)]
             for part in k.range(self._parts):
-                place = i * k.threads + part * self._value_quads + quad
+                place = number * k.threads + part * self._value_quads + quad
                 for total, term in zip(sums, [*columns.row(place), totals[place]], strict=True):
                     total.value = total.value + term
-            query = self._query(i)
-            results = self._results([x.value for x in sums], peaks[i], p.sink(query))
+            query = self._query(number)
+            results = self._results([x.value for x in sums], peaks[number], p.sink(query))
             indices = [p.result_index(query, c) for c in run_from(quad * QUAD)]
             if self._value_size % QUAD == 0:
                 write(k, sink, indices, results)

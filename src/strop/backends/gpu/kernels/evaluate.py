@@ -131,9 +131,13 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _quantize(x: Scalar, quantization: Quantization, dtype: DType) -> Scalar:
-    """The steps of `Quantization.quantize`, for 16 bits or fewer. NaN gives the lowest value."""
+    """The steps of `Quantization.quantize`, for 32 bits or fewer. NaN gives the lowest value."""
     (low, high), scale, zero_point = integer_range(dtype), float(quantization.scale), int(quantization.zero_point)
     x = x if scale == 1 else apply_function("div", x, x.f.constant(scale, F32))
-    inside = x.maximum(low - zero_point, quick=True).minimum(high - zero_point, quick=True)
-    steps = x.differs(x).select(low, inside.intrinsic("roundeven").to(I32) + zero_point)
-    return functions.cast(steps, dtype)
+    if dtype.itemsize > 2 or abs(zero_point) > 1 << 16:
+        steps = x.maximum(-(2.0**40)).minimum(2.0**40).intrinsic("roundeven").to(I64)
+        steps = (steps + zero_point).maximum(low).minimum(high)
+    else:  # the bounds are whole numbers, so they may apply before the rounding
+        inside = x.maximum(low - zero_point, quick=True).minimum(high - zero_point, quick=True)
+        steps = inside.intrinsic("roundeven").to(I32) + zero_point
+    return functions.cast(x.differs(x).select(low, steps), dtype)

@@ -146,7 +146,10 @@ class Problem:
 
     def added(self, totals: list[Scalar], left: Scalar, right: list[Scalar]) -> list[Scalar]:
         if self.bytes:
-            return [total + left.dot_of_bytes(x) for total, x in zip(totals, [*right, 0x01010101], strict=False)]
+            return [
+                total + left.dot_of_bytes(x)
+                for total, x in zip(totals, [*right, left.f.constant(0x01010101, U32)], strict=False)
+            ]
         return [left.quick_multiply_add(x, total) for total, x in zip(totals, right, strict=True)]
 
     def results(self, totals: list[Scalar]) -> list[Scalar]:

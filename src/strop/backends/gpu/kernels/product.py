@@ -170,9 +170,9 @@ class _Workgroup:
                     columns = p.right(k, self._batch, tap, first + k.position(unit % QUAD, QUAD), quad, QUAD, valid)
                     rights.set_row(unit * tile.across + self._x, columns)
             k.barrier()
-            for i in k.range(_SLICE):
-                units = [rights.row(unit * tile.across + self._x) for unit in run_from(i * QUAD)]
-                self._add([lefts.row(row * _SLICE + i) for row in self._own], units)
+            for j in k.range(_SLICE):
+                units = [rights.row(unit * tile.across + self._x) for unit in run_from(j * QUAD)]
+                self._add([lefts.row(row * _SLICE + j) for row in self._own], units)
             k.barrier()
 
     def _join_parts(self) -> None:
