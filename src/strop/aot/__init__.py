@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ _TAKEN = """alloca assert ctype endian errno features float inttypes limits loca
 @dataclass(frozen=True)
 class Exported:
     """What `export` wrote. `arena_bytes` is for one thread, and None if it depends on the inputs.
+    With a training step it is that step's.
 
     `cpu` is the one asked for or the target's baseline, and `instructions` is what that meant, such as "avx2".
     """
@@ -56,6 +57,26 @@ def export(
     `cpu` picks a level above the target's baseline. `shared` also links a shared library, with the user's C compiler,
     and writes NAME.py to load it. `model`, `shapes` and `signature` are as for a Session.
     """
+
+    def graphs() -> tuple[Graph, None]:
+        try:
+            return open_graph(model, shapes, signature), None
+        except NeedsInputs as error:
+            raise UnsupportedError(f"{error}. An exported model's structure must be fixed") from None
+
+    return write_library(graphs, folder, target=target, name=name, cpu=cpu, shared=shared)
+
+
+def write_library(
+    graphs: Callable[[], tuple[Graph, Graph | None]],
+    folder: str | os.PathLike[str],
+    *,
+    target: str,
+    name: str,
+    cpu: str | None,
+    shared: bool,
+) -> Exported:
+    """`graphs` gives the model and its training step, if it has one. It is called once the options are checked."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise InputError(f"the name must be a letter and then up to 63 letters, digits or underscores, got {name!r}")
     if name.lower() in _TAKEN.split() or (shared and name in {"numpy", *sys.stdlib_module_names}):
@@ -63,11 +84,8 @@ def export(
     platform = platform_named(target)
     chosen = platform.target(cpu)
     compiler = c_compiler(platform) if shared else None
-    try:
-        graph = open_graph(model, shapes, signature)
-    except NeedsInputs as error:
-        raise UnsupportedError(f"{error}. An exported model's structure must be fixed") from None
-    library = compile_library(graph, chosen, platform.target(), name)
+    graph, step = graphs()
+    library = compile_library(graph, chosen, platform.target(), name, step)
 
     with staged(Path(folder)) as scratch:
         (scratch / f"{name}.o").write_bytes(library.object_code)
@@ -83,7 +101,7 @@ def export(
         files=written,
         code_bytes=library.loaded_bytes - library.weight_bytes,
         weight_bytes=library.weight_bytes,
-        arena_bytes=library.arena_bytes,
+        arena_bytes=(library.step or library.model).arena_bytes,
         state_bytes=library.state_bytes,
         target=platform.name,
         cpu=cpu or platform.baseline,
@@ -99,6 +117,8 @@ def _texts(
     texts: dict[str, Mapping[str, object]] = dict.fromkeys(["net.h", "example.c", "CMakeLists.txt"], holes)
     if library.threaded:
         texts["net_threads.c"] = holes
+    if library.step:
+        texts["net_train.h"] = {**holes, **sources.call_holes(library.step, f"{name}_train")}
     if shared:
         texts["net.py"] = {**holes, "MODEL": sources.description(library, library=platform.library.format(name))}
     if platform.name == "wasm32":

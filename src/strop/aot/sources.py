@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.backends.cpu.library import Library
+from strop.backends.cpu.library import Interface, Library
 from strop.backends.cpu.library.interface import POOL_ALIGNMENT, SEED_MASK, Code
 from strop.ir import dims
 from strop.ir.dims import Dim
@@ -48,11 +48,11 @@ def _c_type(dtype: DType) -> str:
     return {"float32": "float", "float64": "double"}.get(stored.name, f"{stored.name}_t")
 
 
-def _tensors(library: Library) -> Iterator[tuple[str, int, str, Value, bool]]:
+def _tensors(program: Interface) -> Iterator[tuple[str, int, str, Value, bool]]:
     """The kind, number, name and value of each, and whether its size depends on data."""
-    graph = library.graph
+    graph = program.graph
     yield from (("input", i, value.name, value, False) for i, value in enumerate(graph.parameters))
-    for i, (name, value, late) in enumerate(zip(graph.result_names, graph.results, library.late, strict=True)):
+    for i, (name, value, late) in enumerate(zip(graph.result_names, graph.results, program.late, strict=True)):
         yield "output", i, name, value, late
 
 
@@ -70,12 +70,12 @@ def _tensor_facts(label: str, value: Value) -> dict[str, object]:
     return facts
 
 
-def _definitions(library: Library, name: str) -> str:
+def _definitions(program: Interface, name: str) -> str:
     prefix, lines = name.upper(), []
-    if (arena := library.arena_bytes) is not None:
+    if (arena := program.arena_bytes) is not None:
         lines.append(f"#define {prefix}_ARENA_BYTES {arena}")
-    lines += [f"#define {prefix}_SIZE_{i}_NAME {c_string(size.name)}" for i, size in enumerate(library.sizes)]
-    for kind, i, label, value, late in _tensors(library):
+    lines += [f"#define {prefix}_SIZE_{i}_NAME {c_string(size.name)}" for i, size in enumerate(program.sizes)]
+    for kind, i, label, value, late in _tensors(program):
         facts = _tensor_facts(label, value) | ({"IN_ARENA": int(late)} if kind == "output" else {})
         lines += ["", f"/* {c_string(f'{label}: {value.dtype.name}{show_shape(value.shape)}')} */"]
         lines.append(f"typedef {_c_type(value.dtype)} {name}_{kind}_{i}_t;")
@@ -83,41 +83,48 @@ def _definitions(library: Library, name: str) -> str:
     return "\n".join(lines)
 
 
-def _size_number(library: Library, dim: Dim) -> int | None:
+def _size_number(program: Interface, dim: Dim) -> int | None:
     symbol = dims.as_symbol(dim)
-    return library.sizes.index(symbol) if symbol in library.sizes else None
+    return program.sizes.index(symbol) if symbol in program.sizes else None
 
 
-def _example_tables(library: Library) -> dict[str, str]:
+def _example_tables(program: Interface) -> dict[str, str]:
     """Each array ends with a blank entry, since C has no empty ones."""
     rows: dict[str, list[str]] = {"input": [], "output": []}
-    for kind, _, label, value, late in _tensors(library):
-        varying = [_size_number(library, dim) for dim in value.shape if not isinstance(dim, int)]
+    for kind, _, label, value, late in _tensors(program):
+        varying = [_size_number(program, dim) for dim in value.shape if not isinstance(dim, int)]
         unit = dims.product(dim for dim in value.shape if isinstance(dim, int)) * value.dtype.itemsize
         facts = (unit, _braced([*varying, -1])) if kind == "input" else (value.rank, int(late))
         rows[kind].append(_braced([c_string(label), *facts]))
     return {
         "INPUT_ROWS": "".join(f"    {row},\n" for row in rows["input"]),
         "OUTPUT_ROWS": "".join(f"    {row},\n" for row in rows["output"]),
-        "SIZE_NAMES": _braced([*(c_string(size.name) for size in library.sizes), "NULL"]),
-        "MOST_INPUT_AXES": str(max([0, *(value.rank for value in library.graph.parameters)])),
+        "SIZE_NAMES": _braced([*(c_string(size.name) for size in program.sizes), "NULL"]),
+        "MOST_INPUT_AXES": str(max([0, *(value.rank for value in program.graph.parameters)])),
+    }
+
+
+def call_holes(program: Interface, name: str) -> dict[str, object]:
+    """Those of one program's call, whose C names start with `name`."""
+    graph = program.graph
+    counts = {"INPUTS": len(graph.parameters), "OUTPUTS": len(graph.results), "SIZES": len(program.sizes)}
+    return {
+        **counts,
+        **{f"ROOM_FOR_{key}": max(count, 1) for key, count in counts.items()},
+        "MAX_RANK": program.max_rank,
+        "ARENA_GROWS": int(program.arena_depends_on_data),
+        "DEFINITIONS": _definitions(program, name),
     }
 
 
 def c_holes(library: Library, name: str) -> dict[str, object]:
-    graph = library.graph
-    counts = {"INPUTS": len(graph.parameters), "OUTPUTS": len(graph.results), "SIZES": len(library.sizes)}
     return {
-        **counts,
-        **{f"ROOM_FOR_{key}": max(count, 1) for key, count in counts.items()},
+        **call_holes(library.model, name),
         **{code.name: code.value for code in Code},
         **{f"POOL_{word.name}": word.value for word in PoolWord},
-        **_example_tables(library),
-        "MAX_RANK": library.max_rank,
+        **_example_tables(library.model),
         "STATE_BYTES": library.state_bytes,
-        "ARENA_GROWS": int(library.arena_depends_on_data),
         "HAS_THREADS": int(library.threaded),
-        "DEFINITIONS": _definitions(library, name),
         "POOL_ALIGNMENT": POOL_ALIGNMENT,
         "SEED_MASK": SEED_MASK,
         "POOL_LINE": LINE,
@@ -129,18 +136,18 @@ def c_holes(library: Library, name: str) -> dict[str, object]:
 def description(library: Library, /, **extras: object) -> str:
     """For the Python and JavaScript loaders: JSON, in a string literal that both languages read alike."""
     tensors: dict[str, list[Any]] = {"input": [], "output": []}
-    for kind, _, label, value, late in _tensors(library):
+    for kind, _, label, value, late in _tensors(library.model):
         spec: dict[str, Any] = {"name": label, "dtype": value.dtype.name, "quantization": None}
         spec["shape"] = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
         if q := value.type.quantization:
             spec["quantization"] = {"scale": q.scale.tolist(), "zero_point": q.zero_point.tolist()}
             spec["quantization"] |= {"axis": q.axis, "block": q.block}
-        sizes = [_size_number(library, dim) for dim in value.shape]
+        sizes = [_size_number(library.model, dim) for dim in value.shape]
         tensors[kind].append({"spec": spec, "stored": _stored(value.dtype).name, "sizes": sizes, "in_arena": late})
-    facts = {"inputs": tensors["input"], "outputs": tensors["output"], "max_rank": library.max_rank}
+    facts = {"inputs": tensors["input"], "outputs": tensors["output"], "max_rank": library.model.max_rank}
     facts |= {
-        "fields": library.call_fields,
-        "call_bytes": library.call_bytes,
+        "fields": library.model.call_fields,
+        "call_bytes": library.model.call_bytes,
         "state_bytes": library.state_bytes,
         **extras,
     }

@@ -26,10 +26,25 @@ from strop.cli.profile import profile
 from strop.cli.quantize import quantize
 from strop.cli.run import run
 from strop.cli.serve import serve
+from strop.cli.train import train
 from strop.errors import StropError
 
 app = typer.Typer(help="Compiles neural networks for this CPU or a GPU, and runs them.", pretty_exceptions_enable=False)
-for command in (run, generate, chat, serve, inspect, bench, convert, quantize, profile, compare, export, devices):
+for command in (
+    run,
+    generate,
+    chat,
+    serve,
+    inspect,
+    bench,
+    convert,
+    quantize,
+    train,
+    profile,
+    compare,
+    export,
+    devices,
+):
     app.command()(expanded(command))
 app.command(cls=BatchCommand)(expanded(batch))
 app.command("exec", context_settings=PARSING)(exec_)

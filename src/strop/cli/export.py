@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from strop.cli import options
 from strop.cli.output import say, say_json, say_table
+from strop.cli.train import Optimizer, Parameters, training_option
 
 # Not taken from `strop.aot`, which is too slow to import for help and completion.
 TARGETS = (
@@ -32,14 +33,30 @@ def export(
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,
+    train: Annotated[bool, training_option("--train", help="Add a training step, and write NAME_train.h.")] = False,
+    loss: Annotated[
+        Literal["cross_entropy", "binary_cross_entropy", "mse"] | None, training_option(help="By default the first.")
+    ] = None,
+    parameters: Parameters = None,
+    *,
+    optimizer: Optimizer,
 ) -> None:
     """Write a model as a self-contained library with a C API."""
     from strop import aot  # not at the top, so that the other commands start without the compiler
 
     parsed = options.parse_shapes(shapes, model, signature)
-    done = aot.export(
-        model, folder, target=target, name=name, shapes=parsed, signature=signature, cpu=cpu, shared=shared
-    )
+    training = {key: x for key, x in {"loss": loss, "parameters": parameters}.items() if x} | optimizer
+    if train:
+        from strop.training import Trainer
+
+        trainer = Trainer(model, shapes=parsed, signature=signature, **training)
+        done = trainer.export(folder, target=target, name=name, cpu=cpu, shared=shared)
+    elif training:
+        raise typer.BadParameter("it needs --train", param_hint=f"--{next(iter(training)).replace('_', '-')}")
+    else:
+        done = aot.export(
+            model, folder, target=target, name=name, shapes=parsed, signature=signature, cpu=cpu, shared=shared
+        )
     if as_json:
         say_json(asdict(done) | {"files": list(map(str, done.files))})
         return
@@ -47,5 +64,5 @@ def export(
     say(f"for --target {done.target} --cpu {done.cpu}, in {done.instructions} instructions")
     sizes = {"code": done.code_bytes, "weights": done.weight_bytes, "arena": done.arena_bytes}
     sizes |= {"state": done.state_bytes} if done.state_bytes else {}
-    varying = f"depends on the inputs: {name}_plan gives it"
+    varying = f"depends on the inputs: {name}{'_train' * train}_plan gives it"
     say_table("sizes", ((what, varying if size is None else f"{size:,} bytes") for what, size in sizes.items()))

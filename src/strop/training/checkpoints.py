@@ -26,12 +26,17 @@ _KEY = "strop.checkpoint"
 class Checkpoint:
     tensors: Mapping[str, Array]
     settings: Mapping[str, Any]
+    notes: Mapping[str, Any]
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Whole or not at all: after a failure, an older file is as it was."""
-        described = {"version": VERSION, "digest": _digest(self.tensors), **self.settings}
+        described = {"version": VERSION, "digest": _digest(self.tensors), **self.settings, "notes": self.notes}
+        try:
+            text = json.dumps(described)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the notes cannot be saved as JSON: {error}") from None
         with replacing(Path(path)) as file:
-            safetensors.write(file, self.tensors, {_KEY: json.dumps(described)})
+            safetensors.write(file, self.tensors, {_KEY: text})
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Checkpoint:
@@ -43,7 +48,7 @@ class Checkpoint:
         table = safetensors.read_table(data.data, name)
         try:
             settings = json.loads(safetensors.read_metadata(data.data, name)[_KEY])
-            version = settings["version"]
+            version, notes = settings["version"], dict(settings.get("notes", {}))
         except (KeyError, TypeError, ValueError):
             raise ModelError(f"{name} is not a checkpoint that a strop Trainer has saved") from None
         if version != VERSION:
@@ -56,7 +61,7 @@ class Checkpoint:
             tensors[stored.name] = part.view(dtype).reshape(stored.shape)
         if settings.get("digest") != _digest(tensors):
             raise ModelError(f"{name} is damaged: its tensors are not those that were saved")
-        return Checkpoint(tensors, settings)
+        return Checkpoint(tensors, settings, notes)
 
 
 def _digest(tensors: Mapping[str, Array]) -> str:

@@ -28,11 +28,14 @@ _LEAST_LOG = -100.0
 
 @dataclass(frozen=True)
 class Target:
-    """What the first batch shows of a target. `output` is None for one that was given as a bare array."""
+    """What the first batch shows of a target. `output` is None for one that was given as a bare array.
+
+    With no `shape`, it has the one that the loss asks for.
+    """
 
     output: str | None
     dtype: DType
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None
 
     @property
     def name(self) -> str:
@@ -98,11 +101,12 @@ class _Builder(Replayer):
 
     def target(self, target: Target, dtype: DType, shape: Sequence[Dim]) -> Value:
         """A new input of this shape. The caller's may lack axes of size 1."""
-        kept = list(shape) if len(target.shape) == len(shape) else [size for size in shape if size != 1]
-        if len(target.shape) == len(kept) + 1 and shape[0] == 1:
+        given = shape if target.shape is None else target.shape
+        kept = list(shape) if len(given) == len(shape) else [size for size in shape if size != 1]
+        if len(given) == len(kept) + 1 and 1 in shape[:1]:  # a batch of one
             kept.insert(0, 1)
-        if len(target.shape) != len(kept):
-            raise InputError(f"the {target.name} must have shape {show_shape(shape)}, got {list(target.shape)}")
+        if len(given) != len(kept):
+            raise InputError(f"the {target.name} must have shape {show_shape(shape)}, got {show_shape(given)}")
         sizes = [size if self.is_given(size) else self.free_size(target, axis) for axis, size in enumerate(kept)]
         with self.at(f"the {target.name}"), self.rules() as rules:
             for pair in zip(sizes, kept, strict=True):
@@ -114,7 +118,7 @@ class _Builder(Replayer):
         return isinstance(size, int) or any(size in x.shape for x in self.old.parameters)
 
     def free_size(self, target: Target, axis: int) -> Dim:
-        return Symbol(f"{target.name}.{axis}", typical=target.shape[axis]).dim
+        return Symbol(f"{target.name}.{axis}", typical=target.shape[axis] if target.shape else 64).dim
 
     def new_target(self, target: Target, dtype: DType, shape: Sequence[Dim]) -> Value:
         self.targets.append(self.parameter(TensorType(dtype, tuple(shape)), target.name))
@@ -134,10 +138,11 @@ def _cross_entropy(b: _Builder, y: Value, target: Target) -> Value:
     if not is_integer(target.dtype):
         raise InputError(f"the {target.name} must hold class indices or probabilities, got {target.dtype.name}")
     classes = y.shape[axis]
-    if len(target.shape) == y.rank and target.shape[axis] != 1:
+    keeps_axis = target.shape is not None and len(target.shape) == y.rank
+    if target.shape and keeps_axis and target.shape[axis] != 1:
         raise InputError(f"the {target.name} has integers for each class: give class indices, or floats")
     shape = replaced(y.shape, axis, 1)
-    indices = b.reshape(b.target(target, I64, shape if len(target.shape) == y.rank else replaced(shape, axis)), shape)
+    indices = b.reshape(b.target(target, I64, shape if keeps_axis else replaced(shape, axis)), shape)
     counts = ~b.map("equal", indices, IGNORED)
     with b.at(f"the {target.name}"):
         known = ~counts | ((indices >= 0) & (indices < classes))
@@ -171,6 +176,9 @@ def _custom(b: _Builder, loss: Callable[..., Any], targets: Sequence[Target]) ->
     given: dict[str | None, Value] = {}
     for target in targets:
         y = outputs.get(target.output or "") or next(iter(outputs.values()))
+        if target.shape is None:
+            given[target.output] = b.target(target, y.dtype, y.shape)
+            continue
         shape = [b.free_size(target, axis) for axis in range(len(target.shape))]
         for axis, (size, own) in enumerate(zip(target.shape, y.shape, strict=False)):
             if own == size or (axis == 0 and b.is_given(own) and dims.typical(own) == size):

@@ -36,15 +36,15 @@ class Source:
     saved_sizes: Mapping[Symbol, Dim] = field(default_factory=dict)
 
     @staticmethod
-    def of(model: object, shapes: Shapes | None, signature: str | None) -> Source:
+    def of(model: object, shapes: Shapes | None, signature: str | None, *, frees_batch: bool) -> Source:
         if isinstance(model, Source):
             return model
         if isinstance(model, Graph):
             return Source(open_graph(model, shapes, signature))
         with failures_explained():
-            file = ModelFile.open(model)  # type: ignore[arg-type]
+            file = model if isinstance(model, ModelFile) else ModelFile.open(model)  # type: ignore[arg-type]
             graph = read(file, shapes=shapes, signature=signature, tracks_weights=True)
-            if shapes or graph.variables or not all(x.rank > 1 and x.shape[0] == 1 for x in graph.parameters):
+            if not frees_batch or graph.variables or not all(x.rank > 1 and x.shape[0] == 1 for x in graph.parameters):
                 return Source(graph)
             batched = {spec.name: ["batch", *(spec.shape or ())[1:]] for spec in graph.inputs}
             with contextlib.suppress(StropError):  # it takes one item at a time, as it says

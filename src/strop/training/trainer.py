@@ -6,6 +6,7 @@ import gc
 import os
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,12 +25,14 @@ from strop.session.options import Options, Shapes
 from strop.session.sources import GraphSource
 from strop.training import graphs
 from strop.training.checkpoints import Checkpoint
+from strop.training.exporting import library_graphs
 from strop.training.graphs import STEPS, variable_name
 from strop.training.losses import Loss, Target, check_loss
 from strop.training.model import Source, TrainableModel
 from strop.training.optimizers import Optimizer, checked_number
 
 if TYPE_CHECKING:
+    from strop.aot import Exported
     from strop.files.model_file import FileLike
 
 _WORTH_COLLECTING = 1 << 24  # bytes
@@ -79,8 +82,11 @@ class Trainer:
         self.learning_rate = self._first_rate = checked_number(learning_rate, "the learning rate")
         self._programs: dict[Hashable, tuple[Backend, Variables]] = {}
         self._mutex = ForkSafeLock()
+        self.notes: dict[str, Any] = {}  # the caller's own, which a checkpoint keeps
         self._open(
-            Source.of(model, shapes, signature), [parameters] if isinstance(parameters, str) else parameters, seed
+            Source.of(model, shapes, signature, frees_batch=not shapes),
+            [parameters] if isinstance(parameters, str) else parameters,
+            seed,
         )
         if checkpoint is not None:
             self._restore(Checkpoint.read(checkpoint), os.fspath(checkpoint))
@@ -144,16 +150,27 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint in the safetensors format, whole or not at all."""
-        self._save(path, {})
-
-    def _save(self, path: str | os.PathLike[str], notes: Mapping[str, Any]) -> None:
-        rates = {
-            "first_learning_rate": self._first_rate,
-            "learning_rate": checked_number(self.learning_rate, "the learning rate"),
-        }
+        rate = checked_number(self.learning_rate, "the learning rate")
+        settings = {"optimizer": self._optimizer.name, "first_learning_rate": self._first_rate, "learning_rate": rate}
         with self._mutex.lock:
-            tensors = {key: self._as_in_file(key) for key in self._variables}
-            Checkpoint(tensors, {"optimizer": self._optimizer.name, **rates, **notes}).write(path)
+            Checkpoint({key: self._as_in_file(key) for key in self._variables}, settings, self.notes).write(path)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        target: str = "aarch64-linux",
+        name: str = "net",
+        cpu: str | None = None,
+        shared: bool = False,
+    ) -> Exported:
+        """As `strop.export`, with a training step too, which goes on from where this Trainer is."""
+        from strop.aot import write_library
+
+        with self._mutex.lock:
+            state = {key: variable.array for key, variable in self._variables.items()}
+            both = partial(library_graphs, self._model, state, self._loss, self._optimizer)
+            return write_library(both, folder, target=target, name=name, cpu=cpu, shared=shared)
 
     def _restore(self, checkpoint: Checkpoint, name: str) -> None:
         tensors, settings = checkpoint.tensors, checkpoint.settings
@@ -172,6 +189,7 @@ class Trainer:
                 kinds = [f"{x.dtype.name}{list(x.shape)}" for x in (saved, room)]
                 raise InputError(f"{name} is of another model: {key!r} is {kinds[0]} there, and {kinds[1]} here")
             room[...] = saved
+        self.notes = dict(checkpoint.notes)
         if settings.get("first_learning_rate") == self._first_rate:  # else the caller wants another rate from now on
             self.learning_rate = checked_number(settings.get("learning_rate"), f"the learning rate in {name}")
 

@@ -1,5 +1,7 @@
 """The parts of a program, collected while its schedule is turned into code."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import numpy as np
@@ -18,14 +20,16 @@ from strop.schedule.kernels import KernelSpec
 
 
 class Assembly:
-    def __init__(self, graph: Graph, module: Module) -> None:
-        self.graph, self.module = graph, module
+    def __init__(self, graph: Graph, module: Module, beside: Assembly | None = None) -> None:
+        """One that lies `beside` another, in the same module, adds to its table of weights."""
+        self.graph, self.module, self.entry = graph, module, f"{beside.entry}.next" if beside else "entry"
         given = (dims.as_symbol(dim) for value in graph.parameters for dim in value.shape)
         self.sizes = tuple(dict.fromkeys(symbol for symbol in given if symbol))
         self.late = tuple(not dims.symbols(*value.shape).issubset(self.sizes) for value in graph.results)
         self.state = list(map(State.of, graph.variables))
         self.kernels: dict[KernelSpec, KernelCode] = {}
-        self.weights: list[Pending] = []  # in the order of their first use, so that a run reads them front to back
+        # In the order of their first use, so that a run reads them front to back.
+        self.weights: list[Pending] = beside.weights if beside else []
         self.failures: dict[Failure, int] = {}
         self.callbacks: list[PythonCall] = []
         self.objects: list[object] = []

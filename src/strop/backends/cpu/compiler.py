@@ -35,9 +35,9 @@ def lowered(graph: Graph) -> Graph:
     return lower(optimize(precomputed(recognise_attention(graph))))
 
 
-def generate(graph: Graph, target: Target, module: Module | None = None) -> Assembly:
+def generate(graph: Graph, target: Target, module: Module | None = None, beside: Assembly | None = None) -> Assembly:
     """All of a program but its machine code."""
-    assembly = Assembly(prepare(lowered(graph), target), module or Module(target))
+    assembly = Assembly(prepare(lowered(graph), target), module or Module(target), beside)
     given = [i for i, late in enumerate(assembly.late) if not late]
     chainer = functools.partial(Chainer, target=target)
     add_entry(assembly, plan(assembly.graph, given, chainer, frugal=target.frugal, commits=True))

@@ -27,7 +27,7 @@ def add_entry(assembly: Assembly, schedule: Region) -> None:
             restore_rows(f, call)
     machine.restore_mode(f, mode)
     f.leave(status)
-    assembly.module.add(f, "entry", exported=True)
+    assembly.module.add(f, assembly.entry, exported=True)
 
 
 def _steps(assembly: Assembly, schedule: Region, mode: Vec) -> Frame:

@@ -1,5 +1,7 @@
 """From a graph to an object file with a C API, which needs neither Python nor strop's runtime."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from strop.backends.cpu.assembly import Assembly
@@ -19,51 +21,64 @@ _MOST_BYTES = 2**31 - 2**26  # code reaches its data by 32-bit distances
 
 
 @dataclass(frozen=True)
+class Interface:
+    """All that a header and a loader must know to call one of a library's programs."""
+
+    graph: Graph
+    sizes: tuple[Symbol, ...]  # of the inputs, in the order in which the caller gives them
+    late: tuple[bool, ...]  # for each output, whether data decides its shape
+    max_rank: int  # of the outputs
+    arena_bytes: int | None  # for one thread; None if it depends on the inputs
+    arena_depends_on_data: bool
+    call_fields: dict[str, Field]  # the members of a net_call
+    call_bytes: int
+
+    @staticmethod
+    def of(assembly: Assembly) -> Interface:
+        arena = constant_arena(assembly), depends_on_data(assembly)
+        return Interface(
+            assembly.graph, assembly.sizes, assembly.late, most_axes(assembly), *arena, *call_layout(assembly)
+        )
+
+
+@dataclass(frozen=True)
 class Library:
-    """An object file with the weights inside, and all that its header and its loaders must know about it."""
+    """An object file with the weights inside. It has the model, and perhaps a `step` that trains it."""
 
     object_code: bytearray
     loaded_bytes: int  # of code and weights together
     weight_bytes: int
     function_count: int
     threaded: bool
-    graph: Graph
-    sizes: tuple[Symbol, ...]  # of the inputs, in the order in which the caller gives them
-    late: tuple[bool, ...]  # for each output, whether data decides its shape
-    max_rank: int  # of the outputs
     state_bytes: int
-    arena_bytes: int | None  # for one thread; None if it depends on the inputs
-    arena_depends_on_data: bool
-    call_fields: dict[str, Field]  # the members of a net_call
-    call_bytes: int
+    model: Interface
+    step: Interface | None
 
 
-def compile_library(graph: Graph, target: Target, baseline: Target, name: str) -> Library:
-    """The API's functions start with `name`. They run on `baseline`, and check that the CPU can run `target`."""
+def compile_library(graph: Graph, target: Target, baseline: Target, name: str, step: Graph | None = None) -> Library:
+    """The API's functions start with `name`. They run on `baseline`, and check that the CPU can run `target`.
+
+    A training `step` must have the graph's variables, in the same order.
+    """
     module = LibraryModule(target, baseline, f"{name}_")
     assembly = generate(graph, target, module)
     _require_native(assembly)
+    training = None if step is None else generate(step, target, module, assembly)
     weights = WeightStore().add(assembly.weights).joined()
-    if weights.size > _MOST_BYTES:
-        raise UnsupportedError(f"the weights take {weights.size:,} bytes, and an object can hold {_MOST_BYTES:,}")
-    add_api(assembly, module, name, weights)
+    size = weights.size + sum(x.initial.nbytes for x in assembly.state if x.initial is not None and x.initial.any())
+    if size > _MOST_BYTES:
+        raise UnsupportedError(f"the weights take {size:,} bytes, and an object can hold {_MOST_BYTES:,}")
+    add_api(assembly, training, module, name, weights)
     object_code, loaded_bytes = module.finished()
-    call_fields, call_bytes = call_layout(assembly)
     return Library(
         object_code=object_code,
         loaded_bytes=loaded_bytes,
-        weight_bytes=weights.size,
+        weight_bytes=size,
         function_count=module.function_count,
         threaded=target.machine.threaded,
-        graph=assembly.graph,
-        sizes=assembly.sizes,
-        late=assembly.late,
-        max_rank=most_axes(assembly),
         state_bytes=state_bytes(assembly),
-        arena_bytes=constant_arena(assembly),
-        arena_depends_on_data=depends_on_data(assembly),
-        call_fields=call_fields,
-        call_bytes=call_bytes,
+        model=Interface.of(assembly),
+        step=training and Interface.of(training),
     )
 
 

@@ -32,20 +32,22 @@ from strop.runtime.pool import PoolWord
 from strop.runtime.program import Call, Status
 
 
-def add_api(assembly: Assembly, module: LibraryModule, name: str, weights: Array) -> None:
+def add_api(assembly: Assembly, step: Assembly | None, module: LibraryModule, name: str, weights: Array) -> None:
+    """A training `step` has functions of its own. It shares the model's weights, state and threads."""
     pool_prefix = f"{name}_private_" if module.target.machine.threaded else None
     if pool_prefix:
         add_pool(module, module.baseline, pool_prefix)
-    prepare = module.add(_prepare(_Wrapper(assembly, module, [ADDRESS, ADDRESS])), "prepare")
     stored = module.add_data(weights, "weights", ALIGNMENT)
-    functions = {
-        "plan": _plan(_Wrapper(assembly, module, [ADDRESS]), prepare, stored),
-        "run": _run(_Wrapper(assembly, module, [ADDRESS]), prepare, stored, pool_prefix),
-        "reset": _reset(assembly, module),
-        "message": _message(assembly, module),
-    }
-    for suffix, function in functions.items():
-        module.add(function, f"{name}_{suffix}", exported=True)
+    module.add(_reset(assembly, module), f"{name}_reset", exported=True)
+    for prefix, program in {name: assembly, **({f"{name}_train": step} if step else {})}.items():
+        prepare = module.add(_prepare(_Wrapper(program, module, [ADDRESS, ADDRESS])), "prepare")
+        functions = {
+            "plan": _plan(_Wrapper(program, module, [ADDRESS]), prepare, stored),
+            "run": _run(_Wrapper(program, module, [ADDRESS]), prepare, stored, pool_prefix),
+            "message": _message(program, module),
+        }
+        for suffix, function in functions.items():
+            module.add(function, f"{prefix}_{suffix}", exported=True)
 
 
 class _Wrapper(Function):
@@ -120,7 +122,7 @@ class _Wrapper(Function):
 
     def enter(self, words: Pointer) -> Vec:
         """Calls the entry, and returns from here if the model failed."""
-        status = self.call("entry", words.address, result=I64)
+        status = self.call(self.assembly.entry, words.address, result=I64)
         with self.when(status >= Status.FIRST_FAILURE):
             self.leave((status + (Code.BAD_INPUT - Status.FIRST_FAILURE)).to(I32))
         return status
