@@ -9,7 +9,7 @@ WARM_UP_SECONDS = 0.01
 BURST_SECONDS = 0.04
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Thread pools spin for a while after a call, and would take cores from the next engine."""
     for _ in range(100):
         before = time.process_time()
@@ -27,14 +27,19 @@ def _burst(run: Callable[[], object], seconds: float) -> float:
     return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
+def turn(run: Callable[[], object]) -> float:
+    """The seconds that a call takes, once it is warm."""
+    wait_until_idle()
+    _burst(run, WARM_UP_SECONDS)
+    return _burst(run, BURST_SECONDS)
+
+
 def in_turns(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """For each function, the seconds that a call took in each round."""
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     order = list(runners)
     for _ in range(rounds):
         for name in order:
-            _wait_until_idle()
-            _burst(runners[name], WARM_UP_SECONDS)
-            seconds[name].append(_burst(runners[name], BURST_SECONDS))
+            seconds[name].append(turn(runners[name]))
         order = order[1:] + order[:1]
     return seconds

@@ -1,0 +1,1 @@
+"""Checks and races strop on a GPU: `python -m benchmarks.gpu --help`."""
