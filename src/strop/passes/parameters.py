@@ -112,7 +112,13 @@ class _Unfolder(Replayer):
         inner = _Unfolder(graph, self._trained)
         inner.extras = [inner.parameter(x.type, x.name) for x in passed]
         inner.new.update(zip(passed, inner.extras, strict=True))
-        return inner.run().closed()
+        return inner.finished()
+
+    def finished(self) -> Graph:
+        """Values refer to their builder, which must not keep the old graph, and with it the file's weights."""
+        graph = self.run().closed()
+        self.old, self._trained = graph, set()
+        return graph
 
 
 def unfolded(graph: Graph, trained: Mapping[str, Parameter]) -> Graph:
@@ -123,7 +129,7 @@ def unfolded(graph: Graph, trained: Mapping[str, Parameter]) -> Graph:
             given := b.parameter(TensorType(working_type(parameter.data.dtype), parameter.data.shape), name)
         )
         b.new.update(dict.fromkeys(parameter.values, b.cast(given, parameter.data.dtype)))
-    return b.run().closed()
+    return b.finished()
 
 
 class _Folder(Replayer):

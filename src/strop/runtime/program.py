@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from strop.ir.dims import Dim, Symbol, known
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
@@ -98,8 +100,11 @@ class State:
 
     @staticmethod
     def of(variable: Variable) -> State:
-        """The initial value is copied, so as not to stay a view of the model's bytes."""
-        return State(variable.name, variable.before.type, None if variable.initial is None else variable.initial.copy())
+        """The initial value is copied, so as not to stay a view of the model's bytes. What is broadcast stays so."""
+        if (initial := variable.initial) is not None:
+            distinct = initial[*(slice(None if stride else 1) for stride in initial.strides), ...]
+            initial = np.broadcast_to(distinct.copy(), initial.shape)
+        return State(variable.name, variable.before.type, initial)
 
     @property
     def grows(self) -> bool:

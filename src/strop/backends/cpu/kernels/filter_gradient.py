@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, blocks, vectors, width
-from strop.backends.cpu.kernels.evaluate import At, evaluate, write
+from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.tiles import Tile
 from strop.ir import dims
@@ -20,10 +21,11 @@ from strop.ir.graph import Role
 from strop.ir.types import DType, TensorType
 from strop.ops.base import Op, Rules, ints
 from strop.ops.spatial import Window
-from strop.schedule.elements import Operand, Sink
+from strop.schedule.elements import Element, Load, Operand, Sink
 
 _MOST_PIXELS, _MOST_ROWS, _MOST_COLUMNS = 128, 192, 192  # all three blocks then fit a second-level cache of 512 KiB
 _FRUGAL_BLOCK = 16
+_AHEAD = 4  # pixels
 _LINE = 16  # floats in a cache line
 _CHANNEL_VECTORS = 8  # that a depthwise sum keeps in registers
 
@@ -157,7 +159,7 @@ class _Dense:
             inside = k.holds(0, *(dims.substitute(margin, here) for margin in self.margins))
             with k.when(inside):
                 for i in vectors(k, length, self.lanes):
-                    row[i] = evaluate(k, self.input, {**here, self.along.symbol: start + i}).broadcast(width(k, i))
+                    row[i] = self._fetched(self.input, here, self.along, start, i)
             if self.margins:
                 with k.when(~inside):
                     for i in vectors(k, length, self.lanes):
@@ -167,14 +169,21 @@ class _Dense:
         def fill(panel: Dim, count: Dim) -> None:
             row = self.right + (panel * self.depth + pixel) * self.width
             for i in vectors(k, count, self.lanes):
-                place = {**at, self.column.symbol: column + panel * self.width + i}
-                row[i] = evaluate(k, self.gradient, place).broadcast(width(k, i))
+                row[i] = self._fetched(self.gradient, at, self.column, column + panel * self.width, i)
 
         for panel in k.range(columns // self.width):
             fill(panel, self.width)
         if self.columns % self.width:
             with k.provided(self.breadth - 1 - columns):
                 fill(columns // self.width, self.columns % self.width)
+
+    def _fetched(self, element: Element, at: At, loop: Loop, start: Dim, i: Dim) -> Vec:
+        """The vector at `start + i` along a loop. A later pixel's is asked for, since the CPU would not foresee it."""
+        k, lanes = self.k, width(self.k, i)
+        if isinstance(element, Load) and lanes == self.lanes > 1:
+            step = dims.coefficient(element.offset, self.pixel[-1].symbol) or 0
+            (pointer(k, element, {**at, loop.symbol: start + i - k.lane(lanes)}) + step * _AHEAD).prefetch()
+        return evaluate(k, element, {**at, loop.symbol: start + i}).broadcast(lanes)
 
     def _multiply(self, count: Dim, panels: Dim) -> None:
         """Whole tiles only. What lies past the last row or column may be anything, and is never stored."""
