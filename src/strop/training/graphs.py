@@ -71,7 +71,8 @@ def step_graph(gradients: Graph, names: Sequence[str], optimizer: Optimizer) -> 
     b.source = "the optimizer"
     loss, *found = (b.new[x] for x in gradients.results)
     by_name: Mapping[str, Value] = dict(zip(gradients.result_names[1:], found, strict=True))
-    total = sum((b.cast(b.sum(g * g), loss.dtype) for g in found), abs(loss))
+    squares = (tolerant(b, "mul", g, g) for g in found)  # not the optimizer's own, which would then be stored for both
+    total = sum((b.cast(b.sum(x), loss.dtype) for x in squares), abs(loss))
     taken = tolerant(b, "less", total, math.inf)
     rate, steps = b.parameter(TensorType(F32, ()), "learning_rate"), b.parameter(TensorType(I64, ()), STEPS)
     variables = {v.name: replace(v, before=b.new[v.before], after=b.new[v.after]) for v in gradients.variables}
