@@ -51,8 +51,8 @@ def test_the_table_names_kernels_whose_assembly_can_be_shown(shell, monkeypatch)
 def test_it_takes_the_options_of_bench(shell, monkeypatch):
     commands = typer.main.get_command(app).commands
     assert {x.name for x in commands["bench"].params} <= {x.name for x in commands["profile"].params}
-    timed, ticks = [], Runner.ticks
-    monkeypatch.setattr(Runner, "ticks", lambda *arguments: timed.append(1) or ticks(*arguments))
+    timed, timing = [], Runner.step_seconds
+    monkeypatch.setattr(Runner, "step_seconds", lambda *arguments: timed.append(1) or timing(*arguments))
     assert shell.json("profile", "net.onnx", "--runs", 2, "--backend", "native")["kernels"]
     assert len(timed) == 2
     assert "only native code" in shell.error("profile", "net.onnx", "--backend", "reference")

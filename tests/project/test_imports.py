@@ -21,6 +21,7 @@ BREACHES = {
         "aot/folder.py",
         "def late():\n    import strop.backends.cpu.codegen.vectors",
     ),
+    "A model that is all on a GPU needs no LLVM": ("backends/gpu/packing.py", "import strop.backends.cpu.packing"),
     "No files import each other in a circle": ("ir/dims.py", "if TYPE_CHECKING:\n    import strop.ir.types"),
 }
 

@@ -11,7 +11,7 @@ from strop.backends.gpu.operators import ByteProduct
 from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Graph, Node, Value
-from strop.ir.types import I32, U8, DType, category
+from strop.ir.types import F32, I32, U8, DType, category
 from strop.ops.attention import Attention
 from strop.ops.control import If, Loop
 from strop.ops.decoding import BlockMatMul, BlockRows, CachedAttention
@@ -121,6 +121,12 @@ def has_type(dtype: DType) -> bool:
     return category(dtype) not in ("object", "complex") and dtype != np.float64
 
 
+def _has_subnormal(node: Node) -> bool:
+    """As in log(x + 1e-45), where it is there to be told from zero."""
+    scalars = [x.data.item() for x in node.inputs if x.data is not None and x.data.size == 1 and x.dtype == F32]
+    return any(0 < abs(x) < np.finfo(F32).tiny for x in scalars)
+
+
 def obstacle(node: Node) -> str | None:
     """Why a GPU cannot run the node."""
     op = node.op
@@ -133,6 +139,8 @@ def obstacle(node: Node) -> str | None:
     for x in (*node.inputs, *node.outputs):
         if not has_type(x.dtype):
             return f"a GPU has no {x.dtype.name}"
+    if any(_has_subnormal(x) for x in (node, *(x.node for x in node.inputs if x.node))):
+        return "it computes with a subnormal constant, which a GPU may count as zero"
     if isinstance(op, Quantize) and op.dtype.itemsize > 4:
         return "it rounds in float64, which a GPU does not have"
     if isinstance(op, SelectBoxes) and not dims.at_least(_MOST_BOXES, node.inputs[1].shape[-1]):

@@ -36,10 +36,14 @@ _errors = threading.local()  # a call reports its error on its own thread, befor
 
 
 @ffi.callback("WGPUUncapturedErrorCallback")  # type: ignore[untyped-decorator]
-def _on_error(device: Any, kind: int, message: Any, *_: Any) -> None:
-    is_full = kind == lib.WGPUErrorType_OutOfMemory
-    text = "the GPU's memory is full" if is_full else f"the GPU's driver reports an error: {text_of(message)}"
-    vars(_errors).setdefault("first", text)
+def _on_error(device: Any, kind: int, message: Any, own: Any, _: Any) -> None:
+    text = " ".join(text_of(message).split())
+    if "device is lost" in text:  # the library does not always use the callback for that
+        ffi.from_handle(own).loss = text
+    elif kind == lib.WGPUErrorType_OutOfMemory:
+        vars(_errors).setdefault("first", "the GPU's memory is full")
+    else:
+        vars(_errors).setdefault("first", f"the GPU's driver reports an error: {text}")
 
 
 @ffi.callback("WGPUDeviceLostCallback")  # type: ignore[untyped-decorator]
@@ -80,7 +84,7 @@ class Device:
             "requiredFeatures": features,
             "requiredLimits": limits,
             "deviceLostCallbackInfo": {"callback": _on_loss, "userdata1": self._self},
-            "uncapturedErrorCallbackInfo": {"callback": _on_error},
+            "uncapturedErrorCallbackInfo": {"callback": _on_error, "userdata1": self._self},
         }
         answer: list[Any] = []
         request = {"callback": _on_opening, "userdata1": ffi.new_handle(answer)}
@@ -229,6 +233,7 @@ class Device:
 
 
 _devices: dict[Adapter, Device] = {}
+_lost: list[Device] = []  # the library may still call back with them
 _opening = native_lock()
 
 
@@ -238,5 +243,6 @@ def open_device(name: str) -> Device:
     check_process()
     with _opening:
         if adapter not in _devices or _devices[adapter].loss:
+            _lost.extend(filter(None, [_devices.get(adapter)]))
             _devices[adapter] = Device(adapter)
         return _devices[adapter]

@@ -81,8 +81,8 @@ def _binary(symbol: str, a: Scalar, b: Scalar) -> Scalar:
         count = f"u32({b.ref})" if b.constant is None else f"{int(b.constant) % 32}u"
         shifted = f.pure(f"{a.ref} {symbol} {count}", a.dtype)
         return shifted.wrapped() if symbol == "<<" else shifted
-    if a.is_float and symbol == "/" and b.constant == 0:
-        b = b.opaque()
+    if a.is_float and 0 in (a.constant, b.constant):  # x + 0 and x × 0 are not always x and 0
+        a, b = a.unfolded(), b.unfolded()
     result = f.pure(f"{a.ref} {symbol} {b.ref}", a.dtype)
     return result.opaque() if a.is_float else result.wrapped()
 
@@ -149,18 +149,19 @@ class Scalar:
         """A narrow integer, brought back into its range."""
         if not (spare := 32 - 8 * self.dtype.itemsize):
             return self
-        x = self if self.constant is None else self.opaque()
+        x = self.unfolded()
         text = f"({x.ref} << {spare}u) >> {spare}u" if self.is_signed else f"{x.ref} & {0xFFFFFFFF >> spare}u"
         return self.f.pure(text, self.dtype)
 
-    def _unknown(self) -> Scalar:
+    def unfolded(self) -> Scalar:
+        """The same number, but no constant, which WGSL would compute with by stricter rules."""
         return self if self.constant is None else self.opaque()
 
     def intrinsic(self, name: str, *others: Number) -> Scalar:
         if name == "copysign":
             sign = self.f.alike(self, *others)[1].bitcast(U32) & SIGN
             return (abs(self).bitcast(U32) | sign).bitcast(F32)
-        return self.f.pure(f"{_BUILTINS[name]}({self._unknown().ref})", F32)
+        return self.f.pure(f"{_BUILTINS[name]}({self.unfolded().ref})", F32)
 
     def select(self, yes: Number, no: Number) -> Scalar:
         """`yes` if this boolean is true, and else `no`. One of the two must be a Scalar."""
@@ -194,7 +195,7 @@ class Scalar:
         """For the sums of an inner loop, which the driver is welcome to regroup."""
         if not self.is_float:
             return self * factor + addend
-        a, b, c = self.f.alike(self._unknown(), factor, addend)
+        a, b, c = self.f.alike(self.unfolded(), factor, addend)
         return self.f.pure(f"fma({a.ref}, {b.ref}, {c.ref})", F32)
 
     def dot_of_bytes(self, other: Number) -> Scalar:
@@ -204,7 +205,7 @@ class Scalar:
 
     def half(self, which: Scalar | int = 0) -> Scalar:
         """The float16 in the lower (0) or upper (1) half of a word."""
-        pair = f"unpack2x16float({self._unknown().ref})"
+        pair = f"unpack2x16float({self.unfolded().ref})"
         if isinstance(which, int):
             return self.f.pure(f"{pair}.{'xy'[which]}", F32)
         return self.f.pure(f"select({pair}.x, {pair}.y, {which.ref} != 0)", F32)
@@ -225,7 +226,7 @@ class Scalar:
         if 8 in (dtype.itemsize, self.dtype.itemsize):
             return wide.converted(self, dtype)
         if self.is_float or dtype == F32 or self.dtype == BOOL:
-            return self.f.pure(f"{type_text(dtype)}({self._unknown().ref})", dtype)
+            return self.f.pure(f"{type_text(dtype)}({self.unfolded().ref})", dtype)
         fits = np.can_cast(self.dtype, dtype)
         return self._retyped(dtype) if fits else self._retyped(dtype).wrapped()
 
@@ -236,8 +237,8 @@ class Scalar:
 
     def _retyped(self, dtype: DType) -> Scalar:
         if type_text(dtype) == type_text(self.dtype):
-            return Scalar(self.f, self._unknown().ref, dtype)
-        return self.f.pure(f"bitcast<{type_text(dtype)}>({self._unknown().ref})", dtype)
+            return Scalar(self.f, self.unfolded().ref, dtype)
+        return self.f.pure(f"bitcast<{type_text(dtype)}>({self.unfolded().ref})", dtype)
 
     def words(self) -> tuple[Scalar, Scalar]:
         """The lower and the upper word of a 64-bit integer."""
@@ -246,7 +247,7 @@ class Scalar:
         return Scalar(self.f, f"{self.ref}.x", U32), Scalar(self.f, f"{self.ref}.y", U32)
 
     def with_upper_word(self, upper: Number, dtype: DType) -> Scalar:
-        low, high = self.f.alike(self._unknown(), upper)
+        low, high = self.f.alike(self.unfolded(), upper)
         return self.f.pure(f"vec2({low.ref}, {high.ref})", dtype)
 
     def leading_zeros(self) -> Scalar:
