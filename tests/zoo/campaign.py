@@ -14,7 +14,7 @@ from tests.zoo.architectures import ARCHITECTURES
 
 SECONDS = 600  # for one export or one check
 NAMES = [
-    *(f"{name}-{exporter}" for name in ARCHITECTURES for exporter in ("script", "dynamo")),
+    *(f"{name}-{exporter}" for name in ARCHITECTURES for exporter in ("script", "dynamo", "pt2")),
     *(f"{name}-skl2onnx" for name in estimators.ESTIMATORS),
 ]
 
@@ -28,6 +28,10 @@ def export(folder):
     folder.mkdir(parents=True, exist_ok=True)
     if exporter == "skl2onnx":
         estimators.export(estimators.ESTIMATORS[name], folder)
+    elif exporter == "pt2":
+        from tests.zoo import programs
+
+        programs.export(ARCHITECTURES[name], folder)
     else:
         from tests.zoo import networks
 

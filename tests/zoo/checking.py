@@ -11,7 +11,7 @@ def fault_of(folder):
     """What strop does wrong with the export, or None."""
     try:
         with mock.patch.object(compiler, "compile_graph", wraps=compiler.compile_graph) as compilations:
-            session = strop.Session(folder / "model.onnx", threads=1, cache=False)
+            session = strop.Session(next(folder.glob("model.*")), threads=1, cache=False)
             counts = []
             for number, case in enumerate(exports.cases_of(folder), 1):
                 outputs = list(session.run(case.feeds).values())

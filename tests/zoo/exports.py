@@ -76,8 +76,11 @@ def record(folder, samples, laid_out_like=lambda outputs, expected: expected):
             cases.append(Case(feeds, outputs, TOLERANCE, faithful=False))
     if not cases:
         return give_up(folder, f"ONNX Runtime does not run it: {root_cause(failure)}")
+    return keep(folder, cases)
+
+
+def keep(folder, cases):
     (folder / "cases.pickle").write_bytes(pickle.dumps([vars(case) for case in cases]))
-    return None
 
 
 def give_up(folder, reason):

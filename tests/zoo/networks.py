@@ -208,11 +208,14 @@ def pad_by_integers(network):
             module._get_extra_padding_for_conv1d = lambda x, stride=module.stride: -x.shape[-1] % stride
 
 
+def free_sizes(network):
+    return ([dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in network.free_axes()],)
+
+
 def write(network, exporter, feeds, output_count, path, opset=17):
     if exporter == "dynamo":
         pad_by_integers(network)
-        free = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in network.free_axes()]
-        options = {"dynamo": True, "dynamic_shapes": (free,), "external_data": False, "verbose": False}
+        options = {"dynamo": True, "dynamic_shapes": free_sizes(network), "external_data": False, "verbose": False}
     else:
         free = dict(zip(network.tensors, network.free_axes(), strict=True))
         options = {"dynamo": False, "dynamic_axes": free, "opset_version": opset}
@@ -221,7 +224,8 @@ def write(network, exporter, feeds, output_count, path, opset=17):
     torch.onnx.export(network, (tensors,), path, input_names=list(feeds), output_names=output_names, **options)
 
 
-def export(architecture, exporter, folder):
+@contextlib.contextmanager
+def quietly():
     logging.disable(logging.CRITICAL)
     chatter = io.StringIO()
     with (
@@ -229,6 +233,11 @@ def export(architecture, exporter, folder):
         contextlib.redirect_stdout(chatter),
         contextlib.redirect_stderr(chatter),
     ):
+        yield
+
+
+def export(architecture, exporter, folder):
+    with quietly():
         network = Network(architecture)
         samples = samples_of(network)
         feeds, outputs = samples[0]

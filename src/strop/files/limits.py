@@ -37,6 +37,7 @@ FOLDING = Limit("STROP_MAX_FOLDING", 1 << 26)  # bytes computed at load time, be
 BYTES_PER_BYTE = 64
 MADE_UP = Limit("STROP_MAX_MADE_UP", 1 << 31)  # bytes of weights for a network that has none
 FORMULA_TERMS = Limit("STROP_MAX_FORMULA_TERMS", 1000)  # of the number of elements, once its formula is multiplied out
+FORMULA_TEXT = Limit("STROP_MAX_FORMULA_TEXT", 1 << 20)  # characters of a size or a guard in a PyTorch program
 EXPANSION = Limit("STROP_MAX_EXPANSION", 100)  # how many times larger than its archive a model may be
 TENSOR = Limit("STROP_MAX_TENSOR", 1 << 36)  # bytes
 HEADER = Limit("STROP_MAX_HEADER", 1 << 27)  # bytes of a language model's header, or of one of its JSON files

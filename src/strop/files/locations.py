@@ -10,7 +10,7 @@ from typing import Any
 from strop.errors import InputError, ModelError
 from strop.files.containment import real
 
-_USUAL_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".xml", ".tmfile", ".prototxt", ".gguf")
+_USUAL_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".pt2", ".xml", ".tmfile", ".prototxt", ".gguf")
 _HUB_FORM = "a hub address has the form hf://owner/repo/file"
 
 # Where this process found each file that it took from the hub: kind of repository, repository, commit and name.
@@ -22,7 +22,7 @@ class NoSuchFile(ModelError):
 
 
 def not_a_model(given: object) -> InputError:
-    forms = "a path, bytes, an open file, an onnx.ModelProto, a strop.Graph or an hf:// address"
+    forms = "a path, bytes, an open file, an onnx.ModelProto, an ExportedProgram, a strop.Graph or an hf:// address"
     return InputError(f"a model must be {forms}, got {type(given).__name__}")
 
 

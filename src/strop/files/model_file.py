@@ -7,6 +7,7 @@ import hashlib
 import io
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
@@ -35,6 +36,11 @@ def is_file_like(model: object) -> bool:
     if isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | ModelFile):
         return True
     return hasattr(model, "read") or _is_onnx_proto(model)
+
+
+def is_exported_program(model: object) -> bool:
+    """Whoever has one has imported PyTorch."""
+    return isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ()))
 
 
 def _is_onnx_proto(model: object) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from strop.builder import GraphBuilder
 from strop.errors import InputError, ModelError, StropError
 from strop.files import nnpackage
-from strop.files.model_file import FileLike, ModelFile
+from strop.files.model_file import FileLike, ModelFile, is_exported_program
 from strop.formats.common.retrace import FileBuilder
 from strop.formats.identify import HEAD, identify, matches
 from strop.ir.case import Case
@@ -23,10 +23,23 @@ from strop.ir.graph import Graph
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
+_UNLIMITED = 1 << 50  # bytes, for a model that is in memory already
+
 
 def load(model: FileLike, *, shapes: Shapes | None = None) -> Graph:
     """Reads a model in any form that a Session takes. `shapes` fixes or changes input shapes."""
+    if is_exported_program(model):
+        return _read_exported_program(model, shapes)
     return read(ModelFile.open(model), shapes=shapes, tracks_weights=True)
+
+
+def _read_exported_program(model: object, shapes: Shapes | None) -> Graph:
+    from strop.formats.pytorch.read import live, read_program
+
+    program, shapes = live.program_of(model), {name: _checked(name, shape) for name, shape in (shapes or {}).items()}
+    with np.errstate(all="ignore"):
+        reader = partial(read_program, program)
+        return FileBuilder.from_reader(reader, shapes, None, lambda: _UNLIMITED, tracks_weights=True)
 
 
 def read(

@@ -35,9 +35,14 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
         rb"(?i)" + _TEXT + rb"(<\?xml[^>]*>\s*)?(<!--.*-->\s*)?<(!doctype html|html|head|body)",
         _not_a_model("an HTML page: download the raw file, and not the page that shows it"),
     ),
+    (rb"PK\x03\x04.*(/data/(weights|constants|sample_inputs|aotinductor)/|/archive_format|/model\.json)", "pytorch"),
     (
-        rb"PK\x03\x04.*(/data\.pkl|/\.data/|/code/|/archive_format)|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
-        _foreign("a PyTorch checkpoint", "export the model with torch.onnx.export"),
+        rb"PK\x03\x04.{26}serialized_(exported_program|state_dict)",
+        UnsupportedError("it is an old .pt2 file, whose weights are a pickle: save it again with a newer PyTorch"),
+    ),
+    (
+        rb"PK\x03\x04.*(/data\.pkl|/\.data/|/code/)|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
+        _foreign("a PyTorch checkpoint", "save the model with torch.export.export and torch.export.save"),
     ),
     (rb"PK\x03\x04.{26}[^\0]*\.npy|\x93NUMPY", _not_a_model("NumPy data, not a model")),
     (rb"PK\x03\x04.{26}metadata\.json", _foreign("a Keras model")),
@@ -52,7 +57,7 @@ _SIGNATURES: list[tuple[bytes, str | StropError]] = [
         ),
     ),
     (rb"GGUF", UnsupportedError("it is a GGUF file: open it with strop.LanguageModel, or run `strop chat` on it")),
-    (rb".{4}ET\d\d", _foreign("an ExecuTorch program", "export the model with torch.onnx.export")),
+    (rb".{4}ET\d\d", _foreign("an ExecuTorch program", "save the exported program with torch.export.save")),
     (rb"7767517\s", _foreign("an ncnn model")),
     (rb"\x08\x01\x12[\x80-\xff]", _foreign("a TensorFlow SavedModel")),
     (rb"(?i)" + _TEXT + rb"<(\?xml|!--|!doctype net|net\b)", "openvino"),
@@ -74,7 +79,7 @@ def matches(pattern: bytes, data: memoryview) -> bool:
 def identify(data: memoryview) -> str:
     """The name of the package in `strop.formats` that reads these bytes."""
     unknown = _not_a_model(
-        "not a model that strop recognises: it reads ONNX, TFLite, Circle, OpenVINO IR, Tengine and Caffe"
+        "not a model that strop recognises: it reads ONNX, TFLite, Circle, PyTorch's .pt2, OpenVINO IR, Tengine and Caffe"
     )
     found = next((found for pattern, found in _SIGNATURES if matches(pattern, data)), unknown)
     if isinstance(found, StropError):

@@ -13,7 +13,7 @@ import numpy as np
 from strop.errors import ModelError, UnsupportedError
 from strop.files.contents import hasher
 from strop.files.locations import not_a_model
-from strop.files.model_file import ModelFile, is_file_like
+from strop.files.model_file import ModelFile, is_exported_program, is_file_like
 from strop.ir.types import OBJECT, U8
 from strop.runtime import cpu
 from strop.runtime.cache.entries import source_hash
@@ -109,6 +109,10 @@ Source: TypeAlias = ModelFile | GraphSource | ProgramSource
 def source_of(model: object) -> ModelFile | GraphSource:
     if is_file_like(model):
         return ModelFile.open(model)  # type: ignore[arg-type]
+    if is_exported_program(model):
+        from strop.formats import load
+
+        return GraphSource(load(model))  # type: ignore[arg-type]
     from strop.ir.graph import Graph
 
     if not isinstance(model, Graph):

@@ -1,0 +1,1 @@
+"""PyTorch's programs of ATen operators."""
