@@ -79,7 +79,7 @@ def matches(pattern: bytes, data: memoryview) -> bool:
 def identify(data: memoryview) -> str:
     """The name of the package in `strop.formats` that reads these bytes."""
     unknown = _not_a_model(
-        "not a model that strop recognises: it reads ONNX, TFLite, Circle, PyTorch's .pt2, OpenVINO IR, Tengine and Caffe"
+        "not a model that strop recognises: it reads ONNX, TFLite, Circle, .pt2, OpenVINO IR, Tengine and Caffe"
     )
     found = next((found for pattern, found in _SIGNATURES if matches(pattern, data)), unknown)
     if isinstance(found, StropError):

@@ -57,7 +57,7 @@ class _Package:
         """A view of the file's bytes."""
         if member(payload, "use_pickle", bool):
             raise UnsupportedError(
-                f"its tensor {name!r} is a pickle, which strop never loads: make it a plain torch.Tensor before exporting"
+                f"its tensor {name!r} is a pickle, which strop never loads: make it a plain torch.Tensor"
             )
         meta = declared(member(payload, "tensor_meta", dict), {})
         layout = [size for size in (meta.offset, *meta.shape, *meta.strides) if isinstance(size, int) and size >= 0]

@@ -19,11 +19,11 @@ _LAYOUTS = (".stride()", ".storage_offset()")  # strop's results do not depend o
 def require(translation: Translation, truth: Number, message: str) -> None:
     """Fails the load or the run unless `truth` holds."""
     b = translation.b
+    if not isinstance(truth, int | Expr) or any(symbol in b._binders for symbol in dims.symbols(truth)):
+        translation.conditions.append((as_tensor(b, truth) > 0, message))  # a guard would go with a size that is unused
     if isinstance(truth, int | Expr):
         with b.rules() as rules:
             rules.guard(truth - 1, False, literal(message))
-    if not isinstance(truth, int | Expr) or any(symbol in b._binders for symbol in dims.symbols(truth)):
-        translation.conditions.append((as_tensor(b, truth) > 0, message))  # a guard goes with a size that is unused
 
 
 def check_ranges(translation: Translation, program: Program) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,8 @@ class Walker:
         elif isinstance(example, torch.SymInt):
             body.integers[name] = self._size(example)
 
-    def body(self, module: Any) -> Body:
+    def body(self, module: Any, outputs: Sequence[Any] | None = None) -> Body:
+        """`outputs` are nodes to give in place of the graph's own."""
         body = Body()
         values: dict[Any, Any] = {}  # each node as an argument
 
@@ -85,8 +86,8 @@ class Walker:
             elif node.op == "get_attr":
                 values[node] = self._attribute(body, node.name, operator.attrgetter(node.target)(module))
             elif node.op == "output":
-                outputs = argument(node.args[0])
-                body.outputs = outputs if isinstance(outputs, list) else [outputs]
+                given = argument(node.args[0] if outputs is None else outputs)
+                body.outputs = given if isinstance(given, list) else [given]
             elif node.op != "call_function":
                 raise UnsupportedError(f"its node {node.name!r} is a {node.op}, and not an operator")
             elif node.target is operator.getitem:

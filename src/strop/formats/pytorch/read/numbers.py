@@ -62,13 +62,8 @@ def _unequal(b: GraphBuilder, x: Dim, y: Dim) -> Dim:
     return dims.differs(x, y)
 
 
-def _on_bits(function: Callable[[int, int], int], on_truths: Callable[[Dim, Dim], Dim]) -> Callable[..., Dim | None]:
-    def result(x: Dim, y: Dim) -> Dim | None:
-        if isinstance(x, int) and isinstance(y, int):
-            return function(x, y)
-        return on_truths(x, y) if all(dims.at_least(z, 0) and dims.at_least(1, z) for z in (x, y)) else None
-
-    return result
+def _is_truth(b: GraphBuilder, x: Number) -> bool:
+    return isinstance(x, int | Expr) and b.facts.at_least(x, 0) and b.facts.at_least(1, x)
 
 
 _ON_INTEGERS: dict[str, Callable[..., Dim | None]] = {
@@ -86,8 +81,8 @@ _ON_INTEGERS: dict[str, Callable[..., Dim | None]] = {
     "less": lambda x, y: dims.positive(y - x),
     "less_equal": lambda x, y: dims.positive(y - x + 1),
     "not": lambda x: 1 - x,
-    "and": _on_bits(operator.and_, dims.minimum),
-    "or": _on_bits(operator.or_, dims.maximum),
+    "and": lambda x, y: x & y if isinstance(x, int) and isinstance(y, int) else dims.minimum(x, y),
+    "or": lambda x, y: x | y if isinstance(x, int) and isinstance(y, int) else dims.maximum(x, y),
 }
 _ON_REALS = {*_ON_INTEGERS, "div", "equal", "sqrt", "exp", "log", "sin", "cos", "tan", "tanh"} - {"not", "and", "or"}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
@@ -122,8 +117,10 @@ SPELLINGS = {
         "greater": "Gt gt StrictGreaterThan",
         "greater_equal": "GtE ge GreaterThan",
         "not": "Not sym_not not_",
-        "and": "And BitAnd and_",
-        "or": "Or BitOr or_",
+        "and": "And",
+        "or": "Or",
+        "bit_and": "BitAnd and_ BitwiseFn_bitwise_and",
+        "bit_or": "BitOr or_ BitwiseFn_bitwise_or",
         "shift_left": "LShift lshift",
         "shift_right": "RShift rshift",
         "where": "Where sym_ite",
@@ -172,6 +169,10 @@ def compute(b: GraphBuilder, name: str, *operands: Number) -> Number:
             return compute(b, "neg", compute(b, "floor_div", compute(b, "neg", x), y))
         case "shift_left" | "shift_right":
             return compute(b, "mul" if name == "shift_left" else "floor_div", x, compute(b, "pow", 2, y))
+        case "bit_and" | "bit_or":
+            if all(isinstance(n, int) for n in operands) or all(_is_truth(b, n) for n in operands):
+                return compute(b, name.removeprefix("bit_"), x, y)
+            return from_tensor(b, b.map(name.removeprefix("bit_"), as_tensor(b, x), as_tensor(b, y)))
         case "where" if isinstance(x, int):
             return operands[1] if x else y
         case "where":

@@ -113,14 +113,13 @@ def _number(translation: Translation, given: Value, known: Any) -> Any:
 
 def _solve(translation: Translation, declared: Size, size: Dim) -> None:
     """Finds a symbol that no input has on its own, from a size like 2 × s + 1."""
-    unknown = formulas.symbols_in(declared) - translation.symbols.keys()
-    if len(unknown) == 1:
-        (name,) = unknown
-        symbol = Symbol(name)
-        formula = formulas.Interpreter(GraphBuilder(), {name: symbol.dim})
-        if formulas.symbols_in(declared) == unknown and isinstance(value := formula.value(declared), Expr):
-            if isinstance(factor := dims.coefficient(value, symbol), int) and factor > 0:
-                translation.symbols[name] = (size - value.constant) // factor
+    names = formulas.symbols_in(declared)
+    if len(names) != 1 or not names.isdisjoint(translation.symbols):
+        return
+    symbol = Symbol(*names)
+    formula = formulas.Interpreter(GraphBuilder(), {symbol.name: symbol.dim}).value(declared)
+    if isinstance(formula, Expr) and isinstance(factor := dims.coefficient(formula, symbol), int) and factor > 0:
+        translation.symbols[symbol.name] = (size - formula.constant) // factor
 
 
 def _define_weights(translation: Translation, program: Program, changed: set[str]) -> dict[str, str]:

@@ -51,6 +51,7 @@ def is_nonzero(b: GraphBuilder, n: Node, x: Value) -> Number:
 
 
 @operator("_assert_tensor_metadata", ignores="a size stride")
+@operator("promote_types", ignores="type1 type2")
 @operator("sym_constrain_range sym_constrain_range_for_size", ignores="size min max")
 def known_already(b: GraphBuilder, n: Node) -> list[Value]:
     """The declared types say as much, or else assertions that follow."""

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axes_of, axis_of
+from strop.errors import UnsupportedError
 from strop.formats.pytorch.read.registry import Node, operator
 from strop.ir import dims
 from strop.ir.dims import Dim
@@ -99,6 +100,20 @@ def norm(
     b: GraphBuilder, n: Node, x: Value, ord: float = 2, p: float | None = None, dim: Axes = None, keepdim: bool = False
 ) -> Value:
     return p_norm(b, n.operand(x), ord if p is None else p, dim or None, keep=keepdim)
+
+
+@operator("linalg_norm", lifts=True)
+def vector_or_frobenius_norm(
+    b: GraphBuilder,
+    n: Node,
+    x: Value,
+    ord: float | Literal["fro"] | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Value:
+    if isinstance(ord, int | float) and len(axes_of(dim, x.rank)) != 1:
+        raise UnsupportedError("of a matrix, strop computes only the Frobenius norm")
+    return norm(b, n, x, ord if isinstance(ord, int | float) else 2, None, dim, keepdim)
 
 
 @operator("logsumexp special_logsumexp", lifts=True)

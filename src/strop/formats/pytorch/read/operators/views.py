@@ -281,5 +281,6 @@ def stride_of(b: GraphBuilder, n: Node, x: Value, dim: int) -> Dim:
 
 
 @operator("sym_storage_offset")
-def offset_of(b: GraphBuilder, n: Node, x: Value) -> Dim:
-    return n.translation.sizes([n.tensor("self").declared.offset])[0]
+def offset_of(b: GraphBuilder, n: Node, x: Value) -> Dim | None:
+    """After a slice whose start comes from data, PyTorch asks for this only to give it a symbol."""
+    return n.translation.sizes([n.tensor("self").declared.offset])[0] if n.wants(0) else None

@@ -1,0 +1,48 @@
+"""Tells AOTAutograd which operators to take apart, and which to leave whole."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from strop.formats.pytorch.read.live import target_name
+from strop.formats.pytorch.read.registry import target_of
+
+_RESIZING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"""
+_BEYOND_CORE = "_softmax_backward_data _log_softmax_backward_data _foreach_add _foreach_mul _foreach_lerp"
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, for the operators that strop does not read."""
+    table = {
+        **core_aten_decompositions(),
+        **get_decompositions([getattr(torch.ops.aten, x) for x in _BEYOND_CORE.split()]),
+    }
+    return {op: function for op, function in table.items() if not target_of(target_name(op))}
+
+
+def _resized(op: Any, x: Any, size: Sequence[Any] | None, *rest: Any) -> Any:
+    """The overload that takes a size or scales, by the one that takes both."""
+    *flags, scales = rest
+    size = size or [torch.sym_int(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
+    return op.default(x, size, *flags, *(scales or ()))
+
+
+@contextmanager
+def resizing_kept_whole() -> Iterator[None]:
+    """While it traces, PyTorch spells these as indexing, by kernels in Python that no decomposition table overrides."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    with ExitStack() as patches:
+        for op in (getattr(torch.ops.aten, name) for name in _RESIZING.split()):
+            for overload, kernels in ((op.default, {}), (op.vec, dict.fromkeys(keys, functools.partial(_resized, op)))):
+                others = {key: kernel for key, kernel in overload.py_kernels.items() if key not in keys}
+                patches.callback(overload._dispatch_cache.clear)
+                patches.enter_context(mock.patch.dict(overload.py_kernels, others | kernels, clear=True))
+                overload._dispatch_cache.clear()
+        yield
