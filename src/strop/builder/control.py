@@ -191,6 +191,15 @@ def _close(b: GraphBuilder, scope: Scope, parameters: Sequence[Value], results: 
     return Graph(tuple(parameters), tuple(scope.nodes), tuple(results), tuple(scope.guards))
 
 
+def traced(b: GraphBuilder, function: Callable[..., Value], inputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
+    """The function as a graph that is not added, and the values for its parameters: `inputs`, then any that it uses."""
+    scope = Scope(b._scope)
+    with _inside(b, scope):
+        parameters = [b._parameter(x.type) for x in inputs]
+        result = b._local(function(*parameters))
+    return _close(b, scope, [*parameters, *scope.captures.values()], [result]), [*inputs, *scope.captures]
+
+
 def loop(
     b: GraphBuilder,
     body: Callable[..., Step],

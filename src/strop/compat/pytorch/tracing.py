@@ -10,10 +10,9 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from strop.formats.pytorch.read.live import target_name
+from strop.formats.pytorch.read.operators.resizing import UPSAMPLINGS
 from strop.formats.pytorch.read.registry import target_of
 
-_RESIZING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"""
 _BEYOND_CORE = "_softmax_backward_data _log_softmax_backward_data _foreach_add _foreach_mul _foreach_lerp"
 
 
@@ -39,7 +38,7 @@ def resizing_kept_whole() -> Iterator[None]:
     """While it traces, PyTorch spells these as indexing, by kernels in Python that no decomposition table overrides."""
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     with ExitStack() as patches:
-        for op in (getattr(torch.ops.aten, name) for name in _RESIZING.split()):
+        for op in (getattr(torch.ops.aten, name) for name in UPSAMPLINGS):
             for overload, kernels in ((op.default, {}), (op.vec, dict.fromkeys(keys, functools.partial(_resized, op)))):
                 others = {key: kernel for key, kernel in overload.py_kernels.items() if key not in keys}
                 patches.callback(overload._dispatch_cache.clear)

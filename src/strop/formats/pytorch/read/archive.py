@@ -94,6 +94,7 @@ def program_in(data: memoryview, b: GraphBuilder, signature: str | None) -> Prog
     def weight(name: str) -> Weight:
         if name not in payloads:
             raise ModelError(f"its tensor {name!r} is missing")
-        return Weight(name, functools.partial(package.tensor, name, *payloads[name]))
+        folder, payload = payloads[name]
+        return Weight(name, functools.partial(package.tensor, name, folder, payload), member(payload, "is_param", bool))
 
     return parse_program(package.document(f"models/{model}.json"), weight)

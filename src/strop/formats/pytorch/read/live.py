@@ -135,7 +135,8 @@ def program_of(exported: Any) -> Program:
     tensors = {**exported.constants, **exported.state_dict}
     for spec, name in zip(signature.input_specs, body.inputs, strict=True):
         if spec.kind.name in _STORED and name is not None:
-            program.weights[name] = Weight(spec.target, functools.partial(array_of, tensors[spec.target]))
+            load = functools.partial(array_of, tensors[spec.target])
+            program.weights[name] = Weight(spec.target, load, spec.kind.name == "PARAMETER")
         elif spec.kind.name == "USER_INPUT":
             fed.append(name)
         else:

@@ -78,6 +78,7 @@ class Weight:
 
     name: str
     load: Callable[[], Array]
+    is_parameter: bool = False
 
 
 @dataclass

@@ -136,7 +136,9 @@ def _define_weights(translation: Translation, program: Program, changed: set[str
                 b.variable(weight.name, value)
                 value, variables[name] = b.read(weight.name), weight.name
             elif isinstance(value, Value):
-                b.name(value, weight.name)
+                value = b.name(
+                    b.as_weight(value, weight.name, learnt=True) if weight.is_parameter else value, weight.name
+                )
             translation.define(name, value)
     _refuse_shared_state(arrays, variables, lambda name: program.weights[name].name)
     return variables

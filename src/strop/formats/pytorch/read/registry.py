@@ -184,7 +184,7 @@ class Node:
     @property
     def dtype(self) -> DType:
         """Of the first result. It tells how PyTorch promoted the operands."""
-        dtype = self.declared().dtype
+        dtype = self.declared(next((i for i, name in enumerate(self.call.results) if name), 0)).dtype
         return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
     def shape(self, index: int = 0) -> Shape:

@@ -19,8 +19,11 @@ from strop.ir.dims import Dim, Expr
 from strop.ir.graph import Value
 from strop.ir.types import F32, F64, I64
 
-_BLENDING = """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
-    _upsample_bicubic2d_aa"""
+UPSAMPLINGS = [
+    *each_rank("upsample_nearest{}d", "_upsample_nearest_exact{}d"),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+]
 _FINEST_SCALE = 1 << 20  # a denominator
 
 
@@ -57,7 +60,7 @@ def _nearest(b: GraphBuilder, x: Value, changes: Sequence[Change], *, centred: b
     return resized(b, x, exact, Method("nearest", "tf_half_pixel_for_nn" if centred else "asymmetric", "floor"))
 
 
-@operator(_BLENDING, *each_rank("upsample_nearest{}d", "_upsample_nearest_exact{}d"))
+@operator(*UPSAMPLINGS)
 def upsample(
     b: GraphBuilder,
     n: Node,
@@ -81,7 +84,7 @@ def upsample(
         _change(x, axis, size, None if align_corners else scale)
         for axis, size, scale in zip(range(2, x.rank), sizes, given, strict=True)
     ]
-    mode, smooths = "cubic" if "cubic" in n.name else "linear", n.name.endswith("_aa")
+    mode, smooths = "cubic" if "cubic" in n.name else "linear", "_aa" in n.name
     if "nearest" in n.name:
         return _nearest(b, x, changes, centred="exact" in n.name)
     if smooths:
