@@ -34,7 +34,7 @@ NOT_MODELS = [
     (b"\xef\xbb\xbf" + POINTER.replace(b"\n", b"\r\n"), "Git LFS pointer"),
     (b"\n\n\n<!DOCTYPE html>\n<html lang='en'>", "HTML page: download the raw file"),
     (b"<HTML><HEAD>", "HTML page"),
-    (zipped("archive/data.pkl"), "PyTorch checkpoint.*torch.onnx.export"),
+    (zipped("archive/data.pkl"), "PyTorch checkpoint.*torch.export.save"),
     (pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2), "PyTorch checkpoint"),  # how its older files begin
     (pickle.dumps({"weights": [1.0]}), "pickle"),
     (zipped("metadata.json"), "Keras"),

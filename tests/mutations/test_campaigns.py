@@ -10,6 +10,7 @@ pytest.importorskip("resource", reason="a campaign forks, and sets limits on its
 
 from tests.campaigns import seeds
 from tests.mutations.campaign import assert_survives
+from tests.required import require
 
 FORMATS = ["onnx", "ort", "tflite", "caffe", "openvino", "tengine"]
 FORMATS += [
@@ -21,6 +22,13 @@ FORMATS += [
 @seeds(200, 4000, batch=2000)
 def test_mutants(name, batch):
     assert_survives(name, batch)
+
+
+@pytest.mark.slow
+@seeds(200, 4000, batch=2000)
+def test_mutants_of_what_pytorch_writes(batch):
+    require("python-zoo")
+    assert_survives("pytorch", batch)
 
 
 _FAULTY_READER = """

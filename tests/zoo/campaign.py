@@ -14,7 +14,7 @@ from tests.zoo.architectures import ARCHITECTURES
 
 SECONDS = 600  # for one export or one check
 NAMES = [
-    *(f"{name}-{exporter}" for name in ARCHITECTURES for exporter in ("script", "dynamo", "pt2")),
+    *(f"{name}-{exporter}" for name in ARCHITECTURES for exporter in ("script", "dynamo", "pt2", "compile")),
     *(f"{name}-skl2onnx" for name in estimators.ESTIMATORS),
 ]
 
@@ -36,6 +36,12 @@ def export(folder):
         from tests.zoo import networks
 
         networks.export(ARCHITECTURES[name], exporter, folder)
+
+
+def fault_when_compiled(folder):
+    from tests.zoo import programs
+
+    return programs.fault_when_compiled(ARCHITECTURES[folder.name.removesuffix("-compile")])
 
 
 def with_deadline(function, folder):
@@ -62,11 +68,26 @@ class Worker:
             return f"the process crashed, or took over {SECONDS} s"
 
 
+def judge(worker, check, folder, count, runs):
+    start = time.perf_counter()
+    if fault := worker.fault_of(check, folder):
+        count["failed in strop"] += 1
+        print(f"FAILED   {folder.name}: {fault}", flush=True)
+    else:
+        count["right in strop"] += 1
+        print(f"right    {folder.name}: {runs}, {time.perf_counter() - start:.1f} s", flush=True)
+
+
 def campaign(names, root, only):
     """Prints a line for each export and a summary. Returns whether strop was right on all, and there were any."""
     worker, counts = Worker(), defaultdict(Counter)
     for name in names:
         folder, count = root / name, counts[name.rsplit("-", 1)[1]]
+        if name.endswith("-compile"):  # nothing is exported
+            if only is None:
+                count["tried"] += 1
+                judge(worker, fault_when_compiled, folder, count, "compiled")
+            continue
         if not exports.is_made(folder):
             if only == "check":
                 continue
@@ -78,19 +99,14 @@ def campaign(names, root, only):
             continue
         cases = exports.cases_of(folder)
         faithful = sum(case.faithful for case in cases)
-        count["run in ONNX Runtime"] += 1
+        count["usable"] += 1
         count["faithful at three shapes"] += faithful >= 3
         runs = f"{len(cases)} runs, {faithful} faithful"
-        start = time.perf_counter()
         if only == "export":
             print(f"exported {name}: {runs}", flush=True)
-        elif fault := worker.fault_of(checking.fault_of, folder):
-            count["failed in strop"] += 1
-            print(f"FAILED   {name}: {fault}", flush=True)
         else:
-            count["right in strop"] += 1
-            print(f"right    {name}: {runs}, {time.perf_counter() - start:.1f} s", flush=True)
+            judge(worker, checking.fault_of, folder, count, runs)
     for exporter, count in counts.items():
         print(f"{exporter}: " + ", ".join(f"{number} {what}" for what, number in count.items()))
     total = sum(counts.values(), Counter())
-    return total["run in ONNX Runtime"] > 0 and not total["failed in strop"]
+    return total["usable"] + total["right in strop"] > 0 and not total["failed in strop"]

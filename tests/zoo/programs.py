@@ -1,8 +1,12 @@
 """The zoo's networks as PyTorch gives them to strop: saved by torch.export, and through torch.compile."""
 
+import os
+
 import torch
 
 from tests.zoo import exports, networks
+
+COMPILED_SHAPES = int(os.environ.get("STROP_ZOO_SHAPES", "2"))
 
 
 def tensors_of(feeds):
@@ -32,3 +36,26 @@ def export(architecture, folder):
                 feeds = dict(zip(program.graph_signature.user_inputs, feeds.values(), strict=True))
                 cases.append(exports.Case(feeds, expected, exports.TOLERANCE, faithful=True))
     return exports.keep(folder, cases) if cases else exports.give_up(folder, "PyTorch does not run its own program")
+
+
+def fault_when_compiled(architecture):
+    """What strop does wrong as the back end of torch.compile, or None. Dynamo frees the sizes that it sees change."""
+    torch.compiler.reset()
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("strop")(graph, inputs, options={"cache": False})
+
+    with networks.quietly(), torch.no_grad():
+        network = networks.Network(architecture)
+        samples = networks.samples_of(network)
+        compiled = torch.compile(network, backend=counting)
+        for number, (feeds, expected) in enumerate(samples[:COMPILED_SHAPES], 1):
+            try:
+                outputs = [x.numpy() for x in compiled(tensors_of(feeds))]
+            except Exception as error:
+                return exports.root_cause(getattr(error, "inner_exception", error))
+            if (error := exports.distance(outputs, expected)) > exports.TOLERANCE:
+                return f"run {number} is wrong by {error:.1e}"
+    return None if graphs else "Dynamo has compiled nothing"

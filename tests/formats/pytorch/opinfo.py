@@ -10,6 +10,7 @@ the reference back end.
 
 import argparse
 import collections
+import copy
 import json
 import logging
 import random
@@ -32,6 +33,11 @@ from strop.formats.pytorch.read.program import Program
 from strop.formats.pytorch.read.translation import missing
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
+LEFT_OUT = (
+    "sparse",
+    "jiterator",  # for CUDA
+    "as_strided.partial_views",  # it reads the memory around its input, which is an error in strop
+)
 # Only the shapes and types of these can be compared: their elements are random, or left unset.
 UNSET = ("empty", "new_empty", "resize")
 # Of equal elements, these may give the index of any.
@@ -74,7 +80,7 @@ def gradient_of(function, wanted):
 
 
 def traces(function, tensors):
-    """Each form of the function that PyTorch can trace, with the function that it stands for."""
+    """Each form of the function that PyTorch can trace, with its results there."""
     wanted = [x.requires_grad for x in tensors]
     forms = {"whole": (function, {"pre_dispatch": True})}
     forms["core"] = function, {"decomposition_table": core_aten_decompositions()}
@@ -88,7 +94,7 @@ def traces(function, tensors):
                 *copies(tensors)
             )
             module.graph.eliminate_dead_code()
-            yield form, module, traced(*copies(tensors))
+            yield form, module, module(*copies(tensors))
         except Exception:
             continue
 
@@ -128,6 +134,21 @@ def difference(got, expected, *, only_types):
     return f"{got.ravel()[place]}, not {expected.ravel()[place]}"
 
 
+def is_nearer_the_truth(module, tensors, index, got):
+    """Whether it is PyTorch's own float32 that is off, as its result in float64 shows."""
+    module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in module.graph.nodes:
+        node.args, node.kwargs = pytree.tree_map(
+            lambda x: torch.float64 if x is torch.float32 else x, (node.args, node.kwargs)
+        )
+    module.recompile()
+    try:
+        precise = module(*(x.double() if x.is_floating_point() else x for x in copies(tensors)))[index]
+    except RuntimeError:
+        return False
+    return precise.dtype == torch.float64 and not difference(got, as_array(precise.float()), only_types=False)
+
+
 def fault_of(name, module, body, tensors, expected, native):
     is_random = any(
         torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
@@ -141,7 +162,8 @@ def fault_of(name, module, body, tensors, expected, native):
     for index, (got, want) in enumerate(zip(results, expected, strict=True)):
         has_ties = name in TIED and want.dtype == torch.int64 and tensors[0].unique().numel() < tensors[0].numel()
         only_types = is_random or name.startswith(UNSET) or (has_ties and index == len(results) - 1)
-        if fault := difference(got, as_array(want), only_types=only_types):
+        fault = difference(got, as_array(want), only_types=only_types)
+        if fault and not is_nearer_the_truth(module, tensors, index, got):
             return f"result {index} is {fault}"
     return None
 
@@ -192,9 +214,7 @@ def main():
     reports = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     for info in op_db:
         name = info.full_name
-        if not any(fnmatchcase(name, pattern) for pattern in options.patterns) or name.startswith(
-            ("sparse", "jiterator")
-        ):
+        if not any(fnmatchcase(name, pattern) for pattern in options.patterns) or name.startswith(LEFT_OUT):
             continue
         if name not in reports or reports[name]["faults"]:
             reports[name] = report = check(info, options)

@@ -48,7 +48,7 @@ class Fingerprinter:
         if addresses != known:
             hashed, copied = [], []
             for address, size, count in zip(addresses, self._sizes, self._rows, strict=True):
-                data = np.frombuffer((ctypes.c_uint8 * size).from_address(address), U8)
+                data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), U8)
                 start = -address % 8 if count else 0
                 stop = start + count * 8 * _ROW
                 hashed += [data[start:stop].view(U64).reshape(count, _ROW)] if count else []

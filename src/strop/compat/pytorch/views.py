@@ -1,4 +1,4 @@
-"""Leaves to PyTorch the views that a graph ends in, so that its outputs share memory just as they would in eager mode."""
+"""Leaves to PyTorch the views that a graph ends in, so that its outputs share memory as they do in eager mode."""
 
 import operator
 from collections.abc import Callable

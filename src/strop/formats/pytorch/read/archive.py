@@ -83,7 +83,7 @@ def program_in(data: memoryview, b: GraphBuilder, signature: str | None) -> Prog
     model = package.chosen_model(signature)
     if f"data/weights/{model}.pt" in package.members:
         raise UnsupportedError("its weights are a pickle, which strop never loads: save it again with a newer PyTorch")
-    if "byteorder" in package.members and package.contents("byteorder") == b"big":
+    if "byteorder" in package.members and bytes(package.contents("byteorder")[:3]) == b"big":
         raise UnsupportedError("it was saved on a big-endian machine")
     payloads = {
         name: (folder, payload)

@@ -46,12 +46,16 @@ def _no_inputs(path: Path) -> Number:
 
 
 class Interpreter:
-    """`symbols` gives the value of each Symbol, and `look_up` that of a path such as L['x'].size()[0]."""
+    """`symbols` has the value of each Symbol, or else `unknown` does. `look_up` gives that of L['x'].size()[0]."""
 
     def __init__(
-        self, b: GraphBuilder, symbols: Mapping[str, Number], look_up: Callable[[Path], Number] = _no_inputs
+        self,
+        b: GraphBuilder,
+        symbols: Mapping[str, Number],
+        look_up: Callable[[Path], Number] = _no_inputs,
+        unknown: int | None = None,
     ) -> None:
-        self._b, self._symbols, self._look_up = b, symbols, look_up
+        self._b, self._symbols, self._look_up, self._unknown = b, symbols, look_up, unknown
         self._known: dict[str, Number] = {}
         self._computed: dict[tuple[object, ...], Number] = {}  # guards repeat their parts many times
 
@@ -74,9 +78,9 @@ class Interpreter:
             case ast.Name("inf" | "oo" | "int_oo"):
                 return float("inf")
             case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]):
-                if symbol not in self._symbols:
+                if (value := self._symbols.get(symbol, self._unknown)) is None:
                     raise UnknownSymbol(f"nothing gives the size {symbol[:100]} a value")
-                return self._symbols[symbol]
+                return value
             case ast.Call(ast.Name("Float"), [ast.Constant(str(text))]) if re.fullmatch(
                 r"-?\d+\.\d*(e[-+]?\d+)?", text
             ):
@@ -107,7 +111,7 @@ class Interpreter:
 
 def _path(node: ast.expr) -> Path:
     """("x", "0", "size()", "1") for L['x'][0].size()[1]."""
-    steps = []
+    steps: list[str] = []
     while True:
         match node:
             case ast.Name("L"):

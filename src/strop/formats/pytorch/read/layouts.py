@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +26,7 @@ class Layouts:
     """Answers questions about strides, at the sizes that the program was traced with."""
 
     def __init__(self, examples: Mapping[str, int]) -> None:
-        self._interpreter = Interpreter(GraphBuilder(), collections.ChainMap(dict(examples), _AnySymbol()))
+        self._interpreter = Interpreter(GraphBuilder(), examples, unknown=_ANY_SIZE)
 
     def _numbers(self, sizes: Sequence[Size]) -> list[int]:
         values = [self._interpreter.value(size) for size in sizes]
@@ -104,11 +103,3 @@ class Layouts:
                 sources = replaced or [name and Name(name) for name in self.parents(call, target, body)]
                 roots |= roots_of(call.results, sources, roots)
         return found
-
-
-class _AnySymbol(dict[str, int]):
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __missing__(self, name: str) -> int:
-        return _ANY_SIZE

@@ -24,6 +24,8 @@ def array_of(tensor: Any) -> Array:
     """A view, if the tensor is in main memory."""
     if type(tensor.data) is not torch.Tensor or tensor.is_meta:
         raise UnsupportedError(f"a tensor must be a plain torch.Tensor that has data, got {type(tensor.data).__name__}")
+    if tensor._is_zerotensor():  # a gradient that has no memory
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     return view_of("a tensor", tensor.detach().cpu().resolve_conj().resolve_neg())
 
 
@@ -94,7 +96,7 @@ class Walker:
                 values[node] = values[node.args[0]][node.args[1]]
             else:
                 results = values[node] = named(node.name, example)
-                names = [x and x.text for x in (results if isinstance(results, list) else [results])]
+                names = [x and x.text for x in _flattened(results)]
                 arguments = {key: argument(x) for key, x in _arguments(node)}
                 body.calls.append(Call(node.name, target_name(node.target), arguments, names))
         return body
@@ -107,6 +109,10 @@ class Walker:
         self._declare(body, name, value)
         body.constants[name] = np.array(array_of(value))
         return Name(name)
+
+
+def _flattened(results: Any) -> list[Name | None]:
+    return [x for item in results for x in _flattened(item)] if isinstance(results, list) else [results]
 
 
 def _arguments(node: Any) -> Iterable[tuple[str, Any]]:

@@ -37,7 +37,10 @@ Number: TypeAlias = int | float | Expr | Real
 def _power(base: Dim, exponent: Dim) -> Dim | None:
     if not isinstance(exponent, int) or not 0 <= exponent < 64:
         return None
-    return functools.reduce(lambda a, b: _bounded(_product(a, b)), [base] * exponent, 1)
+    result: Dim = 1
+    for _ in range(exponent):
+        result = _bounded(_product(result, base))
+    return result
 
 
 def _product(a: Dim, b: Dim) -> Dim:

@@ -116,7 +116,7 @@ def _solve(translation: Translation, declared: Size, size: Dim) -> None:
     names = formulas.symbols_in(declared)
     if len(names) != 1 or not names.isdisjoint(translation.symbols):
         return
-    symbol = Symbol(*names)
+    symbol = Symbol(names.pop())
     formula = formulas.Interpreter(GraphBuilder(), {symbol.name: symbol.dim}).value(declared)
     if isinstance(formula, Expr) and isinstance(factor := dims.coefficient(formula, symbol), int) and factor > 0:
         translation.symbols[symbol.name] = (size - formula.constant) // factor

@@ -126,7 +126,9 @@ class Operator(registry.Operator):
 
 
 class _Registry(registry.Registry[Operator]):
-    def register(self, *names: str, ignores: str = "", **fields: Any) -> Callable[[Any], Any]:
+    def register(
+        self, *names: str, ignores: str = "", **fields: Any
+    ) -> Callable[[registry.Lowering], registry.Lowering]:
         """Each of `names` may list several, between spaces. One without an overload stands for all of them."""
         return super().register(*" ".join(names).split(), attributes=f"{_IGNORED} {ignores}", **fields)
 

@@ -216,8 +216,10 @@ class Translation:
             return self.as_declared(moved(x), self.body.tensors[call.results[index] or ""])
 
         def put(old: Any, new: Any) -> Any:
+            if isinstance(old, Complex) and isinstance(new, Complex) and target.operator.view is True:
+                return Complex(put(old.real, new.real), put(old.imag, new.imag))
             if not isinstance(old, Value) or not isinstance(new, Value) or old.dtype != new.dtype:
-                raise UnsupportedError("it changes a view of complex numbers, or one of another type")
+                raise UnsupportedError("it changes a view that has another type than its memory")
             if target.operator.inverse == "reshape":
                 return b.reshape(new, old.shape)
             if inverse := OPERATORS.get(target.operator.inverse):

@@ -33,9 +33,16 @@ def cast(b: GraphBuilder, n: Node, x: Value) -> Value:
 
 
 @operator("copy")
-def copy(b: GraphBuilder, n: Node, x: Value, src: Operand) -> Value:
-    source = converted(b, src, x.dtype)
-    return b.expand(b.squeeze(source, range(source.rank - x.rank)), x.shape)
+def copy(b: GraphBuilder, n: Node, x: Value | Complex, src: Operand | Complex) -> Value | Complex:
+    shape = (x.real if isinstance(x, Complex) else x).shape
+
+    def filled(part: Operand) -> Value:
+        source = converted(b, part, n.dtype)
+        return b.expand(b.squeeze(source, range(source.rank - len(shape))), shape)
+
+    if isinstance(src, Complex):
+        return Complex(filled(src.real), filled(src.imag)) if isinstance(x, Complex) else filled(src.real)
+    return filled(src)
 
 
 def _fill_of(name: str) -> int:
@@ -63,13 +70,11 @@ def scalar_tensor(b: GraphBuilder, n: Node, s: Number) -> Value:
 
 @operator("arange")
 def arange(b: GraphBuilder, n: Node, end: Number, start: Number = 0, step: Number = 1) -> Value:
-    whole = all(isinstance(x, int | Expr) for x in (start, end, step))
-    span = numbers.compute(b, "sub", end, start)
-    count = (
-        numbers.compute(b, "ceil_div", span, step)
-        if whole
-        else numbers.compute(b, "ceil", numbers.compute(b, "div", span, step))
-    )
+    if n.dtype == I64:
+        start, end, step = (numbers.compute(b, "trunc", x) for x in (start, end, step))
+    whole, span = all(isinstance(x, int | Expr) for x in (start, end, step)), numbers.compute(b, "sub", end, start)
+    quotient = numbers.compute(b, "ceil_div" if whole else "div", span, step)
+    count = numbers.compute(b, "ceil", quotient)
     assert isinstance(count, int | Expr)
     dtype = F64 if not whole and is_float(n.dtype) else I64
     places = b.iota(count, dtype)
@@ -192,5 +197,8 @@ def polar(b: GraphBuilder, n: Node, abs: Value, angle: Value) -> Complex:
 
 
 @operator("angle")
-def angle_of(b: GraphBuilder, n: Node, x: Complex) -> Value:
-    return b.map("atan2", x.imag, x.real)
+def angle_of(b: GraphBuilder, n: Node, x: Value | Complex) -> Value:
+    if isinstance(x, Complex):
+        return b.map("atan2", x.imag, x.real)
+    x = n.operand(x)
+    return b.where(b.map("equal", x, x), b.cast(x < 0, x.dtype) * math.pi, x)

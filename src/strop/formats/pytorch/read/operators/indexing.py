@@ -6,7 +6,7 @@ from typing import Literal
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
 from strop.errors import ModelError
-from strop.formats.pytorch.read.operators.elementwise import promoted
+from strop.formats.pytorch.read.operators.elementwise import promoted, scaled
 from strop.formats.pytorch.read.operators.movement import scattered_along
 from strop.formats.pytorch.read.registry import Node, Operand, converted, operator
 from strop.ir import dims
@@ -51,7 +51,7 @@ def take_along(b: GraphBuilder, n: Node, x: Value, indices: Value, dim: int | No
 
 def _by_axis(b: GraphBuilder, x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
     """The integer indices of each axis that has any. A mask stands for the coordinates of its true elements."""
-    found, axis = {}, 0
+    found, axis = dict[int, Value](), 0
     for index in indices:
         if index is not None and index.dtype in (BOOL, U8):
             places = b.nonzero(b.expand(index, x.shape[axis : axis + index.rank]))
@@ -118,8 +118,8 @@ def _combining(combine: Combine, x: Value) -> Combine:
 
 @operator("index_copy index_add", lifts=True)
 def index_copy(b: GraphBuilder, n: Node, x: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
-    source = source if alpha == 1 else source * converted(b, alpha, source.dtype)
-    return scattered_along(b, x, dim, index, source, "add" if n.name == "index_add" else None)
+    combine = _combining("add", x) if n.name == "index_add" else None
+    return scattered_along(b, x, dim, index, b.cast(scaled(b, n, source, alpha), x.dtype), combine)
 
 
 @operator("index_fill", lifts=True)

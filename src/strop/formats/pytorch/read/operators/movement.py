@@ -13,6 +13,7 @@ from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import I64
 from strop.ops.base import replaced
+from strop.ops.indexing import Combine
 from strop.ops.movement import PadMode
 from strop.ops.selection import search_sorted
 
@@ -146,7 +147,7 @@ def slice_scatter(
 
 
 def scattered_along(
-    b: GraphBuilder, x: Value, axis: int, places: Value, updates: Value, combine: Literal["add"] | None = None
+    b: GraphBuilder, x: Value, axis: int, places: Value, updates: Value, combine: Combine | None = None
 ) -> Value:
     """x with whole slices of an axis replaced, or added to."""
     y = b.scatter_nd(b.move_axis(x, axis, 0), places[:, None], b.move_axis(updates, axis, 0), combine=combine)

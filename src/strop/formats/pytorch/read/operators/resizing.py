@@ -51,9 +51,9 @@ def _nearest(b: GraphBuilder, x: Value, changes: Sequence[Change], *, centred: b
         step = b.cast(b.tensor(c.down, F64) / b.tensor(c.up, F64), F32)
         places = b.iota(c.size, F32) + 0.5 * centred
         sources = b.clip(b.cast(b.map("floor", places * step), I64), high=x.shape[c.axis] - 1)
-        if sources.data is not None and isinstance(c.up + c.down + x.shape[c.axis], int):
+        if sources.data is not None and dims.known([c.up, c.down]) and isinstance(length := x.shape[c.axis], int):
             wanted = (2 * np.arange(sources.data.size) + centred) * c.down // (2 * c.up)
-            if np.array_equal(sources.data, np.minimum(wanted, x.shape[c.axis] - 1)):
+            if np.array_equal(sources.data, np.minimum(wanted, length - 1)):
                 exact.append(c)
                 continue
         x = b.gather(x, sources, c.axis)

@@ -167,7 +167,7 @@ def chunk(b: GraphBuilder, n: Node, x: Value, chunks: int, dim: int = 0) -> list
     return _in_parts(b, n, x, dim, dims.ceildiv(x.shape[axis_of(dim, x.rank)], chunks))
 
 
-@operator("tensor_split", view=True)
+@operator("tensor_split.indices tensor_split.sections", view=True)
 def split_at(
     b: GraphBuilder, n: Node, x: Value, indices: Sequence[Dim] = (), sections: int | None = None, dim: int = 0
 ) -> list[Value]:
