@@ -85,4 +85,4 @@ def test_powershell_gets_its_answer_with_no_reader_or_compiler_imported(monkeypa
 
 
 def test_every_target_is_offered():
-    assert set(TARGETS) == set(PLATFORMS)
+    assert set(TARGETS) == {*PLATFORMS, "webgpu"}

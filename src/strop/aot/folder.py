@@ -1,5 +1,7 @@
 """Puts an export's files in place, all or none, and links its shared library."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import shutil
@@ -8,10 +10,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from strop.aot.platforms import Platform
-from strop.aot.sources import MARK
+from strop.aot.texts import MARK
 from strop.errors import InputError, StropError
+
+if TYPE_CHECKING:
+    from strop.aot.platforms import Platform
 
 _TEXT = (".c", ".h", ".txt", ".py", ".mjs")
 

@@ -63,5 +63,5 @@ PLATFORMS = {
 
 def platform_named(name: str) -> Platform:
     if name not in PLATFORMS:
-        raise InputError(f"there is no target {name!r}. The targets are: {', '.join(PLATFORMS)}")
+        raise InputError(f"there is no target {name!r}. The targets are: {', '.join(PLATFORMS)}, webgpu")
     return PLATFORMS[name]

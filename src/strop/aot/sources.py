@@ -1,29 +1,18 @@
 """The text files of an export, filled in from `templates/`. A model's words reach them only as string literals."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from importlib.resources import files
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
+from strop.aot.texts import json_literal, stored_type, tensor_description
 from strop.backends.cpu.library import Interface, Library
-from strop.backends.cpu.library.interface import POOL_ALIGNMENT, SEED_MASK, Code
+from strop.backends.cpu.library.interface import POOL_ALIGNMENT, Code
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
 from strop.ir.types import DType, show_shape
 from strop.runtime.pool import LINE, SPIN_SECONDS, PoolWord, WorkerWord
-
-MARK = "Written by strop export"
-
-
-def filled(template: str, name: str, holes: Mapping[str, object]) -> str:
-    """Fills each @HOLE@, and renames `net`, in one pass: so nothing in a filling is read again."""
-    words = {"net": name, "NET": name.upper(), **{f"@{key}@": value for key, value in {**holes, "MARK": MARK}.items()}}
-    text = (files("strop.aot") / "templates" / f"{template}.in").read_text(encoding="utf-8")
-    return re.sub(r"@[A-Z_]+@|\b(?:net|NET)(?=\b|_)", lambda match: str(words[match[0]]), text)
+from strop.runtime.program import SEED_MASK
 
 
 def c_string(text: str) -> str:
@@ -37,14 +26,8 @@ def _braced(items: Iterable[object]) -> str:
     return f"{{{', '.join(map(str, items)) or 0}}}"
 
 
-def _stored(dtype: DType) -> DType:
-    """A type that C, JavaScript and plain NumPy all have. Narrow floats are their bits."""
-    native = dtype.kind in "iu" or (dtype.kind == "f" and dtype.itemsize >= 4)
-    return dtype if native else np.dtype(f"u{dtype.itemsize}")
-
-
 def _c_type(dtype: DType) -> str:
-    stored = _stored(dtype)
+    stored = stored_type(dtype)
     return {"float32": "float", "float64": "double"}.get(stored.name, f"{stored.name}_t")
 
 
@@ -134,16 +117,10 @@ def c_holes(library: Library, name: str) -> dict[str, object]:
 
 
 def description(library: Library, /, **extras: object) -> str:
-    """For the Python and JavaScript loaders: JSON, in a string literal that both languages read alike."""
+    """For the Python and JavaScript loaders."""
     tensors: dict[str, list[Any]] = {"input": [], "output": []}
     for kind, _, label, value, late in _tensors(library.model):
-        spec: dict[str, Any] = {"name": label, "dtype": value.dtype.name, "quantization": None}
-        spec["shape"] = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
-        if q := value.type.quantization:
-            spec["quantization"] = {"scale": q.scale.tolist(), "zero_point": q.zero_point.tolist()}
-            spec["quantization"] |= {"axis": q.axis, "block": q.block}
-        sizes = [_size_number(library.model, dim) for dim in value.shape]
-        tensors[kind].append({"spec": spec, "stored": _stored(value.dtype).name, "sizes": sizes, "in_arena": late})
+        tensors[kind].append(tensor_description(label, value.type, library.model.sizes) | {"in_arena": late})
     facts = {"inputs": tensors["input"], "outputs": tensors["output"], "max_rank": library.model.max_rank}
     facts |= {
         "fields": library.model.call_fields,
@@ -151,4 +128,4 @@ def description(library: Library, /, **extras: object) -> str:
         "state_bytes": library.state_bytes,
         **extras,
     }
-    return json.dumps(json.dumps(facts))
+    return json_literal(facts)

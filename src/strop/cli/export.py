@@ -13,7 +13,7 @@ from strop.cli.train import Optimizer, Parameters, training_option
 # Not taken from `strop.aot`, which is too slow to import for help and completion.
 TARGETS = (
     *("x86_64-linux", "aarch64-linux", "armv7-linux", "riscv64-linux"),
-    *("aarch64-android", "aarch64-macos", "x86_64-windows", "wasm32", "cortex-m4"),
+    *("aarch64-android", "aarch64-macos", "x86_64-windows", "wasm32", "cortex-m4", "webgpu"),
 )
 
 
@@ -30,6 +30,9 @@ def export(
     shared: Annotated[
         bool, typer.Option("--shared", help="Also link a shared library with your C compiler, and write NAME.py.")
     ] = False,
+    precision: Annotated[
+        Literal["float32", "float16"], typer.Option(help="Of products' operands, for --target webgpu.")
+    ] = "float32",
     as_json: options.Json = False,
     shapes: options.Shapes = None,
     signature: options.Signature = None,
@@ -41,11 +44,13 @@ def export(
     *,
     optimizer: Optimizer,
 ) -> None:
-    """Write a model as a self-contained library with a C API."""
+    """Write a model as a self-contained library with a C API, or as a module for browsers."""
     from strop import aot  # not at the top, so that the other commands start without the compiler
 
     parsed = options.parse_shapes(shapes, model, signature)
     training = {key: x for key, x in {"loss": loss, "parameters": parameters}.items() if x} | optimizer
+    if train and precision != "float32":
+        raise typer.BadParameter("training is in float32", param_hint="--precision")
     if train:
         from strop.training import Trainer
 
@@ -55,14 +60,23 @@ def export(
         raise typer.BadParameter("it needs --train", param_hint=f"--{next(iter(training)).replace('_', '-')}")
     else:
         done = aot.export(
-            model, folder, target=target, name=name, shapes=parsed, signature=signature, cpu=cpu, shared=shared
+            model,
+            folder,
+            target=target,
+            name=name,
+            shapes=parsed,
+            signature=signature,
+            cpu=cpu,
+            shared=shared,
+            precision=precision,
         )
     if as_json:
         say_json(asdict(done) | {"files": list(map(str, done.files))})
         return
     say(f"wrote {', '.join(path.name for path in done.files)} to {folder}")
-    say(f"for --target {done.target} --cpu {done.cpu}, in {done.instructions} instructions")
+    if done.cpu:
+        say(f"for --target {done.target} --cpu {done.cpu}, in {done.instructions} instructions")
     sizes = {"code": done.code_bytes, "weights": done.weight_bytes, "arena": done.arena_bytes}
     sizes |= {"state": done.state_bytes} if done.state_bytes else {}
-    varying = f"depends on the inputs: {name}{'_train' * train}_plan gives it"
+    varying = "depends on the inputs" + (f": {name}{'_train' * train}_plan gives it" if done.cpu else "")
     say_table("sizes", ((what, varying if size is None else f"{size:,} bytes") for what, size in sizes.items()))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from strop.ir.graph import Variable
 
 MOST_DETAILS = 16
+# An export's random key is its seed xor this. A seed is often 0, and the first number drawn with that key would be too.
+SEED_MASK = 0x5851F42D4C957F2D
 
 
 class Call(IntEnum):

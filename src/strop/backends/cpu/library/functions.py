@@ -16,7 +16,6 @@ from strop.backends.cpu.library.arena import SLACK, planned_arena
 from strop.backends.cpu.library.interface import (
     MESSAGES,
     POOL_ALIGNMENT,
-    SEED_MASK,
     Code,
     call_layout,
     most_axes,
@@ -29,7 +28,7 @@ from strop.ir.dims import Dim
 from strop.ir.types import BOOL, F64, I32, I64, U8, U32, Array, DType
 from strop.runtime.memory import ALIGNMENT
 from strop.runtime.pool import PoolWord
-from strop.runtime.program import Call, Status
+from strop.runtime.program import SEED_MASK, Call, Status
 
 
 def add_api(assembly: Assembly, step: Assembly | None, module: LibraryModule, name: str, weights: Array) -> None:

@@ -8,7 +8,6 @@ from strop.backends.cpu.assembly import Assembly
 from strop.ir import dims
 from strop.runtime.memory import ALIGNMENT
 
-SEED_MASK = 0x5851F42D4C957F2D  # a seed is often 0, and the first number drawn with that key would be 0 too
 POOL_ALIGNMENT = 128  # the pool's words start at the first such address in a net_pool
 
 
