@@ -1,6 +1,6 @@
 """Judges training by PyTorch. It prints a line for each check, and fails if any is wrong.
 
-    python-zoo -m tests.training.with_pytorch operators graphs losses optimizers models [--seeds N] [--hub]
+    python-zoo -m tests.training.with_pytorch operators graphs losses programs optimizers models [--hub]
 
 The models are small ones of each architecture, with random weights. With --hub they are the real ones.
 """
@@ -108,6 +108,52 @@ def losses(options):
     }
 
 
+class Unusual(nn.Module):
+    """Tied weights, a recurrent layer, a learnt scalar, and both ways to stop a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.lstm, self.head = (
+            nn.Embedding(7, 4, padding_idx=0),
+            nn.LSTM(4, 4, batch_first=True),
+            nn.Linear(4, 7),
+        )
+        self.head.weight, self.temperature = self.embedding.weight, nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        y = self.lstm(self.embedding(x))[0]
+        with torch.no_grad():
+            size = y.abs().mean()
+        return self.head(y / size * y.detach()) * self.temperature + self.head.bias.detach().sum()
+
+
+def programs(options):
+    def check(module, x, target, *, saves):
+        """Three steps, with whatever the module changes as it runs."""
+        with tempfile.TemporaryDirectory() as folder:
+            model = saved(module, {"x": x}, "pt2", folder) if saves else torch.export.export(module, (x,))
+            trainer = strop.Trainer(model, loss="mse", optimizer="sgd", learning_rate=0.1, backend="reference")
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := functional.mse_loss(module(x), target)).backward()
+            optimizer.step()
+            np.testing.assert_allclose(trainer.step(x, target), loss.item(), rtol=1e-5)
+        state = trainer.weights() | {v.name: v.initial for v in trainer.graph().variables}
+        assert len(state) >= 7
+        for key, array in state.items():
+            np.testing.assert_allclose(array, module.state_dict()[key], atol=1e-5, err_msg=key)
+
+    tokens, scores = torch.tensor([[1, 5, 1], [0, 6, 2]]), torch.linspace(-1, 1, 42).reshape(2, 3, 7)
+    pictures = torch.linspace(-1, 1, 144).sin().reshape(2, 2, 6, 6)
+    return {
+        "in a file": lambda: check(Unusual(), tokens, scores, saves=True),
+        "in memory": lambda: check(Unusual(), tokens, scores, saves=False),
+        "a batch norm in training mode": lambda: check(Small().train(), pictures, scores[:, 0, :4], saves=True),
+    }
+
+
 def optimizers(options):
     def check(name, kind, rate, **settings):
         """50 steps on changing batches, with the rate halved on the way."""
@@ -198,11 +244,11 @@ def network(name, hub):
         x[0, shape[1] // 2 :] = 0  # padding
     module = Hidden(model).requires_grad_()
     if not hub:
-        randomise(module)
+        torch.no_grad()(randomise)(module)
         for norm in (layer for layer in module.eval().modules() if isinstance(layer, nn.BatchNorm2d)):
             norm.train().momentum = 1.0
         with torch.no_grad():
-            module(x)
+            module(torch.randn(32, *shape[1:]) if x.is_floating_point() else x)  # sets the norms' statistics
     return module.eval(), x
 
 
@@ -236,6 +282,8 @@ def models(options):
                 trainer = strop.Trainer(saved(module, {"x": x}, door, folder), loss="mse", backend=backend, threads=1)
             got = trainer.gradients(x.numpy(), target.numpy())
             assert got.keys() == expected.keys(), got.keys() ^ expected.keys()
+            if door == "onnx" and name == "MiniLM":  # ONNX does not say that the padding token is not trained
+                got["model.embeddings.word_embeddings.weight"][0] = 0
             errors[door] = distance(got, expected)
         said = ", ".join(f"{door} {error:.1e}" for door, error in errors.items())
         assert max(errors.values()) < 1e-3 + 4 * errors["PyTorch"], said
@@ -245,7 +293,7 @@ def models(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (operators, graphs, losses, optimizers, models)}
+    parts = {part.__name__: part for part in (operators, graphs, losses, programs, optimizers, models)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--seeds", type=int, default=300, help="how many random graphs")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from strop.ir.graph import Node, Operation, Value, Weight
 from strop.ir.types import is_float
+from strop.ops.gradients import Detach
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder
@@ -33,6 +34,11 @@ def as_weight(b: GraphBuilder, constant: Value, name: str, *, learnt: bool = Fal
 def as_statistic(b: GraphBuilder, x: Value) -> Value:
     """x, where it must never be trained, as a batch norm's mean and variance."""
     return x if x.origin is None else Value(b, x.type, data=x.data, name=x.name)
+
+
+def detached(b: GraphBuilder, x: Value) -> Value:
+    """x, which training is to treat as a constant."""
+    return b.add(Detach(), x) if b.tracks_weights and is_float(x.dtype) else x
 
 
 def folded_from(b: GraphBuilder, result: Value, op: Operation, inputs: tuple[Value, ...]) -> Value:

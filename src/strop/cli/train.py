@@ -100,7 +100,7 @@ def train(
 def _say_start(run: "Run") -> None:
     pictures, weights = run.pictures, run.trainer.parameters
     say(f"{len(run.training)} pictures in {len(pictures.classes)} classes, and {len(run.held_out)} held out")
-    say(f"{pictures.spec.name} <- {pictures.preprocessing.apply(pictures.paths[0], pictures.spec)[1]}")
+    say(f"{pictures.spec.name} <- {pictures.decoded(0)[1]}")
     new = ", with a new last layer" * run.has_new_layer
     say(f"training {len(weights)} tensors{new}, in batches of {run.batch_size}")
     if run.step:

@@ -1,4 +1,4 @@
-"""The gradient of a convolution's weights, which is whole until a pass expands it."""
+"""The two operators that only training needs. Each is whole until a pass expands it."""
 
 from __future__ import annotations
 
@@ -12,10 +12,25 @@ from strop.ir.dims import product
 from strop.ir.graph import Role, Value
 from strop.ir.types import Array, TensorType
 from strop.ops.base import FLOAT, Composite, Rules
+from strop.ops.elementwise import Elementwise
 from strop.ops.spatial import Window, under_taps
 
 if TYPE_CHECKING:
     from strop.builder import GraphBuilder
+
+
+@dataclass(frozen=True)
+class Detach(Composite, Elementwise):
+    """Its input, through which no gradient passes."""
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def expand(self, b: GraphBuilder, x: Value) -> Value:
+        return x
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 from strop.builder.replay import Replayer
 from strop.builder.substitution import substituted
 from strop.errors import InputError, StropError, UnsupportedError
-from strop.files.model_file import ModelFile
-from strop.formats import read
+from strop.files.model_file import ModelFile, is_exported_program
+from strop.formats import load, read
 from strop.ir import dims
 from strop.ir.axes import Order, inverse, permuted
 from strop.ir.dims import Dim, Symbol
@@ -42,15 +44,21 @@ class Source:
         if isinstance(model, Graph):
             return Source(open_graph(model, shapes, signature))
         with failures_explained():
-            file = model if isinstance(model, ModelFile) else ModelFile.open(model)  # type: ignore[arg-type]
-            graph = read(file, shapes=shapes, signature=signature, tracks_weights=True)
+            opened = _reader(model, signature)
+            graph = opened(shapes=shapes)
             if not frees_batch or graph.variables or not all(x.rank > 1 and x.shape[0] == 1 for x in graph.parameters):
                 return Source(graph)
-            batched = {spec.name: ["batch", *(spec.shape or ())[1:]] for spec in graph.inputs}
             with contextlib.suppress(StropError):  # it takes one item at a time, as it says
-                free = read(file, shapes=batched, signature=signature, tracks_weights=True)
+                free = opened(shapes={spec.name: ["batch", *(spec.shape or ())[1:]] for spec in graph.inputs})
                 return Source(free, dict.fromkeys(dims.symbols(*(x.shape[0] for x in free.parameters)), 1))
             return Source(graph)
+
+
+def _reader(model: Any, signature: str | None) -> Callable[..., Graph]:
+    if is_exported_program(model):
+        return partial(load, model)
+    file = model if isinstance(model, ModelFile) else ModelFile.open(model)
+    return partial(read, file, signature=signature, tracks_weights=True)
 
 
 def _chosen(found: Mapping[str, Parameter], patterns: Sequence[str] | None) -> dict[str, Parameter]:

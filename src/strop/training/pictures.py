@@ -18,6 +18,10 @@ from strop.ir.types import I64, Array
 from strop.training.losses import IGNORED
 
 
+def _for_one(spec: Spec) -> Spec:
+    return replace(spec, shape=(1, *(spec.shape or ())[1:]))
+
+
 @dataclass(frozen=True)
 class Pictures:
     """`spec` is the model's input. A class's number is the place of its folder's name in sorted order."""
@@ -39,7 +43,7 @@ class Pictures:
             [x for x in files_in(folder) if len(x.relative_to(folder).parts) > 1], "reading the pictures"
         ):
             try:
-                shapes.add(preprocessing.apply(path, spec)[0].shape)
+                shapes.add(preprocessing.apply(path, _for_one(spec))[0].shape)
                 found.setdefault(path.relative_to(folder).parts[0], []).append(path)
             except InputError as error:
                 problems.append(str(error))
@@ -65,11 +69,14 @@ class Pictures:
             held[members[: min(int(np.ceil(share * len(members))), len(members) - 1)]] = True
         return np.flatnonzero(~held), np.flatnonzero(held)
 
+    def decoded(self, number: int) -> tuple[Array, str]:
+        """One picture as a batch of one, and what was done to it."""
+        return self.preprocessing.apply(self.paths[number], _for_one(self.spec))
+
     def batch(self, numbers: Array) -> tuple[Array, Array]:
         """A batch whose size the model fixes is filled up with pictures that do not count."""
-        size, *rest = self.spec.shape or ()
-        one = replace(self.spec, shape=(1, *rest))
-        inputs = [self.preprocessing.apply(self.paths[number], one)[0] for number in numbers]
+        size, *_ = self.spec.shape or ()
+        inputs = [self.decoded(number)[0] for number in numbers]
         missing = size - len(inputs) if isinstance(size, int) else 0
         labels = np.pad(self.labels[numbers], (0, missing), constant_values=IGNORED)
         return np.concatenate(inputs + inputs[:1] * missing), labels

@@ -9,6 +9,7 @@ from strop.ir.types import F32, integer_range
 from strop.ops.base import Op
 from strop.ops.composites import Activation
 from strop.ops.elementwise import Cast, Map, Require, Where
+from strop.ops.gradients import Detach
 from strop.ops.quantized import Dequantize, Quantize, Reinterpret
 from strop.passes.gradients.engine import Differentiator, Term, rule, tolerant
 from strop.passes.matching import uniform
@@ -59,8 +60,8 @@ def unbounded(b: Differentiator, op: Map, g: Value, y: Value, x: Value) -> Value
     return _times(b, g, _UNBOUNDED[op.function](b, x, y))
 
 
-@rule("floor", "ceil", "round", "sign", "floor_div")
-def steps(b: Differentiator, op: Map, g: Value, y: Value, *inputs: Value) -> None:
+@rule("floor", "ceil", "round", "sign", "floor_div", Detach)
+def flat(b: Differentiator, op: Op, g: Value, y: Value, *inputs: Value) -> None:
     return None
 
 

@@ -46,6 +46,11 @@ class Call:
         return f"node {self.name!r} ({self.target})"
 
     @property
+    def stops_gradients(self) -> bool:
+        """Whether it runs its body under `torch.no_grad()`."""
+        return self.target == _WRAPPERS[0] and next(iter(self.arguments.values()), True) is False
+
+    @property
     def wrapped(self) -> tuple[Body, list[Any]] | None:
         """The body and its arguments, if the call only runs that."""
         arguments = list(self.arguments.values()) if self.target in _WRAPPERS else []

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from strop.builder import GraphBuilder
+from strop.builder.weights import detached
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.common import custom
 from strop.formats.pytorch.read import formulas
@@ -165,7 +166,14 @@ class Translation:
         with self.b.nested():
             inner.run()
         pairs = zip(call.results, body.outputs, strict=False)
-        self.names |= {name: inner.item(x) for name, x in pairs if name is not None}
+        results = {name: inner.item(x) for name, x in pairs if name is not None}
+        self.names |= {name: self._detached(x) if call.stops_gradients else x for name, x in results.items()}
+
+    def _detached(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or not isinstance(value := x.read(), Value):
+            return x
+        take = functools.partial(detached, self.b)
+        return Tensor(take(value), x.declared, View(x, take, lambda old, new: new))
 
     def _translate(self, call: Call) -> None:
         if wrapped := call.wrapped:

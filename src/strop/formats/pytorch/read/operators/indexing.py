@@ -5,6 +5,7 @@ from typing import Literal
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axis_of
+from strop.builder.weights import detached
 from strop.errors import ModelError
 from strop.formats.pytorch.read.operators.elementwise import promoted, scaled
 from strop.formats.pytorch.read.operators.movement import scattered_along
@@ -19,9 +20,12 @@ from strop.ops.reduction import identity
 from strop.ops.selection import search_sorted
 
 
-@operator("embedding", ranks="2", ignores="padding_idx scale_grad_by_freq")
-def embedding(b: GraphBuilder, n: Node, weight: Value, indices: Value) -> Value:
-    return b.gather(weight, indices)
+@operator("embedding", ranks="2", ignores="scale_grad_by_freq")
+def embedding(b: GraphBuilder, n: Node, weight: Value, indices: Value, padding_idx: int = -1) -> Value:
+    rows = b.gather(weight, indices)
+    if padding_idx < 0 or not b.tracks_weights:
+        return rows
+    return b.where(b.map("equal", b.unsqueeze(indices, -1), padding_idx), detached(b, rows), rows)  # it is not trained
 
 
 @operator("index_select", lifts=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from strop.builder import GraphBuilder
 from strop.builder.movement import axes_of, axis_of, distinct_axes
+from strop.builder.weights import detached
 from strop.errors import ModelError, UnsupportedError
 from strop.formats.pytorch.read.memory import Tensor
 from strop.formats.pytorch.read.registry import Complex, Node, operator
@@ -14,9 +15,14 @@ from strop.ir.graph import Value
 from strop.ops.base import replaced
 
 
-@operator("alias detach lift_fresh positive", view=True, inverse="reshape")
+@operator("alias lift_fresh positive", view=True, inverse="reshape")
 def alias(b: GraphBuilder, n: Node, x: Value) -> Value:
     return x
+
+
+@operator("detach", view=True, inverse="reshape")
+def detach(b: GraphBuilder, n: Node, x: Value) -> Value:
+    return detached(b, x)
 
 
 @operator("view _unsafe_view", view=True, inverse="reshape")
