@@ -89,9 +89,8 @@ def _tensor(array: Array, example: Any, order: Sequence[int] | None) -> Any:
 class CompiledGraph:
     """`weights` are the positions of the arguments that seldom change. `settings` are for its sessions."""
 
-    _boxed_call = True  # AOTAutograd passes the arguments as one list
-
     def __init__(self, module: Any, weights: Sequence[int], settings: Mapping[str, Any]) -> None:
+        self._boxed_call = True  # so AOTAutograd passes the arguments as one list
         computed, self._finish = split_off_views(module)
         walker = live.Walker()
         body = walker.body(module, computed)
