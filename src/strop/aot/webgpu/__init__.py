@@ -1,5 +1,6 @@
 """The target `webgpu`: a GPU's program as one file, and a JavaScript module that runs it. It needs no GPU."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,13 +23,7 @@ def compiled(graph: Graph, *, halves: bool) -> Encoded:
     generated = Generator(Limits(), halves=halves).generate(graph)
 
     def refuse(*_: object) -> NoReturn:
-        reasons = [f"\n  {source or 'a node'}: {reason}" for source, reason in generated.on_cpu.items()]
-        reasons.sort(key=lambda text: text.endswith("the rest of the model is on the CPU"))
-        others = f"\n  and {len(reasons) - _MOST_NAMED} more" if len(reasons) > _MOST_NAMED else ""
-        raise UnsupportedError(
-            "a model for webgpu must run wholly on the GPU, and this one cannot. The target wasm32 runs on the CPU."
-            f"{''.join(reasons[:_MOST_NAMED])}{others}"
-        )
+        raise UnsupportedError(_refusal(generated.on_cpu))
 
     if generated.devices != ("gpu",):
         refuse()
@@ -38,6 +33,15 @@ def compiled(graph: Graph, *, halves: bool) -> Encoded:
     if encoded.weight_bytes > _MOST_BYTES:
         raise UnsupportedError(f"the weights take {encoded.weight_bytes:,} bytes, and a browser reads {_MOST_BYTES:,}")
     return encoded
+
+
+def _refusal(on_cpu: Mapping[str, str]) -> str:
+    """It leaves out the nodes that would only follow others to the CPU, as their reasons say."""
+    causes = {source: reason for source, reason in on_cpu.items() if "the CPU" not in reason} or on_cpu
+    lines = [f"{source}: {reason}" for source, reason in causes.items()]
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more"]
+    return "\n  ".join(["a model for webgpu must run wholly on the GPU, and these nodes cannot:", *lines])
 
 
 def _require_real_numbers(program: GpuProgram) -> None:
