@@ -10,8 +10,10 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import strop
+from strop.language.checkpoint import open_checkpoint
 
 STEPS = 16  # tokens that are decoded after each prompt
+PIECE = 512  # tokens of text that the loss is measured on at a time
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -59,23 +61,45 @@ def together(path: Path, threads: int, rounds: int) -> float:
     return statistics.median(4 * steps(sequences[:1]) / steps(sequences[1:]) for _ in range(rounds))
 
 
-def divergences(path: Path, original: Path) -> list[float]:
-    """Of strop and of llama.cpp: the mean Kullback-Leibler divergence from llama.cpp's logits for the original."""
+def losses(paths: list[Path], original: Path, text: str, pieces: int) -> None:
+    """Prints the mean Kullback-Leibler divergence from llama.cpp's logits for the original, and the perplexity."""
     import llama_cpp
 
-    def theirs(file: Path) -> np.ndarray:
-        model = llama_cpp.Llama(str(file), n_ctx=len(tokens), logits_all=True, flash_attn=True, verbose=False)
-        model.eval(tokens)
-        return model.scores[: len(tokens)].copy()
+    def theirs(file: Path) -> Callable[[list[int]], np.ndarray]:
+        model = llama_cpp.Llama(str(file), n_ctx=PIECE, logits_all=True, flash_attn=True, verbose=False)
 
-    def log_softmax(logits: np.ndarray) -> np.ndarray:
-        logits = logits - logits.max(1, keepdims=True)
-        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        def logits(tokens: list[int]) -> np.ndarray:
+            model.reset()
+            model.eval(tokens)
+            return model.scores[: len(tokens)]
 
-    ours = strop.LanguageModel(path)
-    tokens = ours.encode(" ".join(topics["exceptions"].split() + topics["objects"].split()))[:512]
-    want, *got = map(log_softmax, (theirs(original), ours.start().feed(tokens, every=True), theirs(path)))
-    return [float((np.exp(want) * (want - x)).sum(1).mean()) for x in got]
+        return logits
+
+    def ours(file: Path) -> Callable[[list[int]], np.ndarray]:
+        model = strop.LanguageModel(file)
+        return lambda tokens: model.start().feed(tokens, every=True)
+
+    engines = {(original, "llama.cpp"): theirs(original)} | {(path, "strop"): ours(path) for path in paths}
+    engines |= {(path, "llama.cpp"): theirs(path) for path in paths if path.suffix == ".gguf"}
+    tokens = open_checkpoint(original).tokenizer.encode(" ".join(text.split()))
+    found = {key: [] for key in engines}
+    for piece in np.reshape(tokens[: pieces * PIECE], (pieces, PIECE)).tolist():
+        want = None
+        for key, engine in engines.items():
+            got = log_softmax(engine(piece))
+            want = got if want is None else want
+            found[key].append([(np.exp(want) * (want - got)).sum(1).mean(), -got[range(PIECE - 1), piece[1:]].mean()])
+    print("| file | MB | engine | divergence | perplexity |\n|---|--:|---|--:|--:|")
+    for (path, engine), rows in found.items():
+        divergence, entropy = np.mean(rows, 0)
+        print(
+            f"| {path.name} | {path.stat().st_size / 1e6:.1f} | {engine} | {divergence:.5f} | {np.exp(entropy):.3f} |"
+        )
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    logits = logits - logits.max(1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
 def main() -> None:
@@ -85,12 +109,12 @@ def main() -> None:
     parser.add_argument("--contexts", nargs="+", type=int, default=[128, 2048])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--original", type=Path, help="the F16 file: measure the divergence from it, and not speed")
+    parser.add_argument("--text", type=Path, help="to measure that on. By default, Python's documentation")
+    parser.add_argument("--pieces", type=int, default=16, help=f"of {PIECE} tokens of that text")
     options = parser.parse_args()
     if options.original:
-        print("| file | strop's divergence | llama.cpp's | ratio |\n|---|--:|--:|--:|")
-        for path in options.files:
-            ours, theirs = divergences(path, options.original)
-            print(f"| {path.stem} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
+        text = options.text.read_text("utf-8") if options.text else topics["types"] + topics["specialnames"]
+        losses(options.files, options.original, text, options.pieces)
         return
     print("| file | threads | context | prompt | llama.cpp | ratio | decoding | llama.cpp | ratio | four at once |")
     print("|---|" + "--:|" * 9)

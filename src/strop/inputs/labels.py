@@ -61,7 +61,7 @@ class Labels:
     @staticmethod
     def read(path: Path) -> "Labels":
         """A JSON, YAML or Python document; a table with a header; or a label on each line, with or without an index."""
-        text = _text_of(path)
+        text = text_of(path)
         is_table = path.suffix.lower() in (".csv", ".tsv")
         if labels := _table_labels(text) if is_table else document_labels(text, path):
             return Labels(path, len(labels), [_Reading.of(labels)])
@@ -75,14 +75,14 @@ class Labels:
         return next(filter(None, indexed + counted), None)
 
 
-def _text_of(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         data = path.read_bytes()
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise InputError(f"{path}: it is not UTF-8 or UTF-16 text: save the labels as UTF-8") from None
+        raise InputError(f"{path}: it is not UTF-8 or UTF-16 text: save it as UTF-8") from None
 
 
 def _line_readings(lines: list[str]) -> Iterator[_Reading]:

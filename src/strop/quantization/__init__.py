@@ -11,7 +11,16 @@ import numpy as np
 from strop.errors import InputError
 from strop.inputs.images import Fit
 from strop.inputs.preprocessing import ChannelOrder, Layout, Preprocessing
-from strop.quantization.schemes import DEFAULT_PERCENTILE, Calibration, Metric, Options, Scheme, require_one_of
+from strop.quantization.schemes import (
+    DEFAULT_BITS,
+    DEFAULT_BLOCK_SIZE,
+    DEFAULT_PERCENTILE,
+    Calibration,
+    Metric,
+    Options,
+    Scheme,
+    require_one_of,
+)
 
 if TYPE_CHECKING:
     from strop.ir.graph import Graph
@@ -26,6 +35,8 @@ def quantize(
     percentile: float = DEFAULT_PERCENTILE,
     per_channel: bool = True,
     bias_correction: bool = True,
+    block_size: int = DEFAULT_BLOCK_SIZE,
+    bits: float = DEFAULT_BITS,
     integer_io: bool = False,
     exclude: Iterable[str] = (),
     max_error: float | None = None,
@@ -40,6 +51,10 @@ def quantize(
 
     `samples` are real inputs: an iterable of feeds, which is read once; a folder of pictures or arrays; or an .npz.
     The schemes "dynamic", "weights-int8" and "weights-int4" need none. `percentile` serves that calibration alone.
+    For an exported language model, a sample may be a list of tokens.
+
+    In "weights-int4", `block_size` weights share a scale, and the most sensitive matrices get 8 bits for as long as
+    the mean stays within `bits`. Samples make it lose much less.
 
     Inputs and outputs stay float unless `integer_io`. Layers stay float if `exclude` names them (by a node, a tensor
     or a pattern with *), and as far as is needed for the mean of `metric(expected, actual)` over the samples to be at
@@ -55,6 +70,8 @@ def quantize(
         percentile=percentile,
         per_channel=per_channel,
         bias_correction=bias_correction,
+        block_size=block_size,
+        bits=bits,
         integer_io=integer_io,
         exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude or ()),
         max_error=max_error,

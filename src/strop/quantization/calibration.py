@@ -84,6 +84,10 @@ class Calibrated:
 
 
 def _observe(graph: Graph, watched: Sequence[tuple[Value, Statistics]], samples: Iterable[Sample]) -> None:
+    if not watched:
+        for _ in samples:  # others may be watching them
+            pass
+        return
     replayer = Replayer(graph).run()
     outputs = {str(i): replayer.new[x] for i, (x, _) in enumerate(watched)}
     with Session(replayer.closed(outputs=outputs), seed=0, cache=False) as session:

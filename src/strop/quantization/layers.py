@@ -41,6 +41,10 @@ class Layer:
         return isinstance(self.node.op, Gather)
 
     @property
+    def has_bias(self) -> bool:
+        return self.end is not self.node
+
+    @property
     def groups(self) -> int:
         return op.groups if isinstance(op := self.node.op, Conv | ConvTranspose) else 1
 

@@ -1,18 +1,22 @@
 """Decides each layer's precision."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from strop.errors import InputError
 from strop.ir.graph import Graph, Value
-from strop.ir.types import I16
-from strop.quantization import weights
+from strop.ir.types import F32, I16, Array
+from strop.quantization import mixing, weights
 from strop.quantization.calibration import JOINING, Calibrated
+from strop.quantization.compensating import Blocks, loss
 from strop.quantization.layers import Layer, layers_of, named_sources
 from strop.quantization.placement import Placement, place
 from strop.quantization.preparing import prepared
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Options, Precision
+from strop.quantization.sensitivity import Sensitivities
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,26 @@ class Planner:
         self._outermost = [layer for layer in self.layers if layer.node in nodes and not layer.is_table]
         self._weights: dict[Layer, tuple[float, weights.Rounded]] = {}
         self.calibrated: Calibrated | None = None
+        in_blocks = options.scheme == "weights-int4"
+        self._in_blocks = [x for x in self.layers if in_blocks and mixing.suits(x) and not self._is_excluded(x)]
+        self._sensitivities: Sensitivities | None = None
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
         others = self._place(self._outermost, lambda _: True).rounded if self.options.activations else {}
-        self.calibrated = Calibrated(self.graph, self._outermost, others, samples, self.options)
+        if self._in_blocks:
+            self._sensitivities = Sensitivities(self.graph, self._in_blocks)
+            samples = self._sensitivities.observing(samples)
+        layers = [layer for layer in self._outermost if layer not in self._in_blocks or layer.has_bias]
+        self.calibrated = Calibrated(self.graph, layers, others, samples, self.options)
+
+    @cached_property
+    def blocks(self) -> dict[Layer, Blocks]:
+        """The weights of the layers that the block kernels run. It must not be read before calibration."""
+        seen, self._sensitivities = self._sensitivities, None  # they take about as much memory as the weights
+        return mixing.mixed(self._in_blocks, int(self.options.block_size), self.options.bits, seen)
+
+    def _is_excluded(self, layer: Layer) -> bool:
+        return not self._excluded.isdisjoint((layer.node.source, layer.end.source))
 
     def why_not_rounded(self, x: Value) -> str:
         return self.calibrated.why_not_rounded(x) if self.calibrated and self.options.activations else ""
@@ -68,8 +88,10 @@ class Planner:
 
     def _choice(self, layer: Layer) -> Choice:
         scheme = self.options.scheme
-        if not self._excluded.isdisjoint((layer.node.source, layer.end.source)):
+        if self._is_excluded(layer):
             return Choice("float", "it is excluded")
+        if layer in self.blocks:
+            return Choice("weights-int4" if self.blocks[layer].bits == 4 else "weights-int8")
         if scheme.startswith("weights"):
             return Choice(scheme if weights.block_of(layer) else "weights-int8")
         if layer.is_table or (scheme == "dynamic" and not layer.is_dense):
@@ -84,8 +106,27 @@ class Planner:
     def weights(self, layer: Layer, precision: Precision, input_step: float) -> weights.Rounded:
         """Kept, since a search builds the graph many times."""
         if layer not in self._weights or self._weights[layer][0] != input_step:
-            means = self.calibrated.means(layer.input) if self.calibrated and self.options.bias_correction else None
-            per_channel = self.options.per_channel
+            means, per_channel = self._means(layer), self.options.per_channel
             made = weights.rounded(layer, precision, per_channel=per_channel, input_step=input_step, means=means)
             self._weights[layer] = input_step, made
         return self._weights[layer][1]
+
+    def bias_beside_blocks(self, layer: Layer) -> Array:
+        """A layer that has none gets none: that would be one more step, and its rounding is compensated already."""
+        means = self._means(layer) if layer.has_bias else None
+        if means is None:
+            return layer.bias
+        return (layer.bias + means @ (layer.weights - self.blocks[layer].real())).astype(F32)
+
+    def _means(self, layer: Layer) -> Array | None:
+        return self.calibrated.means(layer.input) if self.calibrated and self.options.bias_correction else None
+
+    def weight_error(self, plan: Plan) -> float:
+        """‖rounded − float‖ / ‖float‖ over the weights that a plan rounds, once its graph has been built."""
+        error = size = 0.0
+        for layer, choice in plan.choices.items():
+            if choice.precision != "float":
+                blocks = self.blocks.get(layer)
+                error += loss(layer.weights, blocks, []) if blocks else self._weights[layer][1].squared_error
+                size += weights.sum_of_squares(layer.weights)
+        return math.sqrt(error / (size or 1))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.builder.quantized import hybrid
+from strop.builder.quantized import block_gather, block_matmul, hybrid
 from strop.builder.replay import Replayer
 from strop.ir.graph import Graph, Node, Value
 from strop.ir.types import F32, I32, Quantization, TensorType
@@ -43,6 +43,10 @@ class Rounding(Replayer):
         """From its input as floats, to its result with the bias."""
         op, precision = layer.node.op, self.plan.choices[layer].precision
         assert isinstance(op, Op)
+        if blocks := self.planner.blocks.get(layer):
+            with self.at(layer.node.source):
+                total = (block_gather if layer.is_table else block_matmul)(self, x, *blocks.packed)
+            return total + self.planner.bias_beside_blocks(layer) if layer.has_bias else total
         step = 0.0
         if layer.node in self.placement.integer:
             stored = self.stored(layer.input, x)

@@ -20,6 +20,7 @@ from strop.inputs.folders import files_in
 from strop.inputs.preprocessing import Preprocessing
 from strop.ir.spec import Spec
 from strop.ir.types import OBJECT, Array, is_float, show_shape
+from strop.quantization import decoders
 from strop.runtime.feeds import as_array, in_order
 from strop.session import Session
 
@@ -113,9 +114,11 @@ class Samples:
                 yield self._sample(f"sample {number}", item)
 
     def _by_name(self, item: Any) -> Mapping[str, Any]:
-        """A tuple has the inputs in order. So has a list, unless it is the only input's numbers."""
+        """A tuple has the inputs in order. So has a list, unless it is the only input's numbers or a text's tokens."""
         if isinstance(item, Mapping):
             return item
+        if decoders.takes_tokens(self._specs) and _are_tokens(item):
+            return decoders.feeds_of(np.asarray(item), self._specs)
         in_turn = isinstance(item, tuple) or (
             isinstance(item, list) and (len(self._specs) > 1 or (len(item) == 1 and isinstance(item[0], np.ndarray)))
         )
@@ -167,6 +170,11 @@ class Samples:
         for number in tracked(numbers, "calibrating") if alone else numbers:
             feeds = {key: shared[key] if key in shared else next(rows) for key, (_, rows) in cut.items()}
             yield self._sample(f"{name} {number}", feeds)
+
+
+def _are_tokens(item: Any) -> bool:
+    numbers = item.tolist() if isinstance(item, np.ndarray) else item
+    return isinstance(numbers, list) and bool(numbers) and all(isinstance(x, int | np.integer) for x in numbers)
 
 
 def _checked(given: Any, spec: Spec) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Literal, TypeAlias, get_args
 
 from strop.errors import InputError
@@ -14,7 +14,7 @@ Calibration: TypeAlias = Literal["minmax", "percentile", "kl", "mse"]
 Metric: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], float]
 Precision: TypeAlias = Literal[Scheme, "float"]
 
-DEFAULT_PERCENTILE = 99.999
+DEFAULT_PERCENTILE, DEFAULT_BLOCK_SIZE, DEFAULT_BITS = 99.999, 32, 5.0
 _ACTIVATIONS: dict[Scheme, DType] = {"int8": I8, "uint8": U8, "int16": I16}
 
 
@@ -32,6 +32,8 @@ class Options:
     percentile: float
     per_channel: bool
     bias_correction: bool
+    block_size: int
+    bits: float
     integer_io: bool
     exclude: tuple[str, ...]
     max_error: float | None
@@ -42,6 +44,12 @@ class Options:
         require_one_of("calibration", self.calibration, Calibration)
         if not (isinstance(self.percentile, Real) and 50 < self.percentile <= 100):
             raise InputError(f"percentile must be above 50 and at most 100, got {self.percentile!r}")
+        if not isinstance(self.block_size, Integral) or self.block_size not in (32, 64, 128, 256):
+            raise InputError(f"block_size must be 32, 64, 128 or 256, got {self.block_size!r}")
+        if not (isinstance(self.bits, Real) and 4 <= self.bits <= 8.5):
+            raise InputError(f"bits must be a number from 4 to 8.5, got {self.bits!r}")
+        if self.scheme != "weights-int4" and (self.block_size, self.bits) != (DEFAULT_BLOCK_SIZE, DEFAULT_BITS):
+            raise InputError(f"block_size and bits are for the scheme weights-int4, not {self.scheme}")
         if self.max_error is not None and not (isinstance(self.max_error, Real) and 0 <= self.max_error < math.inf):
             raise InputError(f"the largest error must be a number that is not negative, got {self.max_error!r}")
         if self.metric is not None and not (callable(self.metric) and self.max_error is not None):

@@ -64,8 +64,8 @@ def measured(planner: Planner, plan: Plan, trials: Trials) -> float:
         return trials.errors(session)[0]
 
 
-def within(planner: Planner, trials: Trials, bound: float) -> tuple[Plan, float]:
-    """A plan and its error, where the first plan's was too large. Each trial compiles, so they double, then bisect."""
+def within(planner: Planner, trials: Trials, bound: float) -> Plan:
+    """For when the first plan's error was too large. Each trial compiles, so they double, then bisect."""
     ranked = _worst_first(planner, trials)
 
     @functools.cache
@@ -80,4 +80,4 @@ def within(planner: Planner, trials: Trials, bound: float) -> tuple[Plan, float]
             )
         too_few, enough = enough, min(2 * enough, len(ranked))
     count = bisect.bisect_left(range(enough), True, too_few + 1, key=lambda count: error_with(count) <= bound)
-    return planner.plan(ranked[:count]), error_with(count)
+    return planner.plan(ranked[:count])

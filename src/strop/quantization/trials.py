@@ -4,8 +4,9 @@ import itertools
 import math
 import pickle
 import tempfile
-from collections.abc import Generator, Iterable, Mapping
-from typing import IO, Any
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -13,12 +14,26 @@ from strop.errors import InputError
 from strop.inputs.feeds import conformed
 from strop.ir.graph import Graph
 from strop.ir.types import F64, Array, is_float
+from strop.quantization import decoders
 from strop.quantization.samples import Sample
 from strop.quantization.schemes import Metric
 from strop.session import Session
 
+Tensors: TypeAlias = Mapping[str, Array]
 
-def relative_error(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> float:
+
+@dataclass(frozen=True)
+class Loss:
+    """The mean relative error on so many samples. For a language model it is that of the logits, and there are also
+    the mean Kullback-Leibler divergence of its predictions, and the perplexity before and after."""
+
+    error: float
+    samples: int
+    divergence: float | None = None
+    perplexity: tuple[float, float] | None = None
+
+
+def relative_error(expected: Tensors, actual: Tensors) -> float:
     """That of the worst output."""
     return max(_relative_error(np.asarray(expected[name]), np.asarray(actual[name])) for name in expected)
 
@@ -56,7 +71,7 @@ class Trials:
                 self._keep(sample.feeds, _real_outputs(session, sample.run(session)))
             yield sample
 
-    def _keep(self, feeds: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
+    def _keep(self, feeds: Tensors, expected: Tensors) -> None:
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             pickle.dump((feeds, expected), self._file)
@@ -65,20 +80,42 @@ class Trials:
             raise InputError(f"cannot keep the samples in {tempfile.gettempdir()}: {error.strerror}") from None
         self.count += 1
 
-    def errors(self, session: Session, most: int | None = None, extras: Mapping[str, Array] = {}) -> list[float]:
-        """The means of the metric and of the relative error, over all samples or `most` that are evenly spread."""
+    def _pairs(self, session: Session, most: int | None, extras: Tensors) -> Iterator[tuple[Tensors, Tensors, Tensors]]:
+        """The feeds, the right outputs and the session's, for all samples or `most` that are evenly spread."""
         assert self._file
         self._file.seek(0)
         session.reset()
-        stride, totals = math.ceil(self.count / (most or self.count)), np.zeros(2)
+        stride = math.ceil(self.count / (most or self.count))
         for given, expected in itertools.islice(map(pickle.load, [self._file] * self.count), 0, None, stride):
             feeds = {x.name: conformed((given | extras)[x.name], x, "").array for x in session.inputs}
-            actual = _real_outputs(session, session.run(feeds))
-            totals += _as_number(self._metric(expected, actual)), relative_error(expected, actual)
-        return [math.inf if math.isnan(x) else x / math.ceil(self.count / stride) for x in totals.tolist()]
+            yield feeds, expected, _real_outputs(session, session.run(feeds))
+
+    def errors(self, session: Session, most: int | None = None, extras: Mapping[str, Array] = {}) -> list[float]:
+        """The means of the metric and of the relative error."""
+        pairs = (pair for _, *pair in self._pairs(session, most, extras))
+        return _means([[_as_number(self._metric(*pair)), relative_error(*pair)] for pair in pairs])
+
+    def loss(self, quantized: Graph) -> Loss:
+        errors, predictions, is_decoder = [], [], decoders.is_decoder(self._graph)
+        with Session(quantized, seed=0, cache=False) as session:
+            for feeds, expected, actual in self._pairs(session, None, {}):
+                if is_decoder:  # its other outputs are its cache
+                    expected = {"logits": expected["logits"]}
+                    predictions += decoders.prediction_losses(feeds["input_ids"], expected["logits"], actual["logits"])
+                errors.append([relative_error(expected, actual)])
+        (error,) = _means(errors)
+        if not predictions:
+            return Loss(error, self.count)
+        divergence, *entropies = _means(predictions)
+        before, after = np.exp(np.minimum(entropies, 700)).tolist()
+        return Loss(error, self.count, divergence, (before, after))
 
 
-def _real_outputs(session: Session, outputs: Mapping[str, Array]) -> dict[str, Array]:
+def _means(rows: list[list[float]]) -> list[float]:
+    return [math.inf if math.isnan(total := sum(column)) else total / len(rows) for column in zip(*rows, strict=True)]
+
+
+def _real_outputs(session: Session, outputs: Tensors) -> dict[str, Array]:
     return {x.name: x.dequantize(outputs[x.name]) if x.quantization else outputs[x.name] for x in session.outputs}
 
 

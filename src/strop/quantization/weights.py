@@ -24,6 +24,7 @@ class Rounded:
     stored: Array
     quantization: Quantization
     bias: Array  # in real numbers
+    squared_error: float  # of the weights
 
 
 def rounded(
@@ -44,12 +45,19 @@ def rounded(
             q = Quantization.of(scale if per_channel else scale.max(), 128 * (dtype == U8), weights.ndim - 1)
         stored = _stored(weights, q, dtype)
     bias = np.broadcast_to(layer.bias, weights.shape[-1]).astype(F64)
-    if means is not None:
-        expected = np.broadcast_to(_expected_inputs(layer, means), weights.shape)
-        for part in _pieces(weights):
-            lost = weights[part] - _of_piece(q, part).dequantize(stored[part])
+    expected = None if means is None else np.broadcast_to(_expected_inputs(layer, means), weights.shape)
+    squared_error = 0.0
+    for part in _pieces(weights):
+        lost = weights[part] - _of_piece(q, part).dequantize(stored[part])
+        squared_error += sum_of_squares(lost)
+        if expected is not None:
             bias[part[-1]] += (lost * expected[part]).reshape(-1, lost.shape[-1]).sum(0)
-    return Rounded(stored, q, bias)
+    return Rounded(stored, q, bias, squared_error)
+
+
+def sum_of_squares(x: Array) -> float:
+    axes = list(range(x.ndim))
+    return float(np.einsum(x, axes, x, axes, [], dtype=F64))
 
 
 def _pieces(weights: Array) -> Iterator[tuple[slice, ...]]:
