@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,19 @@ import pytest
 pytest_plugins = ["tests.campaigns"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+_LONGEST = tuple(f"tests/{name}/" for name in ("platforms", "project", "quantization", "session", "zoo"))
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests that take minutes go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not (item.nodeid.startswith(_LONGEST) and item.get_closest_marker("slow")))
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk thousands of tests, and all that they import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,10 +5,12 @@ import pytest
 
 import strop
 from strop.builder import GraphBuilder, fourier
+from strop.ops.decoding import BlockMatMul, BlockRows
 from tests.aot import graphs
 from tests.aot.devices import DEVICES, Deployed
 from tests.backends.cpu.kernels import quantized
 from tests.backends.cpu.kernels.cases import Case, assert_same
+from tests.backends.cpu.kernels.test_decoding import random_blocks
 from tests.passes.helpers import feeds_for
 from tests.passes.random_graphs import FloatMaker
 
@@ -49,6 +51,17 @@ def test_int8_with_fixed_sizes_gives_the_same_bits(device, tmp_path):
 def test_every_int8_layer_gives_the_same_bits(device, symbolic, tmp_path):
     c = Case(list(DEVICES.values()).index(device), symbolic=symbolic)
     check(c.graph(*(layer(c) for layer in quantized.LAYERS)), c.runs(), device, tmp_path, 0)
+
+
+@devices()
+def test_weights_in_blocks(device, tmp_path):
+    b, rng = strop.GraphBuilder(), np.random.default_rng(0)
+    x, numbers = b.input("x", ["n", 256]), b.input("numbers", ["n"], np.int32)
+    name = {"cortex-a76": "Q4_K", "neoverse-v1": "Q8_0"}.get(device.cpu, "Q4_0")
+    matrix = b.constant(random_blocks(rng, name, 35, 256))
+    graph = graphs.built(b, y=b.add(BlockMatMul(name), x, matrix), rows=b.add(BlockRows(name), numbers, matrix))
+    runs = [[graphs.noise(n, 256), np.arange(n, dtype=np.int32) + 15] for n in (1, 4, 19)]
+    check(graph, runs, device, tmp_path, 2e-5, threads=(2,))
 
 
 @devices("riscv64")

@@ -15,8 +15,18 @@ ENTRIES = cases.manifest(Path(FOLDER), "") if FOLDER else {}
 
 pytestmark = pytest.mark.slow
 
+# The largest, whose kinds of layer smaller ones have too, and networks that are also there in another format.
+EXHAUSTIVE = """piper_ljspeech minilm.onnx OCRv4_rec yolox_nano deeplabv3 tf2_mobilenet full_range_sparse hand_landmark
+    tenginekit_seg face-detection-adas caffe/ultraface caffe/yuface openvino/yunet openvino/silero short_range_v11
+    resnet8_v11 tengine_mnist"""
+RUNNABLE = [
+    pytest.param(name, marks=[pytest.mark.exhaustive] * any(part in name for part in EXHAUSTIVE.split()))
+    for name, entry in ENTRIES.items()
+    if "refuse" not in entry
+]
 
-@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if "refuse" not in entry] or [None])
+
+@pytest.mark.parametrize("name", RUNNABLE or [None])
 def test_recorded_outputs_on_aarch64(models, name, tmp_path):
     case = cases.recorded(models, name)
     assert case.fault(Deployed(case.path, tmp_path, DEVICES["cortex-a53"])(*case.inputs)) is None
