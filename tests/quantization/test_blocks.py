@@ -73,6 +73,13 @@ def test_the_layer_that_matters_most_gets_eight_bits(loud, native):
     assert [x.bits for x in formats(quantized)] == [8 if n == loud else 4 for n in range(3)]
 
 
+def test_a_bound_on_the_error_keeps_layers_float():
+    graph, x = mlp(), floats(100, 32)
+    bound = 0.9 * loss(graph, int4(graph, [x]), x)
+    quantized = int4(graph, [x], max_error=bound)
+    assert loss(graph, quantized, x) <= bound and 0 < len(formats(quantized)) < 3
+
+
 def test_a_model_with_no_gradient_is_still_compensated():
     strop.register_op("blocks.Same", lambda x: x, lambda x: x)
     text = "g (float[n, 64] x) => (float[n, 64] y) { a = MatMul(x, w) y = blocks.Same(a) }"

@@ -50,8 +50,8 @@ def rounded(weights: Array, bits: int, block: int, hessians: Sequence[Array] = (
     levels, low, high, start = np.empty(weights.shape, I8), -(1 << bits - 1), (1 << bits - 1) - 1, 0
     if not hessians:
         for row, scale in enumerate(scales):
-            rows = slice(row * block, (row + 1) * block)
-            levels[rows] = np.rint(weights[rows] / scale).clip(low, high)
+            own = slice(row * block, (row + 1) * block)
+            levels[own] = np.rint(weights[own] / scale).clip(low, high)
     for hessian in hessians:
         order = np.argsort(-np.diag(hessian), kind="stable")  # the most important first, while others can make up
         factor, rows = _feedback(hessian[np.ix_(order, order)]), start + order

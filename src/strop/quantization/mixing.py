@@ -41,7 +41,7 @@ class _Matrix:
     def hessians(self, seen: Sensitivities | None) -> list[Array]:
         places = dict.fromkeys(map(place_of, self.layers))
         known = [seen.hessians[place] for place in places if seen and place in seen.hessians]
-        totals = [sum(spans) for spans in zip(*known, strict=True)]
+        totals = [sum(spans[1:], spans[0]) for spans in zip(*known, strict=True)]
         return totals if all(np.isfinite(x).all() for x in totals) else []
 
 
@@ -64,7 +64,7 @@ def mixed(layers: Sequence[Layer], block: int, bits: float, seen: Sensitivities 
     for matrix in tracked(matrices, "rounding the weights"):
         weights, hessians = matrix.weights, matrix.hessians(seen)
         chosen.append(blocks := compensating.rounded(weights, 4, matrix.block(block), hessians))
-        if comparable:  # the Hessian is that of one output
+        if comparable:
             losses.append(compensating.loss(weights, blocks, hessians))
         else:
             losses.append(_guessed_loss(matrix, blocks))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from strop.errors import InputError
 from strop.ir.graph import Graph, Value
 from strop.ir.types import F32, I16, Array
@@ -116,7 +118,7 @@ class Planner:
         means = self._means(layer) if layer.has_bias else None
         if means is None:
             return layer.bias
-        return (layer.bias + means @ (layer.weights - self.blocks[layer].real())).astype(F32)
+        return np.asarray(layer.bias + means @ (layer.weights - self.blocks[layer].real()), F32)
 
     def _means(self, layer: Layer) -> Array | None:
         return self.calibrated.means(layer.input) if self.calibrated and self.options.bias_correction else None

@@ -128,8 +128,9 @@ def _task(target: Target, panels: BlockPanels) -> Function:
 class _Task:
     def __init__(self, f: Function, panels: BlockPanels) -> None:
         self.f, self.panels, self.lanes, self.rounding = f, panels, panels.lanes, RoundGroups.suiting(panels)
-        self.x, self.weights, self.totals = map(Pointer, f.parameters, (I32, U8, F32))
-        self.rows, self.stride = f.bind(f.parameters[3], 0, MAX_SIZE), f.bind(f.parameters[4], 0)
+        x, weights, totals, rows, stride = f.parameters
+        self.x, self.weights, self.totals = Pointer(x, I32), Pointer(weights, U8), Pointer(totals, F32)
+        self.rows, self.stride = f.bind(rows, 0, MAX_SIZE), f.bind(stride, 0)
         self.pitch = panels.depth // GROUP * self.rounding.words
         self.width, self.blocks = PANELS_AT_ONCE * self.lanes, panels.depth // panels.block.elements
         self.groups = panels.block.elements // GROUP  # in a block
