@@ -118,7 +118,8 @@ class Planner:
         means = self._means(layer) if layer.has_bias else None
         if means is None:
             return layer.bias
-        return np.asarray(layer.bias + means @ (layer.weights - self.blocks[layer].real()), F32)
+        lost = layer.weights - self.blocks[layer].real()
+        return np.asarray(layer.bias + np.broadcast_to(means, len(lost)) @ lost, F32)
 
     def _means(self, layer: Layer) -> Array | None:
         return self.calibrated.means(layer.input) if self.calibrated and self.options.bias_correction else None
