@@ -40,7 +40,8 @@ def test_every_function(device, dtype, monkeypatch):
     jobs = [(lambda b, *x, name=name: b.map(name, *x), inputs) for name, (inputs, _) in zip(names, cases, strict=True)]
     for name, (inputs, exact), got in zip(names, cases, on_device(device, jobs), strict=True):
         with np.errstate(all="ignore"):
-            kept = ~np.any([is_tiny(x) for x in (*inputs, exact)], 0)
+            quotients = [inputs[0] / inputs[1]] if name == "floor_div" else []
+            kept = ~np.any([is_tiny(x) for x in (*inputs, *quotients, exact)], 0)
         found += test_functions.complaint(name, [x[kept] for x in inputs], got[kept], exact[kept])
     assert not found, "\n".join(found)
 
