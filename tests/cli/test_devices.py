@@ -44,6 +44,14 @@ def test_run_and_bench(shell, on):
     assert shell.json("bench", "net.onnx", "--runs", 2, "--precision", "float16", *on)["runs"] == 2
 
 
+def test_compare_and_batch(shell, on, tmp_path):
+    assert [x["backend"] for x in shell.json("compare", "net.onnx", *on)["models"]] == ["reference", on[1]]
+    (tmp_path / "inputs").mkdir()
+    np.save("inputs/x.npy", np.ones((2, 8), np.float32))
+    assert shell.json("batch", "net.onnx", "inputs", "-o", "out", *on)["rows"] == 1
+    assert "--overwrite" in shell.error("batch", "net.onnx", "inputs", "-o", "out", "--precision", "float16", *on)
+
+
 @pytest.mark.slow
 def test_language_models(shell, on, tmp_path):
     folder = write_folder(tmp_path / "model")

@@ -61,6 +61,8 @@ class Job:
     batch_size: int | None
     threads: int | None
     backend: str
+    device: str
+    precision: str
     ray: str | None
 
     def run(self, watcher: Watcher) -> None:
@@ -125,14 +127,14 @@ class Job:
         options = {name.replace("_", "-"): x for name, x in asdict(self.preprocessing).items() if x != defaults[name]}
         options |= {"sample-rate": self.waveform.rate, "window": self.waveform.window, "hop": self.waveform.hop}
         options |= {"carry": sorted(self.carries), "shape": self.shapes, "signature": self.signature}
+        options["precision"] = None if self.precision == "float32" else self.precision
         values = {name: hashlib.sha256(repr(x.array.tolist()).encode()).hexdigest() for name, x in constants.items()}
         return {name: x for name, x in (options | {"set": values, "dequantize": self.dequantize}).items() if x}
 
     def _session(self, file: ModelFile, plan: Plan) -> Session:
         threads = self.threads or (None if self.ray is None else 1)
-        return Session(
-            file, shapes=plan.shapes, signature=self.signature, threads=threads, backend=self.backend, seed=0
-        )
+        opening: dict[str, Any] = {"backend": self.backend, "device": self.device, "precision": self.precision}
+        return Session(file, shapes=plan.shapes, signature=self.signature, threads=threads, seed=0, **opening)
 
 
 def _stacked(spec: Spec) -> Spec:

@@ -72,6 +72,8 @@ def batch(
     signature: options.Signature = None,
     threads: options.Threads = None,
     backend: options.Backend = "native",
+    *,
+    placement: options.Placement,
 ) -> None:
     """Run a model over many inputs, into Parquet. The same command resumes a job that was interrupted."""
     options.check_carries(carries, waveform)
@@ -99,6 +101,7 @@ def batch(
         threads=threads,
         backend=backend,
         ray=ray,
+        **placement,
     )
     try:
         with _Display() as shown:

@@ -38,6 +38,7 @@ def compare(
     threads: options.Threads = None,
     backend: Annotated[Literal["native", "reference"], typer.Option(help="For two models.")] = "native",
     *,
+    placement: options.Placement,
     preprocessing: options.Pictures,
 ) -> int:
     """Compare two models, or one on both back ends, tensor by tensor. The status is 3 if the outputs diverge."""
@@ -50,8 +51,9 @@ def compare(
     inputs = list(rest or ())
     other = inputs.pop(0) if inputs and not is_input(inputs[0]) else None
     parsed = options.parse_shapes(shapes, model, signature)
-    a = Side.read(model, parsed, signature, backend if other else "reference", threads)
-    b = a.counterpart(other) if other else replace(a, backend="native")
+    opening = {"backend": backend, "threads": threads, **placement}
+    a = Side.read(model, parsed, signature, opening if other else {"backend": "reference"})
+    b = a.counterpart(other) if other else replace(a, opening=opening | {"backend": "native"})
     pairs = pair_inputs(a.known.inputs, b.known.inputs)
     specs = common_specs(a.known.inputs, pairs)
     given = read_feeds(inputs, specs, preprocessing)

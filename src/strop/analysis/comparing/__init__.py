@@ -96,7 +96,7 @@ def compare(
     outputs = list(_output_rows(a.outputs(feeds[0]), b.outputs(feeds[1])))
     if not (with_layers and isinstance(a.known, Graph) and isinstance(b.known, Graph)):
         return Comparison(min_snr, outputs, [], None)
-    first, second = Probe(a.known, feeds[0], a.backend, a.threads), Probe(b.known, feeds[1], b.backend, b.threads)
+    first, second = Probe(a.known, feeds[0], a.opening), Probe(b.known, feeds[1], b.opening)
     rows = _layer_rows(first, second, same=a.known is b.known)
     layers = _with_recoveries(first.layers, rows, min_snr)
     return Comparison(min_snr, outputs, layers, (len(first.layers), len(second.layers)))

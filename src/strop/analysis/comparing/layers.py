@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from strop.analysis.comparing.measures import real
 from strop.analysis.description import operator_name
@@ -62,9 +63,9 @@ def layers_of(graph: Graph) -> list[Layer]:
 class Probe:
     """Runs a graph for some of its layers. It keeps the last run's, so a model that is not too large runs once."""
 
-    def __init__(self, graph: Graph, feeds: Mapping[str, Array], backend: str, threads: int | None) -> None:
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array], opening: Mapping[str, Any]) -> None:
         self.layers = layers_of(graph)
-        self._graph, self._feeds, self._backend, self._threads = graph, feeds, backend, threads
+        self._graph, self._feeds, self._opening = graph, feeds, opening
         self._sizes = bind_shapes((x.name, x.type, feeds[x.name].shape) for x in graph.parameters)
         self._kept: dict[Layer, Array] = {}
 
@@ -85,7 +86,7 @@ class Probe:
     def _run(self, layers: Sequence[Layer]) -> Iterator[Array]:
         names = tuple(layer.names[0] for layer in layers)
         graph = replace(self._graph, results=tuple(layer.value for layer in layers), result_names=names)
-        with Session(graph, backend=self._backend, threads=self._threads, seed=0, cache=False) as session:
+        with Session(graph, seed=0, cache=False, **self._opening) as session:
             results = session.run(self._feeds)
         for spec in graph.outputs:
             array = real(spec, results.pop(spec.name))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from strop.analysis.comparing.inputs import axis_order
 from strop.analysis.comparing.measures import real
@@ -22,24 +23,23 @@ class Side:
     model: str
     shapes: Shapes
     signature: str | None
-    backend: str
-    threads: int | None
+    opening: Mapping[str, Any]  # the back end, the threads and the device, as a Session takes them
     known: Graph | NeedsInputs
 
     @staticmethod
-    def read(model: str, shapes: Shapes, signature: str | None, backend: str, threads: int | None) -> "Side":
+    def read(model: str, shapes: Shapes, signature: str | None, opening: Mapping[str, Any]) -> "Side":
         known: Graph | NeedsInputs
         try:
             known = read(ModelFile.open(model), shapes=shapes, signature=signature)
         except NeedsInputs as need:
             known = need
-        return Side(model, shapes, signature, backend, threads, known)
+        return Side(model, shapes, signature, opening, known)
 
     def counterpart(self, model: str) -> "Side":
         """Another model, with this one's signature if it has it, and with this one's shapes if it needs them."""
         if model == self.model:
             return self
-        other = Side.read(model, {}, None, self.backend, self.threads)
+        other = Side.read(model, {}, None, self.opening)
         signature = self.signature if self.signature in other.known.metadata.get("signatures", "").split(", ") else None
         changed = {spec.name: spec for spec in self.known.inputs if spec.name in self.shapes}
         shapes = {
@@ -47,7 +47,13 @@ class Side:
             for spec in other.known.inputs
             if spec.name in changed and axis_order(changed[spec.name], spec) is None
         }
-        return Side.read(model, shapes, signature, self.backend, self.threads) if shapes or signature else other
+        return Side.read(model, shapes, signature, self.opening) if shapes or signature else other
+
+    @property
+    def backend(self) -> str:
+        """Or the GPU, if it runs on one."""
+        device = self.opening.get("device", "cpu")
+        return str(self.opening["backend"] if device == "cpu" else device)
 
     def __str__(self) -> str:
         return f"{self.model} ({self.backend})"
@@ -64,15 +70,8 @@ class Side:
 
     def outputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """As a plain run gives them: asking for more would change what is fused."""
-        with Session(
-            self.model,
-            shapes=self.shapes,
-            signature=self.signature,
-            backend=self.backend,
-            threads=self.threads,
-            seed=0,
-            cache=False,
-        ) as session:
+        opening = {"shapes": self.shapes, "signature": self.signature, **self.opening}
+        with Session(self.model, seed=0, cache=False, **opening) as session:
             try:
                 results = session.run(feeds)
             except InputError as error:

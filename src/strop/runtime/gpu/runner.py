@@ -46,6 +46,7 @@ _STATUS_BYTES = 4 * StatusWord.COUNT
 class _Run:
     values: dict[int, Any]  # on the host
     sizes: dict[Symbol, int]
+    state: Variables | None
     cancel: Cancel | None
     seconds: Array | None  # for each step, if the run is timed
     submitted: list[tuple[Recorder, Submission]] = field(default_factory=list)
@@ -111,11 +112,10 @@ class GpuRunner:
         arrays = [as_input(x.name, x.type, array) for x, array in zip(program.inputs, given, strict=True)]
         shapes = [(x.name, x.type, array.shape) for x, array in zip(program.inputs, arrays, strict=True)]
         shapes += [(x.name, x.type, own.shape) for x, own in zip(self.state, state.each if state else (), strict=True)]
-        run, lock = _Run(dict(enumerate(arrays)), bind_shapes(shapes), cancel, seconds), self._mutex.lock
+        run, lock = _Run(dict(enumerate(arrays)), bind_shapes(shapes), state, cancel, seconds), self._mutex.lock
         yield_while_held(lock)
         with lock if cancel is None else cancel.acquiring(lock):
             try:
-                self._buffers.attach(state)
                 for number, stage in enumerate(program.stages):
                     plan = self._run_stage(number, stage, run)
                 results = self._results(run, out)
@@ -130,6 +130,8 @@ class GpuRunner:
         for symbol, formula in stage.named_sizes:
             run.sizes[symbol] = dims.evaluate(formula, run.sizes)
         plan, recorder = self._plan(number, tuple(run.sizes.items())), self._recorders[number]
+        if number == 0:  # only now, since inputs that are too large leave the state where it is
+            self._buffers.attach(run.state)
         self._buffers.reserve(plan.needs)
         recorder.use(plan, self._buffers.now)
         for transfer in stage.uploads:

@@ -68,7 +68,9 @@ def tunings(p: Problem, rows: int) -> list[Tile]:
 
     if p.producer:  # each strip of columns computes the left side again, so the strips are wide
         across = max(power_of_two(quads, 32), 4)
-        return [Tile(2 if results < 1 << 15 else 4, 128 // across, across, staged=True), broadcast(16, 1)]
+        shared = Tile(2 if results < 1 << 15 else 4, 128 // across, across, staged=True)
+        split = Tile(1, 8, 1, min(quads, 4), split=8) if depth >= 128 else broadcast(4, 1)
+        return [split if results < 1 << 14 else shared, split, broadcast(16, 1)]
     across = power_of_two(quads, 16)
     staged = Tile(8 if results >= 1 << 17 and across > 8 else 4, 128 // across, across, staged=True)
     fills_tiles = rows >= 32 and quads >= 8 and depth >= 32 and results >= 1 << 15 and p.dtype.itemsize <= 4
