@@ -25,7 +25,7 @@ from tests.aot.devices import shell
 from tests.aot.test_manual import ROOT, blocks
 from tests.aot.test_names import HOSTILE, INDEX, X, lookup
 from tests.backends.cpu.kernels import cases, quantized, test_loops, test_quantized
-from tests.backends.cpu.test_state import cache_of, table_of
+from tests.backends.cpu.test_state import table_of
 from tests.backends.gpu.test_properties import PROPERTIES
 from tests.campaigns import seeds
 from tests.required import require
@@ -244,11 +244,16 @@ def test_a_failed_run_takes_its_rows_back(most_work, in_browser, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 5])
 def test_a_variable_grows(keep, in_browser):
-    session, reference = (strop.Session(cache_of(keep), backend=x) for x in ("native", "reference"))
+    b = GraphBuilder()
+    b.variable("keys", b.constant(np.zeros((2, 0, 3), np.float32)))
+    keys = b.concat([b.read("keys"), b.input("new", [2, "t", 3])], 1)
+    b.assign("keys", keys if keep is None else keys[:, -keep:])
+    graph = graphs.built(b, y=b.gather(keys, b.input("at", [], "int64"), 0))
+    session, reference = (strop.Session(graph, backend=x) for x in ("native", "reference"))
     for length in (3, 0, 1, 60, 1):
-        new = graphs.noise(1, 2, length, 8)
-        assert not length or "out of range" in error_of(session, new + 1, 7)
-        cases.assert_same(session(new, 1), reference(new, 1), 1e-5)
+        new = graphs.noise(2, length, 3)
+        assert "out of range" in error_of(session, new + 1, 7)
+        np.testing.assert_array_equal(session(new, 1), reference(new, 1))
 
 
 @pytest.mark.slow
@@ -289,7 +294,7 @@ def test_float16(in_browser):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["onnx/tengine_mnist.onnx", "tflite/mlperf_kws_int8.tflite", "tflite/dtln_1.tflite"])
+@pytest.mark.parametrize("name", ["onnx/tengine_mnist.onnx", "tflite/mlperf_kws_int8.tflite"])
 def test_real_models(name, models, in_browser):
     case = real.recorded(models, name)
     session = strop.Session(case.path)

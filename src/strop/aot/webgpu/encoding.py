@@ -93,10 +93,11 @@ class Encoded:
         self.state_bytes = sum(8 if x.initial is None else x.initial.nbytes for x in program.state)
         rooms = [dims.known(sizes) for memory, sizes in stage.needs.items() if memory.kind == "room"]
         self.arena_bytes = None if None in rooms else sum(max(sizes) for sizes in rooms if sizes)
-        contents, digest = [text, *(x.data for x in self._data)], hasher()
+        contents: list[bytes | memoryview] = [text, *(x.data for x in self._data)]
+        digest = hasher()
         for piece in contents:
             digest.update(piece)
-        self.pieces = [digest.hexdigest().encode(), *contents]
+        self.pieces: list[bytes | memoryview] = [digest.hexdigest().encode(), *contents]
         self.interface = {
             "inputs": [tensor_description(x.name, x.type, self._sizes) for x in program.inputs],
             "outputs": [tensor_description(x.name, x.type, self._sizes) for x in program.outputs],
