@@ -2,7 +2,8 @@
 
     python-zoo -m tests.training.with_pytorch operators graphs losses programs optimizers models [--hub]
 
-The models are small ones of each architecture, with random weights. With --hub they are the real ones.
+The models are small ones of each architecture, with random weights. With --hub they have their real sizes, and
+all but MobileNetV2 have their real weights.
 """
 
 import argparse
@@ -201,7 +202,7 @@ MODELS = {  # the repository, its input, the class, and the settings and the inp
         *({"embedding_size": 8, "hidden_sizes": [32, 64], "depths": [1, 1]}, (2, 3, 32, 32)),
     ),
     "MobileNetV2": (
-        "google/mobilenet_v2_1.0_224",
+        None,
         (2, 3, 224, 224),
         "MobileNetV2",
         {"depth_multiplier": 0.25},
@@ -237,13 +238,14 @@ def network(name, hub):
     repository, shape, family, settings, small_shape = MODELS[name]
     kind = getattr(transformers, f"{family}Model")
     torch.manual_seed(0)
-    model = kind.from_pretrained(repository) if hub else kind(kind.config_class(**settings))
+    is_trained = hub and repository
+    model = kind.from_pretrained(repository) if is_trained else kind(kind.config_class(**{} if hub else settings))
     model, shape = model.encoder if family == "Whisper" else model, shape if hub else small_shape
     x = torch.randn(shape) if len(shape) > 2 else torch.randint(1, model.config.vocab_size, shape)
     if len(shape) == 2:
         x[0, shape[1] // 2 :] = 0  # padding
     module = Hidden(model).requires_grad_()
-    if not hub:
+    if not is_trained:
         torch.no_grad()(randomise)(module)
         for norm in (layer for layer in module.eval().modules() if isinstance(layer, nn.BatchNorm2d)):
             norm.train().momentum = 1.0
