@@ -7,6 +7,7 @@ Each engine has a process of its own, since onert can crash, and so that its mem
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -52,14 +53,15 @@ def module_of(name: str):
 
     class Classifier(nn.Module):
         def __init__(self):
-            from transformers import BertConfig, BertForSequenceClassification
+            from transformers import BertConfig, BertModel
 
             super().__init__()
             config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-            self.model = BertForSequenceClassification(config)
+            self.model, self.head = BertModel(config, add_pooling_layer=False), nn.Linear(384, CLASSES[name])
 
         def forward(self, input_ids, mask):
-            return self.model(input_ids, mask).logits
+            hidden = self.model(input_ids, mask).last_hidden_state
+            return self.head((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
     def layer(inputs, outputs, size, stride):
         return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
@@ -72,7 +74,7 @@ def module_of(name: str):
     if name == "minilm":
         return Classifier().eval()
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    blocks = [Block(a, b, b // a) for a, b in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
+    blocks = [Block(a, b, b // a) for a, b in itertools.pairwise(widths)]
     stem = *layer(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
     return ResNet(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)).eval()
 
@@ -104,7 +106,7 @@ def with_pytorch(name: str, path: str, threads: int, *, channels_last: bool = Fa
     import torch
 
     if name == "minilm":
-        from transformers import BertForSequenceClassification  # noqa: F401, so that it counts as an import
+        from transformers import BertModel  # noqa: F401, so that it counts as an import
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)])  # likewise
     torch.set_num_threads(threads)
 

@@ -12,6 +12,7 @@ from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.problem import Weights
+from strop.backends.cpu.kernels.transposing import transposed
 from strop.backends.cpu.packing import Format
 from strop.ir import dims
 from strop.ir.dims import Dim
@@ -173,10 +174,29 @@ class Copied(Panels):
 
         whole, rest = layout.column.size // layout.width, layout.column.size % layout.width
         for panel in k.range(first, dims.minimum(stop, whole)):
+            if side := self._square_side():
+                self._transpose(at, panel, side)
+                continue
             fill(panel, lambda: [i + k.lane(layout.lanes) for i in range(0, layout.width, layout.lanes)], clear=False)
         if rest != 0:
             with k.provided(stop - whole - 1):
                 fill(whole, lambda: k.range(rest), clear=True)
+
+    def _square_side(self) -> int | None:
+        """If the tensor is contiguous along the shared axis, the side of the squares to transpose it in."""
+        element, last, side = self.element, self.layout.depth[-1], min(self.layout.lanes, 8)
+        is_turned = isinstance(element, Load) and dims.coefficient(element.offset, last.symbol) == 1
+        return side if is_turned and side > 1 and last.size % side == 0 and element.dtype.itemsize > 2 else None
+
+    def _transpose(self, at: At, panel: Dim, side: int) -> None:
+        k, layout, lane = self.k, self.layout, self.k.lane(side)
+        for outer in k.grid(layout.steps[:-1]):
+            for column in k.range(0, layout.width, side):
+                for start in k.range(0, layout.steps[-1], side):
+                    here, first = {**at, **binding(layout.depth, (*outer, start + lane))}, panel * layout.width + column
+                    lines = [evaluate(k, self.element, {**here, layout.column.symbol: first + i}) for i in range(side)]
+                    for i, line in enumerate(transposed(lines)):
+                        self.copy[layout.offset(panel - self.first, (*outer, start + i), 0) + column + lane] = line
 
     def vector(self, at: At, panel: Dim, depth: Sequence[Dim], column: int, lanes: int) -> Vec:
         return self.copy[self.layout.offset(panel - self.first, depth, column) + self.k.lane(lanes)]

@@ -20,7 +20,7 @@ _FEWEST_ELEMENTS = 1024
 _ROW_BYTES, _COLUMNS = 64, 128  # of a block: whole cache lines are read, and longer runs are written
 
 
-def _transposed(rows: list[Vec]) -> list[Vec]:
+def transposed(rows: list[Vec]) -> list[Vec]:
     """Of a square whose side is a power of two."""
     side = len(rows)
     part, rows = min(side, _SHUFFLED_BYTES // rows[0].dtype.itemsize), list(rows)
@@ -101,7 +101,7 @@ class Transposing:
         with k.provided(spare):
             for x in _square_starts(k, columns, side):
                 for y in _square_starts(k, rows, side):
-                    for n, line in enumerate(_transposed([source(y + k.lane(side), x + n) for n in range(side)])):
+                    for n, line in enumerate(transposed([source(y + k.lane(side), x + n) for n in range(side)])):
                         block[(y + n) * _COLUMNS + x + k.lane(side)] = line
         if not dims.at_least(spare, 0):
             with k.provided(-1 - spare):
