@@ -11,7 +11,8 @@ Method:
 - Counts are of one run after the first. ONNX Runtime's dispatches are the "Starting program" lines of its log, one for
   each. Its bytes come from its profile: the model's inputs and outputs and its Memcpy nodes are transfers, and a kernel
   reads and writes each tensor of its node once. strop's come from its plan, by the same rule. LiteRT tells neither.
-- PyTorch runs with CUDA, if it is there, on the same architecture with random weights. That has never been run.
+- Where PyTorch with CUDA and transformers are installed, they run ResNet-50, MobileNetV2 and MiniLM for scale: in eager
+  mode, with random weights and without TF32. That has never been run on a GPU.
 """
 
 import argparse

@@ -164,14 +164,14 @@ def _litert_order(path: Path, signature: dict[str, Any]) -> tuple[list[int], lis
 def pytorch(case: Case, settings: Settings, log: Path) -> Opened:
     """The same architecture with other weights, in eager mode. It is there for scale, and its answer is not checked."""
     import torch
+    import transformers
 
-    if case.path.name.startswith(("resnet50", "mobilenet_v2")):
-        import torchvision
-
-        model = torchvision.models.get_model(case.path.name.partition("-")[0])
+    if case.path.name.startswith("resnet50"):
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    elif case.path.name.startswith("mobilenet_v2"):
+        config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+        model = transformers.MobileNetV2ForImageClassification(config)
     else:
-        import transformers
-
         sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
         model = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
     model = model.eval().to("cuda", dtype := getattr(torch, settings.precision))
@@ -181,7 +181,7 @@ def pytorch(case: Case, settings: Settings, log: Path) -> Opened:
     @torch.inference_mode()
     def run() -> list[np.ndarray]:
         result = model(*(x.to("cuda", dtype if x.is_floating_point() else x.dtype) for x in inputs))
-        return [getattr(result, "last_hidden_state", result).cpu().numpy()]
+        return [result[0].cpu().numpy()]
 
     return run, Counts
 
