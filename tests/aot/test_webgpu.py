@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import random
+import re
 import subprocess
 import sys
 
@@ -313,6 +314,21 @@ def test_a_kernels_property(seed, in_browser):
     assert in_browser
 
 
+def shared_bytes(text):
+    """Only a pipeline is checked for them, and making one is slow."""
+    arrays = re.findall(r"var<workgroup> \w+: array<(?:vec(\d))?.*, (\d+)>", text)
+    return sum(-(-int(lanes or 1) * int(count) // 4) * 16 for lanes, count in arrays)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_attention_keeps_within_a_browsers_shared_memory(size):
+    b = GraphBuilder()
+    q, k, v = (b.input(name, [1, 2, "t", size]) for name in "qkv")
+    assembly = Generator(Limits()).generate(graphs.built(b, y=b.softmax(q @ b.move_axis(k, 2, 3)) @ v)).assembly
+    shaders = [x.shader for x in assembly.stages[0].dispatches if x.shader.name.startswith("attention")]
+    assert 0 < max(shared_bytes(x.text) for x in shaders) <= 16384
+
+
 class Generated(Exception):
     """Ends a property's test once its graph is known."""
 
@@ -337,6 +353,7 @@ def test_tint_accepts_the_shaders_of_every_property(seed, browser, monkeypatch):
         shaders |= {f"{name}: {x.name}": x.text for x in caught.value.args[0]}
     assert len(shaders) > len(CASES)
     assert browser.complaints_about(shaders) == []
+    assert [name for name, text in shaders.items() if shared_bytes(text) > 16384] == []
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ On a real GPU a dispatch costs tens of microseconds, which is more than most sma
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +16,7 @@ from strop.backends.gpu.kernels.kernel import Constants, Journal, Slot
 from strop.backends.gpu.variants import Described, Tuning
 from strop.ir import dims
 from strop.ops.indexing import ScatterND
+from strop.runtime.gpu.limits import Limits
 from strop.schedule.buffers import Buffer
 from strop.schedule.kernels import Stored
 from strop.schedule.steps import Checkpoint, Launch
@@ -89,6 +92,9 @@ def bundled(jobs: Sequence[Job], most_bindings: int) -> Iterator[list[Job]]:
 def _fit(jobs: Sequence[Job], most_bindings: int) -> bool:
     text = sum(max(len(code.text) for code in job.alone) for job in jobs)
     bindings = {binding for job in jobs for binding in job.bindings}
+    shared = functools.reduce(operator.or_, (code.shared_bytes for job in jobs for code in job.alone))
+    if shared.total() > Limits.MOST_SHARED:
+        return False
     return len(jobs) <= _MOST_PARTS and text <= _MOST_TEXT and len(bindings) <= most_bindings
 
 

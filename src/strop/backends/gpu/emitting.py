@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from strop.backends.gpu.kernels.kernel import CONSTANTS, Argument, Constants, Kernel, Placed
 from strop.backends.gpu.variants import Described, Tuning, Variant
@@ -35,6 +36,7 @@ class KernelCode:
     work: Dim
     turns: Dim
     checks: tuple[tuple[int, int, str], ...]  # the part, the term and the message of each way to fail
+    shared_bytes: Counter[tuple[str, int]] = field(compare=False)  # as a Shader's
 
     def shader(self, name: str) -> ShaderText:
         return ShaderText(name, self.text, self.writes)
@@ -64,4 +66,5 @@ def emit(parts: Sequence[Part]) -> KernelCode:
         work=k.work,
         turns=turns,
         checks=tuple(checks),
+        shared_bytes=k.shared_bytes,
     )

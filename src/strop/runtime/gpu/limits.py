@@ -12,4 +12,5 @@ class Limits:
     bindings: int = 8  # of one shader
 
     MOST_BYTES: ClassVar[int] = 2**31 - 1  # since indices are int32
+    MOST_SHARED: ClassVar[int] = 16384  # bytes of a workgroup's arrays
     MOST_GROUPS: ClassVar[int] = 65535  # of one dispatch

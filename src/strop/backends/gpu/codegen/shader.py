@@ -33,6 +33,13 @@ class Shader(Function):
         self._shared[row, self._taken[row]] = name, max(count, longest)
         return Array(self, name, dtype, lanes)
 
+    @property
+    def shared_bytes(self) -> Counter[tuple[str, int]]:
+        """Of each shared array, by its type and number. Kernels in one shader have those arrays in common."""
+        words = {"vec2": 2, "vec3": 4, "vec4": 4}
+        sizes = {key: 4 * words.get(key[0][:4], 1) * count for key, (_, count) in self._shared.items()}
+        return Counter({key: size + -size % 16 for key, size in sizes.items()})
+
     def reuse_shared_arrays(self) -> None:
         """For code that no workgroup runs as well as the earlier."""
         self._taken.clear()

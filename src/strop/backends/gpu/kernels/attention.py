@@ -150,7 +150,7 @@ class _Workgroup:
 
     def run(self, sink: Sink) -> None:
         k, p, op = self._k, self._p, self._p.op
-        queries = k.shared(F32, self._count * self._quads, QUAD)
+        queries = k.shared(F32, self._count * max(self._quads, k.threads), QUAD)  # and at the end, the sums
         for item in k.range(k.thread, self._count * self._quads, k.threads):
             i, quad = k.coordinates(item, [self._count, self._quads])
             query = self._query(i)
@@ -168,7 +168,7 @@ class _Workgroup:
             with k.when(k.holds(self._parts - 1 - self._part)):
                 for i in k.range(self._part, dims.minimum(stop - block, k.threads), self._parts, most=k.threads):
                     self._add_values(block + i, [weights[i * self._count + j] for j in range(self._count)])
-        self._finish(sink)
+        self._finish(sink, queries)
 
     def _scores(self, queries: Array, key: Dim, stop: Dim) -> list[Scalar]:
         k, p, op = self._k, self._p, self._p.op
@@ -214,11 +214,10 @@ class _Workgroup:
             for value, total in zip([*values, self._k.constant(1, F32)], sums, strict=True):
                 total.value = weight.quick_multiply_add(value, total.value)
 
-    def _finish(self, sink: Sink) -> None:
+    def _finish(self, sink: Sink, columns: Array) -> None:
         """Adds up the parts. Each of a query's quads of columns is a thread's."""
         k, p = self._k, self._p
-        columns, totals = k.shared(F32, self._count * k.threads, QUAD), k.shared(F32, self._count * k.threads)
-        peaks = k.shared(F32, self._count)
+        totals, peaks = k.shared(F32, self._count * k.threads), k.shared(F32, self._count)
         for i, sums in enumerate(self._sums):
             columns.set_row(i * k.threads + k.thread, [x.value for x in sums[:QUAD]])
             totals[i * k.threads + k.thread] = sums[QUAD].value
