@@ -91,7 +91,6 @@ def model_file(name: str, folder: Path) -> Path:
 
 
 def with_strop(name: str, path: str, threads: int) -> Callable[[], Step]:
-    from strop.backends.cpu import compiler  # noqa: F401, so that it counts as an import
     from strop.training import Trainer
 
     def start() -> Step:
@@ -143,6 +142,7 @@ def with_onert(name: str, path: str, threads: int) -> Callable[[], Step]:
 
 ENGINES = {
     "strop": with_strop,
+    "strop-cached": with_strop,  # it takes its first step after the other has compiled
     "pytorch": with_pytorch,
     "pytorch-channels-last": lambda *arguments: with_pytorch(*arguments, channels_last=True),
     "onert": with_onert,
@@ -166,11 +166,13 @@ def serve(engine: str, name: str, path: str, threads: str) -> None:
 
 def race(name: str, path: Path, threads: int, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
-        workers = {}
-        for engine in ("strop", *RIVALS[name]):
+        workers, cache = {}, {"STROP_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+        for engine in ("strop", "strop-cached", *RIVALS[name]):
             command = [sys.executable, "-m", "benchmarks.training", "--serve", engine, name, str(path), str(threads)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            workers[engine] = stack.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
+            workers[engine] = stack.enter_context(
+                subprocess.Popen(command, text=True, bufsize=1, env=os.environ | cache, **pipes)
+            )
         answers: dict[str, list[list[float]]] = {engine: [] for engine in workers}
         for _ in range(2 + rounds):  # the first two compile and warm up
             for engine, worker in workers.items():

@@ -19,4 +19,4 @@ def test_gradients_losses_and_optimizers_agree_with_pytorch():
     done = subprocess.run([*command, "--doors", "pt2"], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = [done.stdout.count(f"right {part}, ") for part in parts]
-    assert counts == [sum(not case.misleads for case in CASES.values()), GRAPHS, 11, 3, 5, 5]
+    assert counts == [sum(not case.misleads for case in CASES.values()), GRAPHS, 12, 3, 5, 5]

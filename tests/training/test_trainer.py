@@ -14,6 +14,7 @@ from strop.ops.spatial import ConvTranspose
 from strop.training import graphs
 from strop.training.losses import Target
 from tests.formats.models import model_bytes
+from tests.training.cases import CASES
 from tests.training.models import batch, classifier
 
 X, LABELS = batch()
@@ -301,3 +302,69 @@ def test_constants_that_are_not_weights():
     model = model_bytes(text, **{name: np.float32(x) for name, x in constants.items()})
     assert names(quick(model)) == names(quick(model, parameters=["*"])) == ["w", "bias"]
     assert names(quick(model, parameters=["half"])) == ["half"]
+
+
+def test_the_axis_of_the_classes_is_never_guessed():
+    def loss(shape, target):
+        b = strop.GraphBuilder()
+        b.output("y", b.input("x", shape) * b.weights(np.ones(shape[1:])))
+        return quick(b.graph()).step(np.zeros(shape, np.float32), target)
+
+    assert loss([2, 3, 4, 5], np.zeros((2, 4, 5), int)) == pytest.approx(np.log(3))
+    assert loss([2, 3, 4, 5], np.zeros((2, 3, 4), int)) == pytest.approx(np.log(5))
+    assert loss([2, 3, 1, 1], [0, 2]) == pytest.approx(np.log(3))
+    with pytest.raises(InputError, match="unclear which axis"):
+        loss([2, 3, 3], np.zeros((2, 3), int))
+    with pytest.raises(InputError, match="use binary_cross_entropy"):
+        loss([2, 1], [0, 0])
+
+
+def test_a_recurrent_layer_costs_no_more_than_its_length():
+    """Each iteration adds its row to the gradient of the whole sequence, and does not go over all of that."""
+    case = CASES["gru"]
+    graph, _ = case.graph(case.weights(), "float32")
+    trainer = quick(graph, loss="mse")
+    targets = [Target(None, np.dtype("float32"), (3, 2, 3))]
+    graph = graphs.gradient_graph(trainer._model.for_training({}), names(trainer), "mse", targets)
+    *_, backward = (node.op for node in graph.nodes if node.op.name == "Loop")
+    (length,) = graph.parameters[0].shape[:1]
+    assert [node.op.name for node in backward.body.nodes if length in node.outputs[0].shape] == ["ScatterND"]
+
+
+def test_float_weights_that_the_model_quantizes_are_trained_through_the_rounding(backend):
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        a = QuantizeLinear(x, scale, zero) b = DequantizeLinear(a, scale, zero)
+        q = QuantizeLinear<axis = 1>(w, scales, zeros) v = DequantizeLinear<axis = 1>(q, scales, zeros)
+        y = MatMul(b, v) }"""
+    constants = {"w": np.eye(2, dtype="f"), "scale": np.float32(0.25), "scales": np.float32([0.5, 0.25])}
+    model = model_bytes(text, zero=np.int8(0), zeros=np.zeros(2, np.int8), **constants)
+    trainer = Trainer(model, loss="mse", optimizer="sgd", learning_rate=0.4, backend=backend)
+    assert trainer.step([[1, 2]], [[0, 0]]) == 2.5
+    np.testing.assert_allclose(trainer.weights()["w"], [[0.6, -0.8], [-0.8, -0.6]], atol=1e-6)
+    assert strop.Session(trainer.graph(), backend=backend)([[1, 2]]).tolist() == [[-1.5, -1.75]]
+
+
+def test_a_large_float16_matrix_that_is_used_twice():
+    """The builder keeps such a one narrow, by ways of its own."""
+    w = np.random.default_rng(0).standard_normal((512, 512)).astype(np.float16) / 16
+    text = (
+        "(float[1, 512] x) => (float[1, 512] y) { f = Cast<to = 1>(w) t = Transpose(f) d = Add(f, t) y = MatMul(x, d) }"
+    )
+    x = np.ones((1, 512), np.float32)
+    by_sum = x.T @ (x @ (w.astype("f") + w.T)) / 256
+    np.testing.assert_allclose(
+        quick(model_bytes(text, w=w), loss="mse").gradients(x, 0 * x)["w"], by_sum + by_sum.T, atol=1e-5
+    )
+
+
+def test_a_step_comes_from_the_cache_whatever_the_weights_are(tmp_path, monkeypatch):
+    def trainer(start):
+        b = strop.GraphBuilder()
+        b.output("y", b.input("x", [1]) * b.weights(np.full(1 << 18, start)))
+        return Trainer(b.graph(), loss="mse", cache=tmp_path)
+
+    target = np.zeros(1 << 18)
+    assert trainer(2).step([1], target) == 4
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1 << 18
+    monkeypatch.delattr("strop.session.compiling.for_this_cpu")
+    assert trainer(3).step([1], target) == 9

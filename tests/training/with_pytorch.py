@@ -91,9 +91,13 @@ def losses(options):
         assert_close(trainer.gradients(x.numpy(), target.numpy()), wanted, 1e-4)
         np.testing.assert_allclose(trainer.step(x.numpy(), target.numpy()), expected.item(), rtol=1e-5)
 
+    def new_norms():
+        return Small(nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4)))
+
     entropy, binary, plainly = "cross_entropy", "binary_cross_entropy", functional.cross_entropy
     return {
         "mse": lambda: check(Small(), "mse", shares, functional.mse_loss),
+        "parameters that start equal": lambda: check(new_norms(), "mse", shares, functional.mse_loss),
         "classes": lambda: check(Small(), entropy, classes, plainly),
         "probabilities": lambda: check(Small(), entropy, shares, plainly),
         "after a softmax": lambda: check(Small(nn.Softmax(1)), entropy, classes, plainly, Small()),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from strop.ir.graph import Node, Operation, Value, Weight
 from strop.ir.types import is_float
 from strop.ops.gradients import Detach
+from strop.ops.quantized import Reinterpret
 
 if TYPE_CHECKING:
     from strop.builder.core import GraphBuilder
@@ -43,6 +44,8 @@ def detached(b: GraphBuilder, x: Value) -> Value:
 
 def folded_from(b: GraphBuilder, result: Value, op: Operation, inputs: tuple[Value, ...]) -> Value:
     """The constant `result`, which `op` has made of `inputs`."""
-    if any(x.origin is not None for x in inputs) and (is_float(result.dtype) or result.quantization):
+    # Between ONNX's QuantizeLinear and DequantizeLinear, a weight is bare integers.
+    is_real = is_float(result.dtype) or result.quantization or isinstance(op, Reinterpret)
+    if is_real and any(x.origin is not None for x in inputs):
         return _with_origin(b, result, Node(op, inputs, b.source))
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -102,15 +102,29 @@ class State:
 
     @staticmethod
     def of(variable: Variable) -> State:
-        """The initial value is copied, so as not to stay a view of the model's bytes. What is broadcast stays so."""
-        if (initial := variable.initial) is not None:
-            distinct = initial[*(slice(None if stride else 1) for stride in initial.strides), ...]
-            initial = np.broadcast_to(distinct.copy(), initial.shape)
-        return State(variable.name, variable.before.type, initial)
+        """The initial value is copied, so as not to stay a view of the model's bytes."""
+        initial = variable.initial
+        if initial is None:
+            return State(variable.name, variable.before.type, None)
+        return _broadcast_state(variable.name, variable.before.type, _distinct(initial).copy(), initial.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.initial is None:
+            return State, (self.name, self.type, None)
+        return _broadcast_state, (self.name, self.type, _distinct(self.initial), self.initial.shape)
 
     @property
     def grows(self) -> bool:
         return known(self.type.shape) is None
+
+
+def _distinct(array: Array) -> Array:
+    """Without its broadcast. The zeros that an optimizer starts from then take no room, here or in the cache."""
+    return array[*(slice(None if stride else 1) for stride in array.strides), ...]
+
+
+def _broadcast_state(name: str, type_: TensorType, distinct: Array, shape: tuple[int, ...]) -> State:
+    return State(name, type_, np.broadcast_to(distinct, shape))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from strop.ops.movement import Reshape, Transpose
 from strop.ops.quantized import Dequantize, Quantize, Reinterpret
 from strop.ops.reduction import LogSoftmax, Softmax
 from strop.passes.gradients.preparing import softplus
+from strop.passes.matching import PRODUCTS
 
 Loss: TypeAlias = str | Callable[[GraphBuilder, Any, Any], Value]
 
@@ -58,11 +59,31 @@ def _viewed(b: GraphBuilder, x: Value, views: Sequence[Op]) -> Value:
     return x
 
 
-def _log_probabilities(b: GraphBuilder, y: Value) -> tuple[Value, int]:
-    """With the axis of the classes: that of a final softmax, that of an image's channels, or else the last."""
+def _ends_channels_last(x: Value | None) -> bool:
+    """Whether the last axis is that of the last layer's channels."""
+    while x and not isinstance(x.op, (*PRODUCTS, Transpose)):
+        x = next((y for y in x.operands if y.node and y.rank > 1 and y.shape[-1] == x.shape[-1]), None)
+    return x is not None and isinstance(x.op, PRODUCTS)
+
+
+def _class_axis(y: Value, target: Target) -> int:
+    """Images have their classes first or last. The shape of the indices may tell, and else the last layer does."""
+    axes = [axis for axis in range(y.rank) if y.shape[axis] != 1 and (axis or y.rank == 1)]
+    if not axes:
+        raise InputError(f"cross-entropy needs two or more classes, got {y.type}: use binary_cross_entropy for one")
+    fitting = [axis for axis in axes if tuple(map(dims.typical, replaced(y.shape, axis))) == target.shape]
+    if len(axes) == 1 or len(fitting) == 1:
+        return (fitting or axes)[0]
+    if y.op == Transpose((0, y.rank - 1, *range(1, y.rank - 1))):
+        return 1
+    if _ends_channels_last(y):
+        return y.rank - 1
+    raise InputError(f"it is unclear which axis of {y.type} has the classes: give the loss as a function")
+
+
+def _log_probabilities(b: GraphBuilder, y: Value, target: Target) -> tuple[Value, int]:
+    """With the axis of the classes. A final softmax is computed again from its logits."""
     last, views = last_operator(y)
-    if not y.rank:
-        raise InputError("cross-entropy needs a score for each class, and the output is one number")
     if isinstance(last.op, Softmax | LogSoftmax):
         scores, classes = _viewed(b, b.log_softmax(last.operands[0], last.op.axis), views), last.shape[last.op.axis]
         axis = last.op.axis
@@ -72,10 +93,7 @@ def _log_probabilities(b: GraphBuilder, y: Value) -> tuple[Value, int]:
             elif isinstance(view, Reshape):
                 axis = max((i for i, size in enumerate(view.shape) if size == classes), default=len(view.shape) - 1)
         return scores, axis
-    if y.rank > 2 and views[-1:] == [Transpose((0, y.rank - 1, *range(1, y.rank - 1)))]:
-        axis = 1
-    else:
-        axis = max((i for i, size in enumerate(y.shape) if size != 1), default=y.rank - 1)
+    axis = _class_axis(y, target)
     return b.log_softmax(y, axis), axis
 
 
@@ -131,7 +149,7 @@ def _squared_error(b: _Builder, y: Value, target: Target) -> Value:
 
 
 def _cross_entropy(b: _Builder, y: Value, target: Target) -> Value:
-    scores, axis = _log_probabilities(b, y)
+    scores, axis = _log_probabilities(b, y, target)
     if is_float(target.dtype):
         shares = b.target(target, y.dtype, y.shape)
         return -b.mean(b.sum(b.where(b.map("equal", shares, 0), 0, shares * scores), axis))

@@ -7,11 +7,11 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from strop.errors import InputError
+from strop.errors import InputError, StropError
 from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Graph, random_key
 from strop.ir.shapes import bind_shapes
@@ -20,7 +20,7 @@ from strop.ir.types import F32, I64, Array
 from strop.runtime.feeds import as_array, as_input, in_order
 from strop.runtime.threads import ForkSafeLock
 from strop.runtime.variables import Variable, Variables
-from strop.session.opening import Backend, Config, check_threads
+from strop.session.opening import Backend, Config, cache_folder, check_threads
 from strop.session.options import Options, Shapes
 from strop.session.sources import GraphSource
 from strop.training import graphs
@@ -68,6 +68,7 @@ class Trainer:
         signature: str | None = None,
         seed: int | None = None,
         backend: str = "native",
+        cache: bool | str | os.PathLike[str] = True,
     ) -> None:
         if backend not in ("native", "reference"):
             raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
@@ -76,6 +77,7 @@ class Trainer:
         check_threads(threads)
         check_loss(loss)
         self._loss, self._native, self._threads = loss, backend == "native", threads and int(threads)
+        self._cache = cache_folder(cache)
         self._optimizer = Optimizer.of(
             optimizer, momentum=momentum, weight_decay=weight_decay, betas=betas, epsilon=epsilon
         )
@@ -83,11 +85,8 @@ class Trainer:
         self._programs: dict[Hashable, tuple[Backend, Variables]] = {}
         self._mutex = ForkSafeLock()
         self.notes: dict[str, Any] = {}  # the caller's own, which a checkpoint keeps
-        self._open(
-            Source.of(model, shapes, signature, frees_batch=not shapes),
-            [parameters] if isinstance(parameters, str) else parameters,
-            seed,
-        )
+        patterns = [parameters] if isinstance(parameters, str) else parameters
+        self._open(Source.of(model, shapes, signature, frees_batch=not shapes), patterns, seed)
         if checkpoint is not None:
             self._restore(Checkpoint.read(checkpoint), os.fspath(checkpoint))
         self._free_graphs()
@@ -233,13 +232,16 @@ class Trainer:
         return {s: Symbol(s.name, s.low, s.high, max(size, 1)).dim for s, size in sizes.items()}
 
     def _compiled(self, graph: Graph) -> tuple[Backend, Variables]:
-        backend, _ = Config(GraphSource(graph), Options(), self._native, self._threads, cache=False).open()
+        backend, _ = Config(GraphSource(graph), Options(), self._native, self._threads, self._cache).open()
         return backend, Variables(backend.state, self._variables, None)
 
     def _free_graphs(self) -> None:
         """They have cycles, and their constants may keep the file's bytes in memory."""
         if sum(variable.array.nbytes for variable in self._variables.values()) > _WORTH_COLLECTING:
             gc.collect()
+
+    def __reduce__(self) -> NoReturn:
+        raise StropError("a Trainer cannot be copied or pickled: `save` a checkpoint, and open another from that")
 
     def __repr__(self) -> str:
         return f"<Trainer of {len(self.parameters)} parameters, after {self.steps} steps>"

@@ -35,7 +35,8 @@ def read(file: ModelFile, b: GraphBuilder, signature: str | None = None) -> None
     # Runtime.
     opsets = NEWEST_OPSETS | opsets_of(model) if model.opset_import else {"": 1}
     has_weights = any(len(tensor.dims) > 1 for tensor in graph.initializer)
-    scope, survey = Scope(b, file, functions, opsets, constants_are_weights=not has_weights), Survey(functions)
+    is_from_pytorch, survey = model.producer_name == "pytorch", Survey(functions)
+    scope = Scope(b, file, functions, opsets, constants_are_weights=not has_weights, is_from_pytorch=is_from_pytorch)
     b.budget.expect(survey.count(graph.node, scope.opsets) + len(graph.input) + len(graph.output))
     if survey.missing:
         raise UnsupportedError(f"it needs operators that strop does not have: {', '.join(sorted(survey.missing))}")

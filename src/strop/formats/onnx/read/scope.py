@@ -19,7 +19,7 @@ from strop.formats.onnx.read.containers import Item, Kind, as_tensor
 from strop.formats.onnx.read.registry import OPERATORS, Node, full_name
 from strop.formats.onnx.read.survey import Key, custom_name, domain_of, in_order, key_of, opsets_of
 from strop.formats.onnx.tensors import text, to_array, to_dense
-from strop.ir.graph import Value
+from strop.ir.graph import Value, Weight
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Scope:
     in_function: bool = False
     anonymous: bool = False  # within a schema's definition, whose nodes mean nothing to the user
     constants_are_weights: bool = False  # as Paddle writes them, in the place of initializers
+    is_from_pytorch: bool = False
 
     def run(self, graph: pb.GraphProto, inputs: Mapping[str, Item]) -> list[Item]:
         for tensor in graph.initializer:
@@ -66,6 +67,12 @@ class Scope:
         self.items.update(inputs)
         self._add(graph.node)
         return [self._item(info.name) for info in graph.output]
+
+    def _gives_weight(self, node: pb.NodeProto, result: Value) -> bool:
+        """PyTorch stores equal parameters once, as new norms have them, and names the others by an Identity."""
+        if node.op_type == "Identity":
+            return isinstance(result.origin, Weight) and self.is_from_pytorch and node.name[:9] == "Identity_"
+        return node.op_type == "Constant" and self.constants_are_weights
 
     def _define_weight(self, name: str, constant: Value) -> None:
         self._define(name, self.b.as_weight(constant, readable(name)))
@@ -89,7 +96,7 @@ class Scope:
                 if any(node.output[len(results) :]):
                     raise UnsupportedError(f"it has {len(node.output)} outputs, but can give only {len(results)}")
                 for name, result in zip(node.output, results, strict=False):
-                    if name and node.op_type == "Constant" and self.constants_are_weights and isinstance(result, Value):
+                    if name and isinstance(result, Value) and self._gives_weight(node, result):
                         self._define_weight(name, result)
                     elif name:
                         self._define(name, result)
