@@ -66,7 +66,9 @@ def losses(paths: list[Path], original: Path, text: str, pieces: int) -> None:
     import llama_cpp
 
     def theirs(file: Path) -> Callable[[list[int]], np.ndarray]:
-        model = llama_cpp.Llama(str(file), n_ctx=PIECE, logits_all=True, flash_attn=True, verbose=False)
+        model = llama_cpp.Llama(
+            str(file), n_ctx=PIECE, n_threads_batch=1, logits_all=True, flash_attn=True, verbose=False
+        )
 
         def logits(tokens: list[int]) -> np.ndarray:
             model.reset()
@@ -76,7 +78,7 @@ def losses(paths: list[Path], original: Path, text: str, pieces: int) -> None:
         return logits
 
     def ours(file: Path) -> Callable[[list[int]], np.ndarray]:
-        model = strop.LanguageModel(file)
+        model = strop.LanguageModel(file, threads=1)
         return lambda tokens: model.start().feed(tokens, every=True)
 
     engines = {(original, "llama.cpp"): theirs(original)} | {(path, "strop"): ours(path) for path in paths}
