@@ -1,7 +1,7 @@
 """Checks the reader against PyTorch's own samples for its operators. It needs PyTorch:
 
-    python-zoo -m tests.formats.pytorch.opinfo                # all that use a core operator
-    python-zoo -m tests.formats.pytorch.opinfo 'nn.*pool*' --all
+    python-zoo -m tests.formats.pytorch.opinfo
+    python-zoo -m tests.formats.pytorch.opinfo 'nn.*pool*' --share 1
 
 Each sample is traced three ways: as torch.export leaves it, in core operators, and with its gradient. An operator
 passes if every graph that holds it gives PyTorch's results. A share of the graphs is compiled, and the rest are run on
@@ -11,6 +11,7 @@ the reference back end.
 import argparse
 import collections
 import copy
+import gc
 import json
 import logging
 import random
@@ -177,6 +178,8 @@ def check(info, options):
         samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
         most = options.samples if dtype.is_floating_point else options.samples // 4 + 1
         for sample in rng.sample(samples, min(len(samples), most)):
+            if report["missing"] and not report["graphs"]:
+                return report
             function, tensors = as_function(info, sample)
             seen = set()
             if any(x.layout != torch.strided for x in tensors):
@@ -196,8 +199,6 @@ def check(info, options):
                 if fault := fault_of(info.full_name, module, body, tensors, expected, native):
                     what = f"{form}{', compiled' * native}, {dtype}, {sample.summary()[12:200]}"
                     report["faults"].append({"form": form, "operators": held, "text": f"{what}: {fault}"})
-        if report["missing"] and not report["graphs"]:
-            break
     return report
 
 
@@ -211,6 +212,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+    gc.freeze()  # the OpInfos are millions of objects
     reports = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     for info in op_db:
         name = info.full_name

@@ -1,5 +1,6 @@
 """Operators whose results share the memory of their input."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from strop.builder import GraphBuilder
 from strop.builder.movement import axes_of, axis_of, distinct_axes
 from strop.builder.weights import detached
 from strop.errors import ModelError, UnsupportedError
+from strop.formats.pytorch.read.formulas import UnknownSymbol, symbols_in
 from strop.formats.pytorch.read.memory import Tensor
 from strop.formats.pytorch.read.registry import Complex, Node, operator
 from strop.ir import dims
@@ -131,7 +133,13 @@ def meshgrid(b: GraphBuilder, n: Node, tensors: Sequence[Value], indexing: str =
 def slice_(
     b: GraphBuilder, n: Node, x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: Dim = 1
 ) -> Value:
-    return b.slice(x, dim, start, end, step)
+    translation, axis = n.translation, axis_of(dim, x.rank)
+    if symbols_in(offset := n.declared().offset) - translation.symbols.keys():  # the start comes from data
+        parent = n.tensor("self").declared
+        with contextlib.suppress(UnknownSymbol):
+            first, stride = translation.sizes([parent.offset, parent.strides[axis]])
+            translation.learn(offset, first + b.slice(x, axis, 0, start or 0).shape[axis] * stride)
+    return b.slice(x, axis, start, end, step)
 
 
 @operator("select", view=True, inverse="select_scatter")
@@ -288,5 +296,4 @@ def stride_of(b: GraphBuilder, n: Node, x: Value, dim: int) -> Dim:
 
 @operator("sym_storage_offset")
 def offset_of(b: GraphBuilder, n: Node, x: Value) -> Dim | None:
-    """After a slice whose start comes from data, PyTorch asks for this only to give it a symbol."""
     return n.translation.sizes([n.tensor("self").declared.offset])[0] if n.wants(0) else None
