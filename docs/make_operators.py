@@ -10,6 +10,7 @@ from strop.formats.caffe import read as caffe
 from strop.formats.onnx import read as onnx
 from strop.formats.onnx.read.known import NEWEST_OPSETS
 from strop.formats.openvino import read as openvino
+from strop.formats.pytorch import read as pytorch
 from strop.formats.tengine import read as tengine
 from strop.formats.tflite import read as tflite
 
@@ -50,6 +51,10 @@ that share one buffer for past and present.
 
 A map, which `DictVectorizer` takes, is fed as a dictionary. Of the onnx package's node tests, 37 record a result that
 is random, undefined or wrong, as `tests/formats/onnx/test_node_failures.py` shows. strop passes all the others."""
+
+PYTORCH = """\
+Each name stands for its overloads, and for its forms that work in place or copy, such as `add_` and `view_copy`.
+Arithmetic on sizes is read too. [pytorch.md](pytorch.md) has the rest."""
 
 OPENVINO = """\
 Give the `.xml` file; its weights are the `.bin` file of the same name. Versions 10 and 11 (opsets 1 to 17) and the
@@ -98,6 +103,18 @@ def tflite_sections() -> Iterator[str]:
     yield from explained("Refused", "why", dict.fromkeys(missing, "not written") | stable_hlo | tflite.REFUSED)
 
 
+def pytorch_sections() -> Iterator[str]:
+    on_numbers = ("_operator.", "builtins.", "math.", "torch.")
+    names = {
+        name.removeprefix("higher_order.").split(".")[0]
+        for name in pytorch.OPERATORS
+        if not name.startswith(on_numbers)
+    }
+    yield "## PyTorch"
+    yield PYTORCH
+    yield from listed("Native", names)
+
+
 def tengine_sections() -> Iterator[str]:
     yield "## Tengine"
     yield from listed("Native", tengine.OPERATORS)
@@ -117,7 +134,7 @@ def openvino_sections() -> Iterator[str]:
 
 
 def page() -> str:
-    formats = onnx_sections, tflite_sections, openvino_sections, tengine_sections, caffe_sections
+    formats = onnx_sections, tflite_sections, pytorch_sections, openvino_sections, tengine_sections, caffe_sections
     return "\n\n".join([INTRODUCTION, *(part for sections in formats for part in sections())]) + "\n"
 
 

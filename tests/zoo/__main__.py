@@ -11,6 +11,7 @@ parser = argparse.ArgumentParser(description="Exports small networks and estimat
 parser.add_argument("patterns", nargs="*", default=["*"], help="names, perhaps with * and ?")
 parser.add_argument("--folder", type=Path, help="keep the exports here, and use those that it has")
 parser.add_argument("--only", choices=["list", "export", "check"], help="`check` leaves out what is not yet exported")
+parser.add_argument("--shapes", type=int, default=2, help="how many shapes torch.compile is given, up to 3")
 options = parser.parse_args()
 
 for pattern in options.patterns:
@@ -21,4 +22,4 @@ if options.only == "list":
     print(*names, sep="\n")
     sys.exit()
 with tempfile.TemporaryDirectory() as temporary:
-    sys.exit(not campaign(names, options.folder or Path(temporary), options.only))
+    sys.exit(not campaign(names, options.folder or Path(temporary), options.only, options.shapes))

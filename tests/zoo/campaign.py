@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from fnmatch import fnmatchcase
+from functools import partial
 
 from tests.zoo import checking, estimators, exports
 from tests.zoo.architectures import ARCHITECTURES
@@ -38,10 +39,10 @@ def export(folder):
         networks.export(ARCHITECTURES[name], exporter, folder)
 
 
-def fault_when_compiled(folder):
+def fault_when_compiled(shapes, folder):
     from tests.zoo import programs
 
-    return programs.fault_when_compiled(ARCHITECTURES[folder.name.removesuffix("-compile")])
+    return programs.fault_when_compiled(ARCHITECTURES[folder.name.removesuffix("-compile")], shapes)
 
 
 def with_deadline(function, folder):
@@ -78,7 +79,7 @@ def judge(worker, check, folder, count, runs):
         print(f"right    {folder.name}: {runs}, {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def campaign(names, root, only):
+def campaign(names, root, only, shapes=2):
     """Prints a line for each export and a summary. Returns whether strop was right on all, and there were any."""
     worker, counts = Worker(), defaultdict(Counter)
     for name in names:
@@ -86,7 +87,7 @@ def campaign(names, root, only):
         if name.endswith("-compile"):  # nothing is exported
             if only is None:
                 count["tried"] += 1
-                judge(worker, fault_when_compiled, folder, count, "compiled")
+                judge(worker, partial(fault_when_compiled, shapes), folder, count, f"{shapes} runs")
             continue
         if not exports.is_made(folder):
             if only == "check":

@@ -1,4 +1,4 @@
-"""An export is a folder: `model.onnx`, and `cases.pickle` with inputs and expected outputs.
+"""An export is a folder: `model.onnx` or `model.pt2`, and `cases.pickle` with inputs and expected outputs.
 
 If there is nothing to check, because the exporter or ONNX Runtime failed, it has `unusable.txt` with the reason.
 """

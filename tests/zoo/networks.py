@@ -1,4 +1,4 @@
-"""Builds an architecture with random weights, and exports it. Only this file needs PyTorch and transformers."""
+"""Builds an architecture with random weights, and exports it. It needs PyTorch and transformers."""
 
 import contextlib
 import gc

@@ -1,12 +1,8 @@
 """The zoo's networks as PyTorch gives them to strop: saved by torch.export, and through torch.compile."""
 
-import os
-
 import torch
 
 from tests.zoo import exports, networks
-
-COMPILED_SHAPES = int(os.environ.get("STROP_ZOO_SHAPES", "2"))
 
 
 def tensors_of(feeds):
@@ -38,7 +34,7 @@ def export(architecture, folder):
     return exports.keep(folder, cases) if cases else exports.give_up(folder, "PyTorch does not run its own program")
 
 
-def fault_when_compiled(architecture):
+def fault_when_compiled(architecture, shapes):
     """What strop does wrong as the back end of torch.compile, or None. Dynamo frees the sizes that it sees change."""
     torch.compiler.reset()
     graphs = []
@@ -51,7 +47,7 @@ def fault_when_compiled(architecture):
         network = networks.Network(architecture)
         samples = networks.samples_of(network)
         compiled = torch.compile(network, backend=counting)
-        for number, (feeds, expected) in enumerate(samples[:COMPILED_SHAPES], 1):
+        for number, (feeds, expected) in enumerate(samples[:shapes], 1):
             try:
                 outputs = [x.numpy() for x in compiled(tensors_of(feeds))]
             except Exception as error:

@@ -22,6 +22,8 @@ SAMPLE = [
     "T5ForConditionalGeneration-script",
     "SegformerForSemanticSegmentation-script",
     "YolosForObjectDetection-script",
+    "LlamaForCausalLM+past-pt2",
+    "Bert-compile",
     "ScaledSVC-floats-names-skl2onnx",
     "Columns-table-number-skl2onnx",
     "KNeighborsRegressor-doubles-numbers-skl2onnx",

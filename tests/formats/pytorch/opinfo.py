@@ -3,9 +3,9 @@
     python-zoo -m tests.formats.pytorch.opinfo
     python-zoo -m tests.formats.pytorch.opinfo 'nn.*pool*' --share 1
 
-Each sample is traced three ways: as torch.export leaves it, in core operators, and with its gradient. An operator
-passes if every graph that holds it gives PyTorch's results. A share of the graphs is compiled, and the rest are run on
-the reference back end.
+A sample is traced as torch.export leaves it, in core operators, with its gradient, and perhaps with symbolic sizes. An
+operator passes if every graph that holds it gives PyTorch's results. A share of the graphs is compiled, and the rest
+are run on the reference back end.
 """
 
 import argparse
@@ -29,13 +29,16 @@ from torch.utils import _pytree as pytree
 
 import strop
 from strop.builder import GraphBuilder
+from strop.compat.pytorch.tracing import decompositions
 from strop.formats.pytorch.read import live, read_program
 from strop.formats.pytorch.read.program import Program
 from strop.formats.pytorch.read.translation import missing
 
+CORE_DECOMPOSITIONS = dict(core_aten_decompositions())
 DTYPES = (torch.float32, torch.int64, torch.bool)
 LEFT_OUT = (
     "sparse",
+    "linalg.norm",  # of matrices, only the Frobenius norm is read
     "jiterator",  # for CUDA
     "as_strided.partial_views",  # it reads the memory around its input, which is an error in strop
 )
@@ -63,7 +66,9 @@ def as_function(info, sample):
     def function(*tensors):
         given = dict(zip(places, tensors, strict=True))
         first, args, kwargs = pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], tree)
-        return [x for x in pytree.tree_leaves(info.op(first, *args, **kwargs)) if torch.is_tensor(x)]
+        results = pytree.tree_leaves(info.op(first, *args, **kwargs))
+        numbers = [torch.scalar_tensor(x) for x in results if isinstance(x, torch.SymInt | torch.SymFloat)]
+        return [x for x in results if torch.is_tensor(x)] + numbers
 
     return function, [leaves[i] for i in places]
 
@@ -80,24 +85,26 @@ def gradient_of(function, wanted):
     return gradient
 
 
-def traces(function, tensors):
+def traces(function, tensors, *, symbolic):
     """Each form of the function that PyTorch can trace, with its results there."""
-    wanted = [x.requires_grad for x in tensors]
-    forms = {"whole": (function, {"pre_dispatch": True})}
-    forms["core"] = function, {"decomposition_table": core_aten_decompositions()}
+    wanted, core = [x.requires_grad for x in tensors], {"decomposition_table": CORE_DECOMPOSITIONS}
+    forms = {"whole": (function, {"pre_dispatch": True}), "core": (function, core)}
+    if symbolic:
+        forms["symbolic"] = function, {**core, "tracing_mode": "symbolic"}
     if any(wanted):
-        from strop.compat.pytorch.tracing import decompositions
-
         forms["gradient"] = gradient_of(function, wanted), {"decomposition_table": decompositions()}
     for form, (traced, options) in forms.items():
         try:
-            module = make_fx(traced, tracing_mode="real", _error_on_data_dependent_ops=False, **options)(
-                *copies(tensors)
-            )
+            inputs = [
+                x.requires_grad_(wants and form == "core") for x, wants in zip(copies(tensors), wanted, strict=True)
+            ]
+            module = make_fx(traced, _error_on_data_dependent_ops=False, **options)(*inputs)
             module.graph.eliminate_dead_code()
-            yield form, module, module(*copies(tensors))
+            module.recompile()
+            expected = module(*copies(tensors))
         except Exception:
             continue
+        yield form, module, expected
 
 
 def copies(tensors):
@@ -177,14 +184,14 @@ def check(info, options):
         differentiable = dtype.is_floating_point and info.supports_autograd
         samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
         most = options.samples if dtype.is_floating_point else options.samples // 4 + 1
-        for sample in rng.sample(samples, min(len(samples), most)):
+        for number, sample in enumerate(rng.sample(samples, min(len(samples), most))):
             if report["missing"] and not report["graphs"]:
                 return report
             function, tensors = as_function(info, sample)
             seen = set()
             if any(x.layout != torch.strided for x in tensors):
                 continue
-            for form, module, expected in traces(function, tensors):
+            for form, module, expected in traces(function, tensors, symbolic=number < options.symbolic):
                 if module.code in seen or not expected or any(x.layout != torch.strided for x in expected):
                     continue
                 seen.add(module.code)
@@ -206,6 +213,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of OpInfos, perhaps with * and ?")
     parser.add_argument("--samples", type=int, default=1000, help="the most for each OpInfo and type")
+    parser.add_argument("--symbolic", type=int, default=3, help="how many of those to trace with symbolic sizes too")
     parser.add_argument("--share", type=float, default=0.1, help="of the graphs, to compile")
     parser.add_argument("--keep", type=Path, help="a file of results. What has passed there is not run again")
     options = parser.parse_args()

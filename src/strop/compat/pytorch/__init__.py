@@ -15,7 +15,7 @@ from strop.compat.pytorch import tracing
 from strop.compat.pytorch.compiled import CompiledGraph
 from strop.errors import InputError
 
-_OPTIONS = ("threads", "cache", "backend")  # as Session takes them
+_OPTIONS = ("threads", "cache", "backend", "device", "precision")  # as Session takes them
 
 
 def backend(

@@ -29,7 +29,7 @@ def _hashing(counts: Sequence[int], settings: Mapping[str, Any]) -> Session:
         words = b.input(f"weight {index}", [count, _ROW], U64) + key
         hashes.append(b.sum((words & _LOW_HALF) * (words >> 32), 1))
     b.output("hashes", b.concat(hashes))
-    return Session(b.graph(), **{**settings, "backend": "native"})
+    return Session(b.graph(), threads=settings["threads"], cache=settings.get("cache", True))
 
 
 class Fingerprinter:
@@ -40,9 +40,9 @@ class Fingerprinter:
         # A row is spared, so that the hashed part can start on a word wherever the tensor starts.
         self._rows = [(size - 8) // (8 * _ROW) if size >= _LEAST_HASHED else 0 for size in sizes]
         self._hash = _hashing([count for count in self._rows if count], settings) if any(self._rows) else None
-        self._views: tuple[list[int], list[Array], list[Array]] = [], [], []
+        self._views: tuple[tuple[int, ...], list[Array], list[Array]] = (), [], []
 
-    def _parts(self, addresses: list[int]) -> tuple[list[Array], list[Array]]:
+    def _parts(self, addresses: tuple[int, ...]) -> tuple[list[Array], list[Array]]:
         """What is hashed, and what is copied. The views own nothing, so they serve only while tensors lie there."""
         known, hashed, copied = self._views
         if addresses != known:
@@ -56,6 +56,7 @@ class Fingerprinter:
             self._views = addresses, hashed, copied
         return hashed, copied
 
-    def __call__(self, tensors: Sequence[Any]) -> tuple[bytes, bytes]:
-        hashed, copied = self._parts([x.data_ptr() for x in tensors])
+    def __call__(self, addresses: tuple[int, ...]) -> tuple[bytes, bytes]:
+        """The caller must hold the tensors that lie there."""
+        hashed, copied = self._parts(addresses)
         return self._hash(_KEY, *hashed).tobytes() if self._hash else b"", b"".join(copied)  # type: ignore[arg-type]

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from strop.compat.pytorch import compiled as compiling
+from strop.compat.pytorch import boundary
+from strop.compat.pytorch.compiled import CompiledGraph
 from strop.ops.attention import Attention
 from strop.ops.reduction import Normalize
 from strop.ops.spatial import Conv, Resize
@@ -21,8 +22,8 @@ def graphs(monkeypatch):
     """Every graph that is compiled during the test."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    found, session = [], compiling.Session
-    monkeypatch.setattr(compiling, "Session", lambda graph, **options: found.append(graph) or session(graph, **options))
+    found, session = [], boundary.Session
+    monkeypatch.setattr(boundary, "Session", lambda graph, **options: found.append(graph) or session(graph, **options))
     return found
 
 
@@ -70,8 +71,10 @@ def test_no_change_to_the_weights_is_missed(graphs):
     compiled = fast(module)
     close(compiled(x), before := module(x))
     assert len(graphs[0].inputs) == 1, "the weights are not folded"
+    (graph,) = (
+        x for x in gc.get_objects() if type(x) is CompiledGraph and module[0].bias.data_ptr() in sum(x._sets, ())
+    )
     for change in changes:
-        (graph,) = (found for found in gc.get_objects() if type(found) is compiling.CompiledGraph and found._sets)
         for known in graph._sets.values():
             known.patience = 0
         compiled(x)
@@ -79,6 +82,8 @@ def test_no_change_to_the_weights_is_missed(graphs):
         change()
         assert not torch.allclose(module(x), before, atol=1e-3)
         close(compiled(x), before := module(x))
+    gc.collect()
+    assert len(graph._sets) == 1, "weights that were replaced are still held"
 
 
 @torch.no_grad()

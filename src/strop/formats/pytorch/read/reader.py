@@ -1,7 +1,6 @@
 """Reads a program: refuses what is missing, and declares inputs, weights, state and outputs."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,7 +128,7 @@ def _define_weights(translation: Translation, program: Program, changed: set[str
         if name not in translation.used and name not in changed:
             continue
         with b.at(f"the tensor {weight.name!r}"):
-            value = constant(b, arrays.setdefault(name, weight.load()))
+            value = constant(b, arrays.setdefault(weight.name, weight.load()))
             if name in changed:
                 if not isinstance(value, Value):
                     raise UnsupportedError("it is complex, and the model changes it")
@@ -140,12 +139,14 @@ def _define_weights(translation: Translation, program: Program, changed: set[str
                     b.as_weight(value, weight.name, learnt=True) if weight.is_parameter else value, weight.name
                 )
             translation.define(name, value)
-    _refuse_shared_state(arrays, variables, lambda name: program.weights[name].name)
+    _refuse_shared_state(arrays, set(variables.values()))
     return variables
 
 
-def _refuse_shared_state(arrays: Mapping[str, Array], changed: Mapping[str, str], title: Callable[[str], str]) -> None:
-    spans = sorted((*np.lib.array_utils.byte_bounds(x), name) for name, x in arrays.items() if x.size)
-    for (_, stop, name), (start, _, other) in itertools.pairwise(spans):
-        if start < stop and (name in changed or other in changed):
-            raise UnsupportedError(f"the tensors {title(name)!r} and {title(other)!r} share memory, and one changes")
+def _refuse_shared_state(arrays: Mapping[str, Array], changed: Collection[str]) -> None:
+    """Both are by the tensors' names in the module."""
+    end, furthest = 0, ""
+    for start, stop, name in sorted((*np.lib.array_utils.byte_bounds(x), k) for k, x in arrays.items() if x.size):
+        if start < end and (name in changed or furthest in changed):
+            raise UnsupportedError(f"the tensors {furthest!r} and {name!r} share memory, and one of them changes")
+        end, furthest = max((end, furthest), (stop, name))

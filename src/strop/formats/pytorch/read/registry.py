@@ -78,7 +78,7 @@ class Operator(registry.Operator):
     view: bool | Callable[[Mapping[str, Any]], bool] = False
     may_copy: bool = False  # a view only where the strides allow one
     inverse: str = ""  # "reshape", or the operator that puts a new value of the view back. Any view can do without
-    moves: bool = False  # it only moves the elements of x, as a view does, so it serves complex numbers too
+    moves: bool = False  # it only moves elements of `x`, `src` and `value`, so it serves complex numbers too
     whole_storage: bool = False  # x arrives as the tensor that it is a view of
     writes: Callable[[Mapping[str, Any]], Iterable[str]] = lambda arguments: ()  # the arguments that it changes
     lifts: bool = False  # tensors of rank 0 arrive with rank 1, so that they have an axis

@@ -203,9 +203,14 @@ class Translation:
 
     def _lower(self, call: Call, target: Target, arguments: Mapping[str, Any]) -> list[Any]:
         operator = target.operator
-        if (operator.view is True or operator.moves) and isinstance(x := arguments.get("self"), Complex):
-            real, imag = (self._lower(call, target, {**arguments, "self": part}) for part in (x.real, x.imag))
-            return list(map(Complex, real, imag))
+        if (operator.view is True or operator.moves) and isinstance(arguments.get("self"), Complex):
+            real = {key: x.real if isinstance(x, Complex) else x for key, x in arguments.items()}
+            imag = {
+                key: x.imag if isinstance(x, Complex) else 0 if key == "value" else x for key, x in arguments.items()
+            }
+            if isinstance(source := arguments.get("src"), Value):
+                imag["src"] = self.b.full(source.shape, 0, source.dtype)
+            return list(map(Complex, self._lower(call, target, real), self._lower(call, target, imag)))
         return operator.apply(self.b, Node(target.name, call, self), operator.bind(arguments))
 
     def _view(self, call: Call, target: Target, arguments: dict[str, Any], index: int, parent_name: str) -> View | None:

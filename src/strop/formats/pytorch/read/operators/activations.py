@@ -116,9 +116,14 @@ def dropout(b: GraphBuilder, n: Node, x: Value, p: float, train: bool) -> Value:
     return dropped(b, n.operand(x), p, whole)[0] if train and p else x
 
 
-@operator("alpha_dropout feature_alpha_dropout", view=_drops_nothing, inverse="reshape", ignores="p")
-def alpha_dropout(b: GraphBuilder, n: Node, x: Value, train: Literal[False]) -> Value:
-    return x
+@operator("alpha_dropout feature_alpha_dropout", view=_drops_nothing, inverse="reshape")
+def alpha_dropout(b: GraphBuilder, n: Node, x: Value, p: float, train: bool) -> Value:
+    """What is dropped becomes SELU's lowest value. The result is then brought back to the old mean and variance."""
+    if not (train and p):
+        return x
+    x, lowest = n.operand(x), -_SELU_ALPHA * _SELU_SCALE
+    _, kept = dropped(b, x, p, max(x.rank - 2, 0) if n.name.startswith("feature") else 0)
+    return (b.where(kept, x, lowest) - lowest * p) * (((lowest**2 * p + 1) * (1 - p)) ** -0.5 if 0 < p < 1 else 0)
 
 
 @operator("native_dropout")

@@ -198,8 +198,15 @@ def nonzero_by_axis(b: GraphBuilder, n: Node, x: Value) -> list[Value]:
 
 @operator("searchsorted", ranks="1+")
 def search(
-    b: GraphBuilder, n: Node, sorted_sequence: Value, x: Operand, right: bool = False, side: str | None = None
+    b: GraphBuilder,
+    n: Node,
+    sorted_sequence: Value,
+    x: Operand,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
 ) -> Value:
+    sorted_sequence = b.gather_elements(sorted_sequence, sorter, -1) if sorter else sorted_sequence
     table, x = promoted(b, sorted_sequence, x)
     rows = x if table.rank > 1 else b.reshape(x, [x.size])
     if table.shape[-1] == 0:

@@ -6,11 +6,13 @@ from typing import Any
 from strop.builder import GraphBuilder
 from strop.builder.einsum import einsum
 from strop.builder.movement import distinct_axes
+from strop.errors import ModelError
 from strop.formats.pytorch.read.operators.elementwise import scaled
 from strop.formats.pytorch.read.operators.reduction import p_norm
 from strop.formats.pytorch.read.registry import Node, Operand, operator
-from strop.ir import dims
 from strop.ir.graph import Value
+
+_FIRST_LABEL = 0x4E00  # of a long run of letters, for an equation
 
 
 def factors(b: GraphBuilder, n: Node, *operands: Value) -> list[Value]:
@@ -90,14 +92,14 @@ def einstein_sum(b: GraphBuilder, n: Node, equation: str, tensors: Sequence[Valu
 def tensordot(
     b: GraphBuilder, n: Node, x: Value, other: Value, dims_self: Sequence[int], dims_other: Sequence[int]
 ) -> Value:
-    def as_matrix(y: Value, axes: Sequence[int]) -> tuple[Value, list[dims.Dim]]:
-        summed = distinct_axes(axes, y.rank)
-        free = [axis for axis in range(y.rank) if axis not in summed]
-        shape = [dims.product(y.shape[axis] for axis in part) for part in (free, summed)]
-        return b.reshape(b.transpose(y, free + summed), shape), [y.shape[axis] for axis in free]
-
-    (left, rows), (right, columns) = as_matrix(x, dims_self), as_matrix(other, dims_other)
-    return b.reshape(dense(b, *factors(b, n, left, right)), rows + columns)
+    if len(dims_self) != len(dims_other):
+        raise ModelError("both tensors must have as many axes to sum over")
+    labels = [chr(_FIRST_LABEL + axis) for axis in range(x.rank + other.rank)]
+    left, right = labels[: x.rank], labels[x.rank :]
+    for own, its in zip(distinct_axes(dims_self, x.rank), distinct_axes(dims_other, other.rank), strict=True):
+        right[its] = left[own]
+    free = [label for label in left + right if (label in left) != (label in right)]
+    return einsum(b, "{},{}->{}".format(*map("".join, (left, right, free))), factors(b, n, x, other))
 
 
 @operator("cdist _cdist_forward _euclidean_dist", ranks="2+ 2+", ignores="compute_mode")

@@ -83,7 +83,7 @@ def roll(b: GraphBuilder, n: Node, x: Value, shifts: Sequence[Dim], dims: Sequen
 _PADDINGS: dict[str, PadMode] = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-@operator("pad constant_pad_nd")
+@operator("pad constant_pad_nd", moves=True)
 def padded(
     b: GraphBuilder,
     n: Node,
@@ -122,7 +122,7 @@ def shuffle_channels(b: GraphBuilder, n: Node, x: Value, groups: int) -> Value:
     return b.reshape(b.move_axis(grouped, 1, 2), x.shape)
 
 
-@operator("slice_scatter")
+@operator("slice_scatter", moves=True)
 def slice_scatter(
     b: GraphBuilder,
     n: Node,
@@ -154,7 +154,7 @@ def scattered_along(
     return b.move_axis(y, 0, axis)
 
 
-@operator("select_scatter")
+@operator("select_scatter", moves=True)
 def select_scatter(b: GraphBuilder, n: Node, x: Value, src: Value, dim: int, index: Dim) -> Value:
     axis = axis_of(dim, x.rank)
     first = index + x.shape[axis] * dims.positive(-index)
