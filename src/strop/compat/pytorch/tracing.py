@@ -13,16 +13,12 @@ from strop.formats.pytorch.read.live import target_name
 from strop.formats.pytorch.read.operators.resizing import UPSAMPLINGS
 from strop.formats.pytorch.read.registry import target_of
 
-_BEYOND_CORE = "_softmax_backward_data _log_softmax_backward_data _foreach_add _foreach_mul _foreach_lerp"
-
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that strop does not read."""
-    table = {
-        **core_aten_decompositions(),
-        **get_decompositions([getattr(torch.ops.aten, x) for x in _BEYOND_CORE.split()]),
-    }
+    softmaxes = get_decompositions([torch.ops.aten._softmax_backward_data, torch.ops.aten._log_softmax_backward_data])
+    table = {**core_aten_decompositions(), **softmaxes}
     return {op: function for op, function in table.items() if not target_of(target_name(op))}
 
 

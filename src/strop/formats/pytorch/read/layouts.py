@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,19 +69,14 @@ class Layouts:
             return [None] * len(call.results)
         listed = arguments.get("tensors")
         sources = listed if isinstance(listed, list) else [arguments.get("self", arguments.get("input"))]
-        found: list[str | None] = []
-        for index, result in enumerate(call.results):
-            source = sources[index % len(sources)] if sources else None
-            if (
-                not isinstance(source, Name)
-                or source.text not in body.tensors
-                or result not in body.tensors
-                or (operator.may_copy and not self._is_same_memory(body.tensors[source.text], body.tensors[result]))
-            ):
-                found.append(None)
-            else:
-                found.append(source.text)
-        return found
+
+        def parent(source: Any, result: str | None) -> str | None:
+            if not isinstance(source, Name) or source.text not in body.tensors or result not in body.tensors:
+                return None
+            is_copy = operator.may_copy and not self._is_same_memory(body.tensors[source.text], body.tensors[result])
+            return None if is_copy else source.text
+
+        return list(map(parent, itertools.cycle(sources or [None]), call.results))
 
     def written(self, body: Body, roots: dict[str, str]) -> set[str]:
         """The roots that the body changes. `roots` tells whose memory each name is, and gains the body's views."""

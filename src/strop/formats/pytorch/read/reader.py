@@ -135,9 +135,8 @@ def _define_weights(translation: Translation, program: Program, changed: set[str
                 b.variable(weight.name, value)
                 value, variables[name] = b.read(weight.name), weight.name
             elif isinstance(value, Value):
-                value = b.name(
-                    b.as_weight(value, weight.name, learnt=True) if weight.is_parameter else value, weight.name
-                )
+                value = b.as_weight(value, weight.name, learnt=True) if weight.is_parameter else value
+                b.name(value, weight.name)
             translation.define(name, value)
     _refuse_shared_state(arrays, set(variables.values()))
     return variables

@@ -205,9 +205,7 @@ class Translation:
         operator = target.operator
         if (operator.view is True or operator.moves) and isinstance(arguments.get("self"), Complex):
             real = {key: x.real if isinstance(x, Complex) else x for key, x in arguments.items()}
-            imag = {
-                key: x.imag if isinstance(x, Complex) else 0 if key == "value" else x for key, x in arguments.items()
-            }
+            imag = {key: x.imag if isinstance(x, Complex) else x for key, x in arguments.items() if key != "value"}
             if isinstance(source := arguments.get("src"), Value):
                 imag["src"] = self.b.full(source.shape, 0, source.dtype)
             return list(map(Complex, self._lower(call, target, real), self._lower(call, target, imag)))

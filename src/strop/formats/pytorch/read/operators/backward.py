@@ -6,6 +6,7 @@ from typing import Literal
 from strop.builder import GraphBuilder
 from strop.errors import ModelError
 from strop.formats.pytorch.read.operators import resizing, windows
+from strop.formats.pytorch.read.operators.movement import padded_from_inside
 from strop.formats.pytorch.read.operators.normalization import weight_norm
 from strop.formats.pytorch.read.operators.windows import Ints, each_rank, spatial_rank
 from strop.formats.pytorch.read.registry import Node, operator
@@ -102,6 +103,18 @@ def sample_grid(
 ) -> list[Value]:
     settings = interpolation_mode, padding_mode, align_corners
     return pulled_back(b, lambda *both: resizing.sample_grid(b, n, *both, *settings), n.operands(x, grid), grad_output)
+
+
+@operator(*each_rank("reflection_pad{}d_backward", "replication_pad{}d_backward"))
+def padding_from_inside(b: GraphBuilder, n: Node, grad_output: Value, x: Value, padding: Sequence[Dim]) -> list[Value]:
+    return pulled_back(b, lambda x: padded_from_inside(b, n, x, padding), n.operands(x), grad_output)
+
+
+@operator("hardshrink_backward softshrink_backward")
+def shrink(
+    b: GraphBuilder, n: Node, x: Value, lambd: float, grad_out: Value | None = None, grad_output: Value | None = None
+) -> Value:
+    return b.where(abs(n.operand(x)) <= lambd, *n.operands(0, grad_out or grad_output or 0))
 
 
 @operator("_weight_norm_interface_backward", ranks="1+ 1+", ignores="saved_norms")

@@ -84,8 +84,8 @@ def group_norm(
     return _with_statistics(b, n, y, grouped, axes, eps)
 
 
-def _running_statistics_if(flag: str) -> Callable[[Mapping[str, Any]], list[str]]:
-    return lambda arguments: ["running_mean", "running_var"] if arguments.get(flag, True) else []
+def _statistics_if(flag: str) -> Callable[[Mapping[str, Any]], list[str]]:
+    return lambda arguments: ["running_mean", "running_var"] if arguments.get(flag) else []
 
 
 def _updated(
@@ -100,10 +100,8 @@ def _updated(
 
 
 @operator("_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update", ranks="2+")
-@operator(
-    "batch_norm native_batch_norm _native_batch_norm_legit", ranks="2+", writes=_running_statistics_if("training")
-)
-@operator("instance_norm", ranks="2+", writes=_running_statistics_if("use_input_stats"))
+@operator("batch_norm native_batch_norm _native_batch_norm_legit", ranks="2+", writes=_statistics_if("training"))
+@operator("instance_norm", ranks="2+", writes=_statistics_if("use_input_stats"))
 def batch_norm(
     b: GraphBuilder,
     n: Node,
