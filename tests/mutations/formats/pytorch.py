@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -31,9 +32,11 @@ def _members(path):
     return {k: json.loads(x, object_hook=without_traces) if k.endswith(".json") else x for k, x in members.items()}
 
 
-with tempfile.TemporaryDirectory() as folder:
-    subprocess.run(["python-zoo", "-m", "tests.formats.pytorch.in_pytorch.originals", folder], check=True)
-    ORIGINALS = [_members(path) for path in sorted(Path(folder).iterdir())]
+with tempfile.TemporaryDirectory() as temporary:
+    if not (folder := os.environ.get("STROP_TEST_PROGRAMS")):  # any small .pt2 files will do
+        folder = temporary
+        subprocess.run(["python-zoo", "-m", "tests.formats.pytorch.in_pytorch.originals", folder], check=True)
+    ORIGINALS = [_members(path) for path in sorted(Path(folder).glob("*.pt2"))]
 
 
 def _places(value):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from strop.builder import GraphBuilder
+from strop.compat.pytorch.fingerprints import bytes_at
 from strop.errors import InputError, UnsupportedError
 from strop.formats.pytorch.read import live, read_program
 from strop.formats.pytorch.read.layouts import Layouts
@@ -68,11 +69,11 @@ def _draws(node: Any) -> bool:
 
 
 class Executable:
-    """A session for a traced graph. The arguments at the positions of `constants` are folded into it."""
+    """A session for a traced graph. `constants` are folded into it, by position. It may run only while they live."""
 
     def __init__(self, traced: Traced, constants: Mapping[int, Any], settings: Mapping[str, Any]) -> None:
         positions = {name: position for position, name in enumerate(traced.program.body.inputs) if name}
-        weights = {k: Weight(k, partial(live.array_of, constants[i])) for k, i in positions.items() if i in constants}
+        weights = {k: Weight(k, partial(_borrowed, constants[i])) for k, i in positions.items() if i in constants}
         b = GraphBuilder(keeps_composites=True)
         if traced.draws:  # from PyTorch's generator, so that its seed holds and a checkpoint draws the same again
             b.variable(RANDOM_KEY, TensorType(U64, ()))
@@ -92,6 +93,12 @@ class Executable:
             feeds[RANDOM_KEY] = torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(U64)
         results = self._session.run(feeds)
         return [_tensor(results[key], example, orders.get(key)) for key, example in self._traced.examples.items()]
+
+
+def _borrowed(x: Any) -> Array:
+    """A view of a dense tensor that does not keep it alive, so that a session cannot outlast its module's weights."""
+    array = live.array_of(x)
+    return np.ndarray(array.shape, array.dtype, bytes_at(x.data_ptr(), x.nbytes), 0, array.strides)
 
 
 def _array(x: Any, order: Sequence[int] | None) -> Any:

@@ -21,6 +21,11 @@ _LOW_HALF = (1 << 32) - 1
 _KEY = np.frombuffer(os.urandom(8 * _ROW), U64)
 
 
+def bytes_at(address: int, size: int) -> Array:
+    """A view that owns nothing."""
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), U8)
+
+
 def _hashing(counts: Sequence[int], settings: Mapping[str, Any]) -> Session:
     """UMAC's NH hash of each row. Whatever the change, a row keeps its hash with a probability of about 2⁻³¹."""
     b = GraphBuilder()
@@ -48,7 +53,7 @@ class Fingerprinter:
         if addresses != known:
             hashed, copied = [], []
             for address, size, count in zip(addresses, self._sizes, self._rows, strict=True):
-                data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), U8)
+                data = bytes_at(address, size)
                 start = -address % 8 if count else 0
                 stop = start + count * 8 * _ROW
                 hashed += [data[start:stop].view(U64).reshape(count, _ROW)] if count else []

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import weakref
 
 import pytest
 import torch
@@ -40,6 +41,11 @@ def network():
     return nn.Sequential(*layers)  # the last weights are large enough to be hashed
 
 
+def graph_with(weight):
+    graphs = (x for x in gc.get_objects() if type(x) is CompiledGraph)
+    return next(graph for graph in graphs if any(weight.data_ptr() in addresses for addresses in graph._sets))
+
+
 def through_pointer(tensor):
     ctypes.c_float.from_address(tensor.data_ptr() + 4 * 9999).value += 5
 
@@ -71,9 +77,7 @@ def test_no_change_to_the_weights_is_missed(graphs):
     compiled = fast(module)
     close(compiled(x), before := module(x))
     assert len(graphs[0].inputs) == 1, "the weights are not folded"
-    (graph,) = (
-        x for x in gc.get_objects() if type(x) is CompiledGraph and module[0].bias.data_ptr() in sum(x._sets, ())
-    )
+    graph = graph_with(module[0].bias)
     for change in changes:
         for known in graph._sets.values():
             known.patience = 0
@@ -82,8 +86,6 @@ def test_no_change_to_the_weights_is_missed(graphs):
         change()
         assert not torch.allclose(module(x), before, atol=1e-3)
         close(compiled(x), before := module(x))
-    gc.collect()
-    assert len(graph._sets) == 1, "weights that were replaced are still held"
 
 
 @torch.no_grad()
@@ -102,6 +104,18 @@ def test_modules_of_one_class_keep_their_own_weights():
     run = fast(lambda module, x: module(x))
     for module in modules * 2:
         close(run(module, x), module(x))
+
+
+@torch.no_grad()
+def test_a_program_goes_with_the_weights_that_it_was_folded_from():
+    module, x = nn.Linear(4, 4), torch.randn(2, 4)
+    compiled = fast(module)
+    compiled(x)
+    storage = weakref.ref(module.weight.untyped_storage())
+    graph = graph_with(module.weight)
+    module.weight.data = torch.randn(4, 4)
+    gc.collect()
+    assert storage() is None and not graph._sets
 
 
 class Block(nn.Module):

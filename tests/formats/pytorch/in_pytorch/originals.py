@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional as f
+from torch.utils._pytree import tree_leaves
 
 from tests.formats.pytorch.in_pytorch.export_checks import FUNCTIONS, Function, remember
 
@@ -156,7 +157,10 @@ def modules():
     torch.manual_seed(0)
     buffers = {"w": torch.randn(4, 4, 3, 3), "v": torch.randn(4), "i": torch.tensor([0, 2, 1])}
     for function in ON_IMAGES:
-        yield Function(function, **buffers), (torch.randn(2, 4, 4, 4),)
+        yield (
+            Function(lambda m, x, function=function: tree_leaves(function(m, x)), **buffers),
+            (torch.randn(2, 4, 4, 4),),
+        )
     for function in FUNCTIONS:
         yield Function(function), (torch.randn(3, 4),)
     yield Function(remember, cache=torch.zeros(2, 5), count=torch.tensor(0)), (torch.ones(2, 1), torch.tensor([0]))
