@@ -3,13 +3,14 @@
     python-zoo -m tests.formats.pytorch.opinfo
     python-zoo -m tests.formats.pytorch.opinfo 'nn.*pool*' --share 1
 
-A sample is traced as torch.export leaves it, in core operators, with its gradient, and perhaps with symbolic sizes. An
-operator passes if every graph that holds it gives PyTorch's results. A share of the graphs is compiled, and the rest
-are run on the reference back end.
+A sample is traced as torch.export leaves it, as AOTAutograd does, in core operators, with its gradient, and perhaps
+with symbolic sizes. An operator passes if every graph that holds it gives PyTorch's results. A share of the graphs is
+compiled, and the rest are run on the reference back end.
 """
 
 import argparse
 import collections
+import contextlib
 import copy
 import gc
 import json
@@ -23,13 +24,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch._decomp import core_aten_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import strop
 from strop.builder import GraphBuilder
-from strop.compat.pytorch.tracing import decompositions
+from strop.compat.pytorch.tracing import decompositions, fix_windows
 from strop.formats.pytorch.read import live, read_program
 from strop.formats.pytorch.read.program import Program
 from strop.formats.pytorch.read.translation import missing
@@ -88,7 +90,7 @@ def gradient_of(function, wanted):
 def traces(function, tensors, *, symbolic):
     """Each form of the function that PyTorch can trace, with its results there."""
     wanted, core = [x.requires_grad for x in tensors], {"decomposition_table": CORE_DECOMPOSITIONS}
-    forms = {"whole": (function, {"pre_dispatch": True}), "core": (function, core)}
+    forms = {"whole": (function, {"pre_dispatch": True}), "dispatched": (function, {}), "core": (function, core)}
     if symbolic:
         forms["symbolic"] = function, {**core, "tracing_mode": "symbolic"}
     if any(wanted):
@@ -98,7 +100,9 @@ def traces(function, tensors, *, symbolic):
             inputs = [
                 x.requires_grad_(wants and form == "core") for x, wants in zip(copies(tensors), wanted, strict=True)
             ]
-            module = make_fx(traced, _error_on_data_dependent_ops=False, **options)(*inputs)
+            with enable_python_dispatcher() if form == "dispatched" else contextlib.nullcontext():
+                module = make_fx(traced, _error_on_data_dependent_ops=False, **options)(*inputs)
+            fix_windows(module)
             module.graph.eliminate_dead_code()
             module.recompile()
             expected = module(*copies(tensors))

@@ -39,6 +39,7 @@ def backend(
 def _compiled(
     graph: Any, example_inputs: Sequence[Any], settings: Mapping[str, Any], folds_weights: bool = False
 ) -> Any:
+    tracing.fix_windows(graph)
     weights: list[int] = []
     if folds_weights and (facts := torch._guards.TracingContext.get().fw_metadata):
         changed = {i for i, given in enumerate(facts.input_info) if given.mutates_data}

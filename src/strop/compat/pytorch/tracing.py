@@ -41,3 +41,12 @@ def resizing_kept_whole() -> Iterator[None]:
                 patches.enter_context(mock.patch.dict(overload.py_kernels, others | kernels, clear=True))
                 overload._dispatch_cache.clear()
         yield
+
+
+def fix_windows(module: Any) -> None:
+    """Makes Dynamo compile again for other filters, steps or groups, since strop's kernels are built around those."""
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten.convolution.default:
+            _, weight, _, stride, _, dilation, _, _, groups = node.args
+            for size in (*weight.meta["val"].shape, *stride, *dilation, groups):
+                int(size.meta["val"] if isinstance(size, torch.fx.Node) else size)  # this adds a guard

@@ -210,3 +210,10 @@ def test_missing_operators_are_one_error():
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="there is no option 'thread'"):
         torch.compile(lambda x: x + 1, backend="strop", options={"thread": 1})(torch.rand(3))
+
+
+def test_filters_whose_size_varies():
+    compiled = fast(lambda x, w: functional.conv1d(x, w, groups=x.shape[1]), dynamic=True)
+    for channels, taps in [(4, 3), (6, 2)]:
+        x, w = torch.randn(2, channels, 9), torch.randn(channels, 1, taps)
+        close(compiled(x, w), functional.conv1d(x, w, groups=channels))

@@ -100,7 +100,7 @@ def _updated(
 
 
 @operator("_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update", ranks="2+")
-@operator("batch_norm native_batch_norm _native_batch_norm_legit", ranks="2+", writes=_statistics_if("training"))
+@operator("batch_norm native_batch_norm _native_batch_norm_legit", ranks="1+", writes=_statistics_if("training"))
 @operator("instance_norm", ranks="2+", writes=_statistics_if("use_input_stats"))
 def batch_norm(
     b: GraphBuilder,
@@ -115,6 +115,8 @@ def batch_norm(
     training: bool = False,
     use_input_stats: bool = False,
 ) -> Sequence[Value | None]:
+    if x.size == 0 and not (n.wants(1) or n.wants(2)):
+        return [x]  # and the statistics stay as they are
     x, running = n.operand(x), [running_mean, running_var] if running_mean and running_var else []
     if not (training or use_input_stats):
         if not running:
