@@ -217,3 +217,7 @@ def test_filters_whose_size_varies():
     for channels, taps in [(4, 3), (6, 2)]:
         x, w = torch.randn(2, channels, 9), torch.randn(channels, 1, taps)
         close(compiled(x, w), functional.conv1d(x, w, groups=channels))
+
+
+def test_a_tensor_that_is_written_in_the_code():
+    close(fast(lambda x: x * torch.tensor([1.0, 2.0]))(torch.ones(2)), torch.tensor([1.0, 2.0]))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from strop.errors import UnsupportedError
 from strop.formats.pytorch.read.program import Body, Call, Declared, Name, Program, Size, Weight
@@ -107,7 +108,8 @@ class Walker:
         if not isinstance(value, torch.Tensor):
             return value
         self._declare(body, name, value)
-        body.constants[name] = np.array(array_of(value))
+        with unset_fake_temporarily():  # a back end is called while tensors are being faked
+            body.constants[name] = np.array(array_of(value))
         return Name(name)
 
 
