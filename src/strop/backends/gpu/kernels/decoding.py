@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from strop.backends.arithmetic.casts import cast
 from strop.backends.gpu.codegen.memory import run_from
 from strop.backends.gpu.codegen.scalars import Scalar
 from strop.backends.gpu.kernels.evaluate import evaluate, write
@@ -11,7 +12,7 @@ from strop.backends.gpu.kernels.kernel import Check, Kernel
 from strop.backends.gpu.packing import Matrix, Plane
 from strop.ir.dims import Dim
 from strop.ir.graph import Node
-from strop.ir.types import F16, F32, I32, U32, is_float
+from strop.ir.types import F16, F32, I32, U16, U32, is_float
 from strop.ops.decoding import NO_SUCH_ROW
 from strop.schedule.buffers import Buffer
 from strop.schedule.elements import Operand, Sink
@@ -34,6 +35,8 @@ class Weights:
         word, lane = self.word(plane, row, column, mask), row // plane.span % plane.per_word
         if plane.bits == 32:
             return word.bitcast(F32 if plane.dtype == F32 else I32)
+        if plane.dtype == F16 and plane.part != "values":  # a scale is often subnormal, which a device may flush
+            return cast((word >> self.k.index(lane * 16).bitcast(U32)).to(U16).bitcast(F16), F32)
         if plane.dtype == F16:
             return word.half(lane if isinstance(lane, int) else self.k.index(lane))
         spare, word = 32 - plane.bits, word.bitcast(I32)
