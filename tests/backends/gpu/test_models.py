@@ -81,7 +81,7 @@ def test_quantized_models_give_the_cpus_integers(device, models, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["onnx/minilm.onnx", "tflite/mlperf_resnet8_fp32.tflite", "tflite/tflm_trained_lstm.tflite"]
+    "name", ["onnx/minilm.onnx", "tflite/mlperf_resnet8_fp32.tflite", "tflite/tflm_trained_lstm_int8.tflite"]
 )
 def test_real_models(device, models, name):
     case = recorded(models, name)

@@ -7,6 +7,7 @@ import strop
 from strop.builder import GraphBuilder
 from strop.ir import dims
 from strop.ops.foreign import PYTHON_FUNCTIONS
+from strop.ops.spatial import Window
 from strop.session.internal import gpu_runner_of
 from tests.backends.cpu.kernels.cases import Case, assert_same
 from tests.campaigns import seeds
@@ -74,6 +75,19 @@ def test_a_subnormal_epsilon_still_keeps_a_logarithm_finite(device):
     b = GraphBuilder()
     b.output("y", b.map("log", b.relu(dense(b, b.input("x", [4, 16]))) + 1e-45))
     assert np.isfinite(checked(b, device, rows(4)).run(rows(4))["y"]).all()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_product_of_bytes_in_a_loop_is_the_cpus(device, dtype):
+    b, weights = GraphBuilder(), RNG.integers(-100, 150, (3, 8, 8), np.int32)
+
+    def layer(x):
+        sums = b.convolve(b.cast(x, "int32") - 5, b.constant(weights), [Window(3, 1, 1, 1, 1)])
+        return b.cast(sums % 100, dtype)
+
+    start = [b.tensor(0), layer(b.input("x", [1, 6, 8], dtype))]
+    b.output("y", b.while_loop(lambda i, _: i < 2, lambda i, x: [i + 1, layer(x)], start)[1])
+    assert checked(b, device, {"x": RNG.integers(0, 100, (1, 6, 8), dtype)}).devices == ("gpu", "cpu")
 
 
 def test_a_model_with_nothing_for_the_gpu(device):

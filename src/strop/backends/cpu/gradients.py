@@ -2,8 +2,8 @@
 
 import math
 
+from strop.backends.convolutions import padded_apart
 from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.convolutions import padded_apart
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.filter_gradient import PartialSums
 from strop.ir import dims

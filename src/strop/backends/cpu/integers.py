@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.backends.convolutions import padded_apart
 from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Target
-from strop.backends.cpu.convolutions import padded_apart
 from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Value

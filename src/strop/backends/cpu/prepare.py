@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from strop.backends.convolutions import padded_apart
 from strop.backends.cpu import gradients, integers
 from strop.backends.cpu.block_packing import BlockPanels
 from strop.backends.cpu.codegen.target import Target
-from strop.backends.cpu.convolutions import padded_apart
 from strop.backends.cpu.hashing import HASHING
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention

@@ -49,21 +49,20 @@ class Generator:
         self._refused: dict[str, str] = {}  # by a node's source
 
     def generate(self, graph: Graph) -> Generated:
-        graph, self._refused = lowered(graph), {}
+        graph, self._refused = prepare(lowered(graph)), {}
         while True:
-            prepared = prepare(graph, self._refused)
-            assignment = Assignment(prepared, lambda node: self._refused.get(node.source) or obstacle(node))
-            on_cpu = _by_source(prepared, assignment)
-            if reason := _keeps_all_on_cpu(prepared, assignment):
-                return Generated({x.source: on_cpu.get(x.source, reason) for x in prepared.nodes}, prepared)
-            parts = partition(prepared, assignment)
+            assignment = Assignment(graph, lambda node: self._refused.get(node.source) or obstacle(node))
+            on_cpu = _by_source(graph, assignment)
+            if reason := _keeps_all_on_cpu(graph, assignment):
+                return Generated({x.source: on_cpu.get(x.source, reason) for x in graph.nodes}, graph)
+            parts = partition(graph, assignment)
             assembly = self._assembled(parts)
             beyond = {job: reason for job in assembly.jobs if (reason := self._beyond_limits(job, assembly))}
             if not beyond:
-                return Generated(on_cpu, prepared, parts, assembly)
+                return Generated(on_cpu, graph, parts, assembly)
             refused = {node.source: reason for job, reason in beyond.items() for node in job.launch.nodes.values()}
             if refused.keys() <= self._refused.keys():
-                return Generated(dict.fromkeys((x.source for x in graph.nodes), next(iter(beyond.values()))), prepared)
+                return Generated(dict.fromkeys((x.source for x in graph.nodes), next(iter(beyond.values()))), graph)
             self._refused |= refused
 
     def _assembled(self, parts: Partition) -> Assembly:

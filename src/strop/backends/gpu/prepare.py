@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import numpy as np
 
 from strop.backends.gpu.kernels.attention import LARGEST_HEAD
@@ -61,11 +59,11 @@ def lowered(graph: Graph) -> Graph:
     return lower(optimize(precomputed(graph)), for_vectors=False)
 
 
-def prepare(graph: Graph, refused: Container[str]) -> Graph:
-    """The last rewrites. Nodes from the `refused` sources will run on the CPU, and stay as they are."""
+def prepare(graph: Graph) -> Graph:
+    """The last rewrites."""
     rules = RuleSet()
     rules.on(MatMul)(unpack_unusual_weights)
-    rules.on(Conv, MatMul)(lambda b, op, x, w: None if b.source in refused else _in_bytes(b, op, x, w))
+    rules.on(Conv, MatMul)(_in_bytes)
     rules.on(Reduce)(_in_two_steps)
     return rewrite(graph, rules)
 
