@@ -4,7 +4,6 @@ A weight is scale × sub-scale × (level − zero) − minimum × sub-minimum.
 Its level is its code, or a table's entry for that.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -184,5 +183,10 @@ def n_bits_matrix(codes: Array, scales: Array, bits: int) -> tuple[str, Array]:
 
 
 N_BITS_BLOCKS = (32, 64, 128, 256)
-N_BITS_FORMATS = {_n_bits_name(*x): _n_bits(*x) for x in itertools.product((4, 8), N_BITS_BLOCKS, (F16, F32))}
+N_BITS_FORMATS = {
+    _n_bits_name(bits, elements, dtype): _n_bits(bits, elements, dtype)
+    for bits in (4, 8)
+    for elements in N_BITS_BLOCKS
+    for dtype in (F16, F32)
+}
 ALL_FORMATS = BLOCK_FORMATS | N_BITS_FORMATS

@@ -36,7 +36,7 @@ class Blocks:
     @cached_property
     def packed(self) -> tuple[str, Array]:
         """Its block format, and its bytes with a row for each output."""
-        codes = np.ascontiguousarray(self.levels.T).view(U8) + np.uint8(1 << self.bits - 1)
+        codes: Array = np.ascontiguousarray(self.levels.T).view(U8) + np.uint8(1 << self.bits - 1)
         if self.bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4
         return n_bits_matrix(codes.reshape(len(codes), len(self.scales), -1), self.scales.T, self.bits)
