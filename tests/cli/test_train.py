@@ -11,7 +11,7 @@ from strop.training import finetuning
 from tests.training.models import batch, classifier
 
 COLOURS = ["red", "green", "blue"]
-TRAIN = ("train", "model.onnx", "--data", "pictures", "--epochs", 4, "--batch-size", 4, "--learning-rate", 0.05)
+TRAIN = ("train", "model.onnx", "--data", "pictures", "--epochs", 4, "--batch-size", 4, "--learning-rate", 0.02)
 
 
 @pytest.fixture

@@ -233,6 +233,7 @@ def test_targets_that_do_not_suit(target, message):
         {"betas": (0.9, 1)},
         {"learning_rate": float("nan")},
         {"parameters": []},
+        {"rate_factors": {"head*": 2}},
         {"checkpoint": "missing.safetensors"},
     ],
     ids=str,
@@ -368,3 +369,11 @@ def test_a_step_comes_from_the_cache_whatever_the_weights_are(tmp_path, monkeypa
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1 << 18
     monkeypatch.delattr("strop.session.compiling.for_this_cpu")
     assert trainer(3).step([1], target) == 9
+
+
+def test_some_parameters_may_have_another_rate():
+    trainer = quick(optimizer="sgd", learning_rate=0.1, rate_factors={"fc*": 10, "fc.bias": 0})
+    before, gradients = trainer.weights(), trainer.gradients(X, LABELS)
+    trainer.step(X, LABELS)
+    for name, rate in {"conv.weight": 0.1, "fc.weight": 1, "fc.bias": 0}.items():
+        np.testing.assert_allclose(trainer.weights()[name], before[name] - rate * gradients[name], atol=1e-6)

@@ -41,7 +41,7 @@ def train(
     epochs: Annotated[int, training_option(min=1, help="How often to go through the pictures.")] = 5,
     batch_size: Annotated[int, training_option(min=1, help="Unless the model fixes it.")] = 16,
     learning_rate: Annotated[
-        float | None, training_option(min=0, help="At its peak. By default 0.0003, or 0.01 for a last layer alone.")
+        float | None, training_option(min=0, help="At its peak. By default 0.00005, or 0.01 for a last layer alone.")
     ] = None,
     parameters: Parameters = None,
     last_layer_only: Annotated[bool, training_option("--last-layer-only", help="Freeze all other layers.")] = False,

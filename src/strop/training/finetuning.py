@@ -20,6 +20,7 @@ from strop.files.writing import replacing
 from strop.formats import saving
 from strop.inputs.preprocessing import Preprocessing
 from strop.ir.types import Array
+from strop.passes.parameters import parameters_of
 from strop.session.options import Shapes
 from strop.training.checkpoints import Checkpoint
 from strop.training.last_layer import NEW_PARAMETERS, LastLayer, with_new_last_layer
@@ -29,7 +30,9 @@ from strop.training.trainer import Trainer
 
 CHECKPOINT_SECONDS = 30.0
 _WARM_UP = 0.1  # of all steps
-_RATES = {"sgd": (1e-2, 1e-1), "adam": (3e-4, 1e-2), "adamw": (3e-4, 1e-2)}  # for a whole model, and a last layer
+# For a whole model, and for a last layer alone. With frozen norms, Adam at 0.0003 can already wreck a ResNet.
+_RATES = {"sgd": (1e-3, 1e-1), "adam": (5e-5, 1e-2), "adamw": (5e-5, 1e-2)}
+_NEW_LAYER_FACTOR = 30  # a new layer has far to go, and the others have not
 
 
 @dataclass(frozen=True)
@@ -87,17 +90,20 @@ class Run:
                 f"{self.checkpoint} is from a run with another model, other pictures or other options. "
                 "Give the same ones to go on with it, or delete it to start anew"
             )
+        usual = {name for name, parameter in parameters_of(source.graph).items() if parameter.looks_learnt}
+        is_alone = recipe.last_layer_only or usual.issubset(own)
         self.trainer = Trainer(
             source,
             parameters=own if recipe.last_layer_only else patterns or None,
+            rate_factors=dict.fromkeys(own, _NEW_LAYER_FACTOR) if self.has_new_layer and not is_alone else None,
             checkpoint=self.checkpoint if is_resumed else None,
             threads=threads,
             seed=recipe.seed,
             **recipe.optimizer,
         )
         self.trainer.notes = self.trainer.notes or {"run": fingerprint, "step": 0, "losses": [], "epochs": []}
-        usual = _RATES[recipe.optimizer["optimizer"]][len(self.trainer.parameters) <= len(own)]
-        self.peak_rate = usual if recipe.learning_rate is None else recipe.learning_rate
+        rate = _RATES[recipe.optimizer["optimizer"]][is_alone]
+        self.peak_rate = rate if recipe.learning_rate is None else recipe.learning_rate
 
     def _fingerprint(self, file: ModelFile, folder: Path) -> str:
         pictures = [(path.relative_to(folder).as_posix(), path.stat().st_size) for path in self.pictures.paths]

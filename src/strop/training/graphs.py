@@ -95,6 +95,8 @@ def step_graph(gradients: Graph, names: Sequence[str], optimizer: Optimizer) -> 
             variables.update({key: _variable(key, x, x) for key, x in zip(keys, moments, strict=True)})
             continue
         moments = list(map(update, keys, moments, optimizer.next_moments(parameter, gradient, moments)))
-        update(variable_name(name), parameter, optimizer.next_parameter(b, parameter, gradient, moments, rate, step))
+        own_rate = rate * optimizer.rate_factors.get(name, 1)
+        after = optimizer.next_parameter(b, parameter, gradient, moments, own_rate, step)
+        update(variable_name(name), parameter, after)
     graph = b.whole([*(b.new[x] for x in gradients.parameters), rate], {"loss": loss, "taken": taken})
     return without_dead_code(replace(graph, variables=tuple(variables.values())))

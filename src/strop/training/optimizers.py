@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from numbers import Real
 
 from strop.builder import GraphBuilder
@@ -34,6 +35,7 @@ class Optimizer:
     momentum: float = 0.0
     betas: tuple[float, ...] = ()
     epsilon: float = 0.0
+    rate_factors: Mapping[str, float] = field(default_factory=dict)  # for the parameters that have one
 
     @staticmethod
     def of(name: str, **given: object) -> Optimizer:
@@ -47,7 +49,18 @@ class Optimizer:
         if not isinstance(betas, Sequence) or (name != "sgd" and len(betas) != 2):
             raise InputError(f"betas must be two numbers, got {betas!r}")
         numbers = {key: checked_number(value, key) for key, value in settings.items()}
-        return Optimizer(name, betas=tuple(checked_number(beta, "a beta", 1) for beta in betas), **numbers)
+        return Optimizer(
+            name, betas=tuple(checked_number(beta, "a beta", 1) for beta in betas), rate_factors={}, **numbers
+        )
+
+    def with_rate_factors(self, by_pattern: Mapping[str, float], parameters: Sequence[str]) -> Optimizer:
+        """Of several patterns that match a parameter, the last counts."""
+        factors: dict[str, float] = {}
+        for pattern, factor in by_pattern.items():
+            if not (names := [name for name in parameters if name == pattern or fnmatchcase(name, pattern)]):
+                raise InputError(f"the rate factor for {pattern!r} matches no parameter that is trained")
+            factors |= dict.fromkeys(names, checked_number(factor, "a rate factor"))
+        return replace(self, rate_factors=factors)
 
     @property
     def moments(self) -> tuple[str, ...]:

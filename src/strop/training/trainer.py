@@ -58,6 +58,7 @@ class Trainer:
         loss: Loss = "cross_entropy",
         optimizer: str = "adamw",
         learning_rate: float = 1e-3,
+        rate_factors: Mapping[str, float] | None = None,
         momentum: float | None = None,
         weight_decay: float | None = None,
         betas: tuple[float, float] | None = None,
@@ -87,6 +88,7 @@ class Trainer:
         self.notes: dict[str, Any] = {}  # the caller's own, which a checkpoint keeps
         patterns = [parameters] if isinstance(parameters, str) else parameters
         self._open(Source.of(model, shapes, signature, frees_batch=not shapes), patterns, seed)
+        self._optimizer = self._optimizer.with_rate_factors(rate_factors or {}, self._names)
         if checkpoint is not None:
             self._restore(Checkpoint.read(checkpoint), os.fspath(checkpoint))
         self._free_graphs()
