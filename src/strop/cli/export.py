@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -48,7 +48,7 @@ def export(
     from strop import aot  # not at the top, so that the other commands start without the compiler
 
     parsed = options.parse_shapes(shapes, model, signature)
-    training = {key: x for key, x in {"loss": loss, "parameters": parameters}.items() if x} | optimizer
+    training: dict[str, Any] = {key: x for key, x in {"loss": loss, "parameters": parameters}.items() if x} | optimizer
     if train and precision != "float32":
         raise typer.BadParameter("training is in float32", param_hint="--precision")
     if train:

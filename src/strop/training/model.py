@@ -116,10 +116,15 @@ class TrainableModel:
         graph = unfolded(graph, trained)
         uses, orders = Uses.of(graph), {}
         for x in graph.parameters[-len(trained) :]:
-            only, *others = [node.op for node in uses.readers(x)] or [None]
+            ops = [node.op for node in uses.readers(x)]
             orders[x.name] = tuple(range(x.rank))
-            if isinstance(only, Transpose) and all(op == only for op in others) and x not in uses.sinks:
-                orders[x.name] = only.order
+            if (
+                ops
+                and isinstance(first := ops[0], Transpose)
+                and all(op == first for op in ops)
+                and x not in uses.sinks
+            ):
+                orders[x.name] = first.order
         weights = {name: parameter.data for name, parameter in trained.items()}
         return TrainableModel(graph, orders, source.saved_sizes), weights
 

@@ -211,7 +211,7 @@ class Trainer:
         inputs = self._inputs(feeds)
         wanted = {} if kind == "run" else _targets(targets)
         described = [Target(output, x.dtype, x.shape) for output, x in wanted.items()]
-        key = (kind, *((x.output, x.dtype.kind, len(x.shape)) for x in described))
+        key = (kind, *((output, x.dtype.kind, x.ndim) for output, x in wanted.items()))
         with self._mutex.lock:
             if key not in self._programs:
                 self._programs[key] = self._compiled(build(self._model.for_training(self._typical(inputs)), described))

@@ -22,7 +22,8 @@ from strop.schedule.kernels import KernelSpec
 class Assembly:
     def __init__(self, graph: Graph, module: Module, beside: Assembly | None = None) -> None:
         """One that lies `beside` another, in the same module, adds to its table of weights."""
-        self.graph, self.module, self.entry = graph, module, f"{beside.entry}.next" if beside else "entry"
+        self.graph, self.module = graph, module
+        self.entry: str = f"{beside.entry}.next" if beside else "entry"
         given = (dims.as_symbol(dim) for value in graph.parameters for dim in value.shape)
         self.sizes = tuple(dict.fromkeys(symbol for symbol in given if symbol))
         self.late = tuple(not dims.symbols(*value.shape).issubset(self.sizes) for value in graph.results)

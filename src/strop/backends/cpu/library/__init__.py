@@ -78,7 +78,7 @@ def compile_library(graph: Graph, target: Target, baseline: Target, name: str, s
         threaded=target.machine.threaded,
         state_bytes=state_bytes(assembly),
         model=Interface.of(assembly),
-        step=training and Interface.of(training),
+        step=Interface.of(training) if training else None,
     )
 
 
