@@ -97,7 +97,7 @@ class Walker:
                 values[node] = values[node.args[0]][node.args[1]]
             else:
                 results = values[node] = named(node.name, example)
-                names = [x and x.text for x in _flattened(results)]
+                names = [x.text if x else None for x in _flattened(results)]
                 arguments = {key: argument(x) for key, x in _arguments(node)}
                 body.calls.append(Call(node.name, target_name(node.target), arguments, names))
         return body

@@ -88,7 +88,8 @@ def _define_inputs(translation: Translation, program: Program, names: Sequence[s
         for declared, size in sizes:
             translation.learn(declared, size)
         for name in filter(lambda name: name not in body.tensors, names):
-            known = translation.symbols.get(formulas.symbol_in(body.integers.get(name, 0)) or "")
+            formula = body.integers.get(name, "")
+            known = formula if isinstance(formula, int) else translation.symbols.get(formulas.symbol_in(formula) or "")
             translation.define(name, _number(translation, given[name], known))
         for declared, size in sizes:
             _solve(translation, declared, size)
@@ -101,11 +102,11 @@ def _define_inputs(translation: Translation, program: Program, names: Sequence[s
 
 
 def _number(translation: Translation, given: Value, known: Any) -> Any:
-    """An integer input. If it is also the size of another input, the two must agree."""
+    """An integer input. If it is fixed, or is also the size of another input, a run checks that."""
     b = translation.b
     if known is None:
         return from_tensor(b, given)
-    message = f"input {given.name!r} must equal the size {known}"
+    message = f"input {given.name!r} must equal {known}"
     translation.conditions.append((b.map("equal", given, as_tensor(b, known)), message))
     return known
 

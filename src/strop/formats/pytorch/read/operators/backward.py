@@ -102,7 +102,7 @@ def sample_grid(
     align_corners: bool,
 ) -> list[Value]:
     settings = interpolation_mode, padding_mode, align_corners
-    return pulled_back(b, lambda *both: resizing.sample_grid(b, n, *both, *settings), n.operands(x, grid), grad_output)
+    return pulled_back(b, lambda x, at: resizing.sample_grid(b, n, x, at, *settings), n.operands(x, grid), grad_output)
 
 
 @operator(*each_rank("reflection_pad{}d_backward", "replication_pad{}d_backward"))
