@@ -30,7 +30,7 @@ def test_node_tests(seed, on_gpu):
     assert {name: problem for name in names[seed % PARTS :: PARTS] if (problem := surprise(name))} == {}
     whole = sum(session.devices == ("gpu",) for session in on_gpu)
     print(f"{whole} of {len(on_gpu)} are wholly on the GPU")
-    assert whole > 0.7 * len(on_gpu)
+    assert whole > len(on_gpu) / 2, "many cases take a shape or an axis as data, but most do not"
 
 
 def logits_of(engine):

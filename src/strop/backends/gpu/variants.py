@@ -198,7 +198,7 @@ def _attention(op: Attention | CachedAttention, inputs: list[Operand], sink: Sin
         if isinstance(op, CachedAttention):
             attention.attend(attention.CachedProblem(k, op, inputs), tile, sink)
         else:
-            attention.attend(attention.Problem(k, op, inputs, shape), tile, sink)
+            attention.attend(attention.PlainProblem(k, op, inputs, shape), tile, sink)
 
     return [
         Variant("attention", write, attention.tunings(n * dims.typical(group)), (n,), work, applies, (count, n))

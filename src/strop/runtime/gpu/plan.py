@@ -1,4 +1,7 @@
-"""A stage's numbers for one set of sizes: how much memory it needs, and its dispatches in submissions."""
+"""A stage's numbers for one set of sizes: how much memory it needs, and its dispatches in submissions.
+
+An exported model does the same in JavaScript (`aot/templates/webgpu.mjs.in`), so a change here belongs there too.
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from strop.backends.arithmetic.functions import cast
 from strop.backends.gpu.codegen.memory import QUAD, Array, run_from
@@ -42,36 +43,56 @@ def tunings(queries: int) -> list[QueryTile]:
     return [QueryTile(64, 8), QueryTile(64, 4)]
 
 
-class Problem:
-    """The operands of `Attention`. A query is given by its batch, its head and its number."""
+class Problem(Protocol):
+    """Where the operands lie. A query is given by its batch, its head and its number."""
 
+    k: Kernel
+    op: Attention
+    q: Operand
+    keys: Operand
+    values: Operand
+    batch: Dim
+    heads: Dim
+    queries: Dim
+    length: Dim  # of the keys
+
+    def offset(self, batch: Dim) -> Scalar:
+        """The key at which the first query stands."""
+
+    def query(self, query: Shape, column: Dim, inside: Scalar) -> Scalar: ...
+    def row_of_keys(self, batch: Dim, head: Dim, key: Dim) -> Shape: ...
+    def element(self, x: Operand, row: Shape, column: Dim, inside: Scalar) -> Scalar:
+        """Of the keys or the values."""
+
+    def masked(self, score: Scalar, query: Shape, key: Dim) -> Scalar: ...
+    def sink(self, query: Shape) -> Scalar | None: ...
+    def result_index(self, query: Shape, column: Dim) -> Shape: ...
+
+
+class PlainProblem:
     def __init__(self, k: Kernel, op: Attention, inputs: Sequence[Operand], shape: Shape) -> None:
         self.k, self.op = k, op
         self.q, self.keys, self.values, self._offset, *extras = inputs
         self._sink, self._masks = op.sink_and_masks(extras)
         self.batch, self.heads, self.queries = shape[:3]
-        self.key_heads, self.length = self.keys.shape[1:3]
+        self.length = self.keys.shape[2]
 
-    def _read(self, x: Operand, index: Shape, inside: Scalar | None = None) -> Scalar:
+    def _read(self, x: Operand, index: Shape) -> Scalar:
         whole = (self.batch, self.heads, self.queries, self.length)
-        return evaluate(self.k, x.element(broadcast_index(index, x.shape, whole)), mask=inside)
-
-    def _in_batch(self, x: Operand, index: Shape, inside: Scalar) -> Scalar:
-        batch = broadcast_index(index[:1], x.shape[:1], [self.batch])
-        return evaluate_or(self.k, x.element((*batch, *index[1:])), inside, 0)
+        return evaluate(self.k, x.element(broadcast_index(index, x.shape, whole)))
 
     def offset(self, batch: Dim) -> Scalar:
         return self._read(self._offset, (batch, 0, 0, 0)).maximum(-_FAR).minimum(_FAR).to(I32)
 
     def query(self, query: Shape, column: Dim, inside: Scalar) -> Scalar:
-        return self._in_batch(self.q, (*query, column), inside)
+        return self.element(self.q, query, column, inside)
 
     def row_of_keys(self, batch: Dim, head: Dim, key: Dim) -> Shape:
         return batch, head, key
 
     def element(self, x: Operand, row: Shape, column: Dim, inside: Scalar) -> Scalar:
-        """Of the keys or the values."""
-        return self._in_batch(x, (*row, column), inside)
+        batch = broadcast_index(row[:1], x.shape[:1], [self.batch])
+        return evaluate_or(self.k, x.element((*batch, *row[1:], column)), inside, 0)
 
     def masked(self, score: Scalar, query: Shape, key: Dim) -> Scalar:
         for x in self._masks:
@@ -86,21 +107,17 @@ class Problem:
         return (*query, column)
 
 
-class CachedProblem(Problem):
+class CachedProblem:
     def __init__(self, k: Kernel, op: CachedAttention, inputs: Sequence[Operand]) -> None:
         self.k = k
         self.q, self.keys, self.values, self._pages, self._starts = inputs
         self.batch, self.queries, self.heads, _ = self.q.shape
-        self.key_heads, self.length = self.keys.shape[1], self._pages.shape[1] * PAGE
-        self._sink, self._masks = None, []
-        self.op = Attention(op.scale, self.heads // self.key_heads, op.window and op.window - 1, 0)
+        self.length = self._pages.shape[1] * PAGE
+        self.op = Attention(op.scale, self.heads // self.keys.shape[1], op.window and op.window - 1, 0)
 
     def offset(self, batch: Dim) -> Scalar:
-        return (
-            evaluate(self.k, self._starts.element((batch,)))
-            .maximum(0)
-            .minimum(self.k.index(self.length - self.queries))
-        )
+        start = evaluate(self.k, self._starts.element((batch,)))
+        return start.maximum(0).minimum(self.k.index(self.length - self.queries))
 
     def query(self, query: Shape, column: Dim, inside: Scalar) -> Scalar:
         return evaluate_or(self.k, self.q.element(self.result_index(query, column)), inside, 0)
@@ -113,6 +130,12 @@ class CachedProblem(Problem):
         value = evaluate_or(self.k, x.element((*row, column)), inside, 0)
         return value.to(U32).half() if x.dtype == U16 else value
 
+    def masked(self, score: Scalar, query: Shape, key: Dim) -> Scalar:
+        return score
+
+    def sink(self, query: Shape) -> None:
+        return None
+
     def result_index(self, query: Shape, column: Dim) -> Shape:
         return query[0], query[2], query[1], column
 
@@ -120,7 +143,7 @@ class CachedProblem(Problem):
 def attend(p: Problem, tile: QueryTile, sink: Sink) -> None:
     count = p.queries * p.op.group
     work = p.batch * p.heads * p.queries * p.length * 2 * (p.q.shape[3] + p.values.shape[3])
-    with p.k.workgroups([p.batch, p.key_heads, dims.ceildiv(count, tile.queries)], work) as (batch, head, number):
+    with p.k.workgroups([p.batch, p.keys.shape[1], dims.ceildiv(count, tile.queries)], work) as (batch, head, number):
         _Workgroup(p, tile.queries, batch, head, number * tile.queries).run(sink)
 
 
