@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim, export
 from torch.nn import functional
 
@@ -188,3 +190,12 @@ def test_parameters_can_be_trained_by_their_names():
 def test_missing_operators_are_one_error(opened):
     with pytest.raises(strop.UnsupportedError, match=r"not have: aten\.digamma\.default, aten\.lgamma\.default"):
         opened(export(Function(lambda _, x: x.lgamma() + x.digamma()), (torch.ones(3),)))
+
+
+def test_scan_and_map(opened):
+    def function(_, x):
+        last, sums = scan(lambda total, row: (total + row, total * row), torch.zeros(4), x)
+        return last, sums, map_rows(lambda row, y: row.sin() + y, x, last)
+
+    module, x = Function(function), torch.randn(3, 4)
+    assert_agrees(opened(export(module, (x,))), module, x)
