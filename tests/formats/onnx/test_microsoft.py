@@ -127,5 +127,6 @@ def test_n_bits_with_activations_of_eight_bits(bits, block, scale_type, backend,
     )
     (want,), (got,) = oracle(exact, feeds), run(model, feeds, backend)
     assert 1e-3 < np.std(got - want) / np.std(want) < 7e-3  # the noise of rounding to 255 steps
-    strop.save(strop.load(model), tmp_path / "saved.onnx")
-    np.testing.assert_allclose(run(tmp_path / "saved.onnx", feeds, "reference")[0], want, atol=1e-3)
+    for name, kept in (("saved.onnx", got), ("saved.tflite", want)):  # only ONNX can say that they are rounded
+        strop.save(strop.load(model), tmp_path / name)
+        np.testing.assert_allclose(run(tmp_path / name, feeds, "reference")[0], kept, atol=1e-3)
