@@ -2,7 +2,7 @@
 
 Compiling a shader takes far longer than running it, so a choice is not made for each kernel. It is made for a *class*
 of them, with one kind and sizes of the same order, and the cache keeps it for every model on that device. A model may
-spend only a few seconds on new classes. The rest follow the nearest class that is known.
+spend only a few seconds on new classes. A kernel follows the known classes of its kind, and the nearest most.
 """
 
 from __future__ import annotations
@@ -31,49 +31,47 @@ from strop.schedule.steps import Launch
 _BUDGET = 3.0  # seconds for one model, beyond the first class of each kind
 _LEAST_WORK = 1 << 19  # instructions; any tuning does less in about the time of a dispatch
 _LONG_ENOUGH, _MOST_TRIES = 0.01, 5  # seconds for one tuning, and times that it runs
-_CLEAR_GAIN = 0.9  # of the time, for a later tuning to displace an earlier one
 _SMALL_BINDING = 1 << 20  # bytes, which is room for the status and for joined constants
 
-_known: dict[object, dict[str, int]] = {}  # by adapter, for processes without a cache
+_known: dict[object, dict[str, list[float]]] = {}  # each style's seconds in each class, by adapter
 
 
 class Tuner:
     def __init__(self, device: Device, folder: Folder | None) -> None:
         self._device, self._folder, self._spent = device, folder, 0.0
         self._name = f"{short_hash(device.adapter, source_hash(), length=32)}.note"
-        self._choices = _known.setdefault(self._name, {})
+        self._times = _known.setdefault(self._name, {})
         if folder:
             with contextlib.suppress(OSError, ValueError, TypeError), (folder.path / self._name).open("rb") as file:
                 folder.require_trust(os.fstat(file.fileno()))
-                self._choices.update({name: int(choice) for name, choice in dict(json.load(file)).items()})
+                self._times.update(json.load(file))
 
     def choose(self, variant: Variant, launch: Launch, code: Callable[[Tuning], KernelCode]) -> Tuning:
         own = [round(math.log(max(extent, 1), 8)) for extent in variant.extents]
         name = " ".join(map(str, [variant.kind, *own]))
-        alike = [other for other in self._choices if other.split()[0] == variant.kind]
-        if name not in self._choices and len(set(variant.tunings)) > 1 and (self._spent < _BUDGET or not alike):
+        may_spend = self._spent < _BUDGET or not self._alike(variant)
+        if name not in self._times and len(set(variant.tunings)) > 1 and may_spend:
             default = code(variant.tunings[0])
             sizes = _sizes_for(variant, default, launch)
             if dims.evaluate(default.work, sizes) >= _LEAST_WORK and dims.evaluate(default.groups, sizes) > 0:
-                self._remember(name, self._fastest(variant, lambda x: self._seconds(code(x), launch, sizes)))
-                alike = [name]
-        nearest = min(alike, key=lambda other: math.dist(own, list(map(int, other.split()[1:]))), default="")
-        return variant.tunings[self._choices.get(nearest, 0) % len(variant.tunings)]
+                self._measure(name, variant, lambda x: self._seconds(code(x), launch, sizes))
+        # One class alone may mislead: its timing was noisy, or two styles came to the same tile there.
+        weights = {x: 1 / (1 + 2 * math.dist(own, list(map(int, x.split()[1:]))) ** 2) for x in self._alike(variant)}
+        losses = [sum(w * math.log(self._times[x][i]) for x, w in weights.items()) for i in range(len(variant.tunings))]
+        return variant.tunings[losses.index(min(losses))]
 
-    def _fastest(self, variant: Variant, timed: Callable[[Tuning], float]) -> int:
-        start, best = time.perf_counter(), 0
+    def _alike(self, variant: Variant) -> list[str]:
+        return [name for name in self._times.copy() if name.split()[0] == variant.kind]
+
+    def _measure(self, name: str, variant: Variant, timed: Callable[[Tuning], float]) -> None:
+        start = time.perf_counter()
         seconds = {tuning: timed(tuning) for tuning in dict.fromkeys(variant.tunings)}
-        for number, tuning in enumerate(variant.tunings):
-            if seconds[tuning] < _CLEAR_GAIN * seconds[variant.tunings[best]]:
-                best = number
         self._spent += time.perf_counter() - start
-        return best
-
-    def _remember(self, name: str, choice: int) -> None:
-        self._choices[name] = choice
-        if self._folder:
-            with contextlib.suppress(OSError):
-                self._folder.write(self._name, [json.dumps(self._choices).encode()])
+        if all(map(math.isfinite, seconds.values())):
+            self._times[name] = [seconds[tuning] for tuning in variant.tunings]
+            if self._folder:
+                with contextlib.suppress(OSError):
+                    self._folder.write(self._name, [json.dumps(self._times).encode()])
 
     def _seconds(self, code: KernelCode, launch: Launch, sizes: Mapping[Symbol, int]) -> float:
         """On buffers of zeros. Of a long dispatch, only the first submission is timed."""
@@ -91,7 +89,7 @@ class Tuner:
         recorder, stopwatch, calls = Recorder(device), Stopwatch(device), plan.submissions[0].calls
         recorder.use(plan, {memory: device.buffer(size) for memory, size in plan.needs.items()})
         stopwatch.seconds(recorder, calls)  # some drivers compile only now
-        times = [stopwatch.seconds(recorder, calls)]
+        times = [stopwatch.seconds(recorder, calls) for _ in range(2)]
         while len(times) < _MOST_TRIES and sum(times) < _LONG_ENOUGH:
             times.append(stopwatch.seconds(recorder, calls))
         return min(times) * plan.value(code.groups) / sum(call.groups for call in calls)
