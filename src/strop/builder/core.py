@@ -140,8 +140,11 @@ class GraphBuilder:
         array = array.astype(OBJECT if array.dtype.kind in "US" else array.dtype.newbyteorder("="), copy=False)
         type_ = check_quantization(Rules(), TensorType(array.dtype, array.shape, quantization))
         self.budget.tensor(type_)
+        return self._checked_constant(array, type_)
+
+    def _checked_constant(self, array: Array, type_: TensorType) -> Value:
         value = Value(self, type_, data=array)
-        if array.size > symbolic.MOST_ELEMENTS or array.dtype == OBJECT:
+        if array.size > symbolic.MOST_ELEMENTS or array.dtype.kind == "O":
             return value
         return self._small_constants.setdefault((type_, array.tobytes()), value)
 
@@ -212,6 +215,9 @@ class GraphBuilder:
         """For conditions on sizes: `with b.rules() as rules: rules.equal(a, b, "the lengths")`."""
         rules = Rules(self.source or "the graph")
         yield rules
+        self._keep_guards(rules)
+
+    def _keep_guards(self, rules: Rules) -> None:
         for guard in rules.guards:
             if guard not in self._scope.guards:
                 self._scope.add_guard(guard)
@@ -244,11 +250,7 @@ class GraphBuilder:
             if isinstance(op, Reshape) and op.shape == inputs[0].shape:
                 return inputs
         if (known := self._scope.shared.get((op, inputs))) is None:
-            with self.rules() as rules:
-                types = infer(op, rules, (value.type for value in inputs))
-                self.budget.step(op, types)
-                for size in {size for type_ in types for size in type_.shape} - {s for x in inputs for s in x.shape}:
-                    rules.at_least(size, 0, "a size")
+            types = self._inferred_types(op, inputs)
             known = narrow.folded(self, op, inputs) or self._fold(op, inputs, types) or self._create(op, inputs, types)
             if self._shortens_formulas:
                 known = tuple(formulas.shortened(self, x) for x in known)
@@ -257,6 +259,15 @@ class GraphBuilder:
         else:
             self.budget.step(op, ())
         return known
+
+    def _inferred_types(self, op: Op, inputs: tuple[Value, ...]) -> tuple[TensorType, ...]:
+        rules = Rules(self.source or "the graph")
+        types = infer(op, rules, [value.type for value in inputs])
+        self.budget.step(op, types)
+        for size in {size for type_ in types for size in type_.shape}.difference(*[x.shape for x in inputs]):
+            rules.at_least(size, 0, "a size")
+        self._keep_guards(rules)
+        return types
 
     def _dequantized(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         """An operator on quantized tensors works on their real values, unless it only moves whole elements."""
@@ -301,12 +312,14 @@ class GraphBuilder:
             raise ModelError(str(error)) from None
 
     def _create(self, op: Op, inputs: tuple[Value, ...], types: tuple[TensorType, ...]) -> tuple[Value, ...]:
-        inputs = tuple(map(self._local, inputs))
-        node = Node(op, inputs, self.source or f"node {len(self._scope.nodes)} ({op.name})")
-        node.outputs = tuple(Value(self, type_, node=node) for type_ in types)
-        self._scope.nodes.append(node)
-        self._scope.own.update(node.outputs)
-        self._binders.update(dict.fromkeys(op.binds, node))
+        scope = self._scope
+        inputs = tuple([x if x in scope.own else self._local(x) for x in inputs])
+        node = Node(op, inputs, self.source or f"node {len(scope.nodes)} ({op.name})")
+        node.outputs = tuple([Value(self, type_, node=node) for type_ in types])
+        scope.nodes.append(node)
+        scope.own.update(node.outputs)
+        for symbol in op.binds:
+            self._binders[symbol] = node
         return node.outputs
 
     def _parameter(self, type_: TensorType, name: str = "", scope: Scope | None = None) -> Value:

@@ -51,7 +51,7 @@ def aligned_shapes(b: GraphBuilder, shapes: Iterable[Shape]) -> list[Shape]:
 def aligned(b: GraphBuilder, operands: tuple[Value, ...]) -> tuple[Value, ...]:
     """For operands that broadcast."""
     shapes = aligned_shapes(b, (x.shape for x in operands))
-    return tuple(map(b.reshape, operands, shapes))
+    return tuple(x if shape == x.shape else b.reshape(x, shape) for x, shape in zip(operands, shapes, strict=True))
 
 
 def broadcast_shape(b: GraphBuilder, *shapes: Sequence[Dim]) -> Shape:

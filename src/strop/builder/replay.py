@@ -80,7 +80,7 @@ class Replayer(GraphBuilder):
 
     def new_constant(self, old: Value) -> Value:
         assert old.data is not None
-        return self.constant(old.data, quantization=old.quantization)
+        return self._checked_constant(old.data, old.type)
 
     def run(self) -> Self:
         self.new.translate(self.old.nodes, self._replay_at_source)

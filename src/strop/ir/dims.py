@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 MAX_SIZE = 2**31 - 1  # of one axis
@@ -20,22 +21,21 @@ Bounds: TypeAlias = tuple[float, float]
 Kind: TypeAlias = Literal["floordiv", "min", "max"]
 
 _serials = itertools.count()
+_SERIAL = operator.attrgetter("serial")
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Atom:
     """A factor of a polynomial. Equal atoms are the same object."""
 
-    __slots__ = ("__weakref__", "high", "length", "low", "serial", "symbols")
+    __slots__ = ("__weakref__", "dim", "high", "length", "low", "serial", "symbols")
     symbols: frozenset[Symbol]
     length: int
 
     def __init__(self, low: float, high: float) -> None:
         self.serial = next(_serials)
         self.low, self.high = low, high
-
-    @property
-    def dim(self) -> Expr:
-        return Expr({(self,): 1}, 0)
+        self.dim = Expr(Terms({(self,): 1}), 0)
 
 
 class Symbol(Atom):
@@ -95,27 +95,81 @@ def _as_operand(dim: Dim) -> str:
     return str(dim.atom) if dim.atom else f"({dim})"
 
 
-_calls: weakref.WeakValueDictionary[tuple[Kind, Dim, Dim], Call] = weakref.WeakValueDictionary()
+_calls: weakref.WeakValueDictionary[Hashable, Call] = weakref.WeakValueDictionary()
 
 
 def _intern(kind: Kind, a: Dim, b: Dim) -> Call:
-    known = _calls.get((kind, a, b)) or (None if kind == "floordiv" else _calls.get((kind, b, a)))
-    return known or _calls.setdefault((kind, a, b), Call(kind, a, b))
+    key = (kind, _hashable(a), _hashable(b))
+    known = _calls.get(key) or (None if kind == "floordiv" else _calls.get((kind, key[2], key[1])))
+    return known or _calls.setdefault(key, Call(kind, a, b))
+
+
+def _hashable(dim: Dim) -> Hashable:
+    """A value that Python hashes and compares without calling back into this module."""
+    return dim if isinstance(dim, int) else (dim.terms.key, dim.constant)
 
 
 def _sorted(atoms: Iterable[Atom]) -> Monomial:
-    return tuple(sorted(atoms, key=lambda atom: atom.serial))
+    return tuple(sorted(atoms, key=_SERIAL))
+
+
+class Terms(dict[Monomial, int]):
+    """The factor of each product of atoms, none of them zero.
+
+    Unrolled code has many formulas that differ only in their constant. They share one of these, which never changes,
+    and so they share what has been worked out about it.
+    """
+
+    _key: frozenset[tuple[Monomial, int]] | None = None
+    _symbols: frozenset[Symbol] | None = None
+    _bounds: Bounds | None = None
+
+    @property
+    def key(self) -> frozenset[tuple[Monomial, int]]:
+        """A hashable form."""
+        if self._key is None:
+            self._key = frozenset(self.items())
+        return self._key
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        if self._symbols is None:
+            self._symbols = _NO_SYMBOLS.union(*[atom.symbols for monomial in self for atom in monomial])
+        return self._symbols
+
+    def bounds(self, of_atom: Callable[[Atom], Bounds] | None = None) -> Bounds:
+        if self._bounds and not of_atom:
+            return self._bounds
+        low: float = 0
+        high: float = 0
+        for monomial, factor in self.items():
+            least: float = factor
+            most = least
+            for atom in monomial:
+                first, last = of_atom(atom) if of_atom else (atom.low, atom.high)
+                if least == most != 0:  # a plain factor
+                    corners = [least * first, least * last]
+                else:
+                    corners = [a * b if a and b else 0 for a in (least, most) for b in (first, last)]
+                least, most = min(corners), max(corners)
+            low, high = low + least, high + most
+        if not of_atom:
+            self._bounds = low, high
+        return low, high
+
+    def add(self, other: Terms, times: int) -> None:
+        """Only while these terms are being made. Those that cancel stay, as zeros."""
+        for monomial, factor in other.items():
+            self[monomial] = self.get(monomial, 0) + factor * times
 
 
 class Expr:
     """A sum of products of atoms, plus a constant. Arithmetic gives a plain int whenever no atom is left."""
 
-    __slots__ = ("_hash", "_symbols", "constant", "terms")
+    __slots__ = ("constant", "terms")
 
-    def __init__(self, terms: dict[Monomial, int], constant: int) -> None:
+    def __init__(self, terms: Terms, constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self._hash: int | None = None
-        self._symbols: frozenset[Symbol] | None = None
 
     @property
     def atom(self) -> Atom | None:
@@ -130,9 +184,7 @@ class Expr:
         return isinstance(other, Expr) and self.constant == other.constant and self.terms == other.terms
 
     def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = hash((frozenset(self.terms.items()), self.constant))
-        return self._hash
+        return hash((self.terms._key or self.terms.key, self.constant))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_terms, (list(self.terms.items()), self.constant)
@@ -142,34 +194,45 @@ class Expr:
             return Expr(self.terms, self.constant + other) if other else self
         if not isinstance(other, Expr):
             return NotImplemented
-        terms = dict(self.terms)
-        for monomial, factor in other.terms.items():
-            terms[monomial] = terms.get(monomial, 0) + factor
+        terms = Terms(self.terms)
+        terms.add(other.terms, 1)
         return _polynomial(terms, self.constant + other.constant)
+
+    def __sub__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return Expr(self.terms, self.constant - other) if other else self
+        if not isinstance(other, Expr):
+            return NotImplemented
+        terms = Terms(self.terms)
+        terms.add(other.terms, -1)
+        return _polynomial(terms, self.constant - other.constant)
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
             if other in (0, 1):
                 return self if other else 0
-            return Expr({monomial: factor * other for monomial, factor in self.terms.items()}, self.constant * other)
+            terms = Terms()
+            for monomial, factor in self.terms.items():
+                terms[monomial] = factor * other
+            return Expr(terms, self.constant * other)
         if not isinstance(other, Expr):
             return NotImplemented
-        terms: dict[Monomial, int] = {}
-        for left, a in (*self.terms.items(), ((), self.constant)):
-            for right, b in (*other.terms.items(), ((), other.constant)):
-                if a and b:
-                    monomial = _sorted(left + right)
-                    terms[monomial] = terms.get(monomial, 0) + a * b
-        return _polynomial(terms, terms.pop((), 0))
+        terms = Terms()
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = left + right if left[-1].serial <= right[0].serial else _sorted(left + right)
+                terms[monomial] = terms.get(monomial, 0) + a * b
+            if other.constant:
+                terms[left] = terms.get(left, 0) + a * other.constant
+        if self.constant:
+            terms.add(other.terms, self.constant)
+        return _polynomial(terms, self.constant * other.constant)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
         return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
-        return self + -other
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -202,8 +265,11 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 def _polynomial(terms: dict[Monomial, int], constant: int) -> Dim:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Expr(terms, constant) if terms else constant
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if not terms:
+        return constant
+    return Expr(terms if isinstance(terms, Terms) else Terms(terms), constant)
 
 
 def _from_terms(terms: list[tuple[Monomial, int]], constant: int) -> Dim:
@@ -211,12 +277,10 @@ def _from_terms(terms: list[tuple[Monomial, int]], constant: int) -> Dim:
 
 
 def symbols(*dims: Dim) -> frozenset[Symbol]:
-    found: frozenset[Symbol] = frozenset()
+    found = _NO_SYMBOLS
     for dim in dims:
         if isinstance(dim, Expr):
-            if dim._symbols is None:
-                dim._symbols = frozenset().union(*(atom.symbols for monomial in dim.terms for atom in monomial))
-            found = found | dim._symbols if found else dim._symbols
+            found = found | dim.terms.symbols if found else dim.terms.symbols
     return found
 
 
@@ -233,48 +297,45 @@ def bounds(dim: Dim, of_atom: Callable[[Atom], Bounds] | None = None) -> Bounds:
     """A range that holds every value of `dim`. `of_atom` may know narrower ranges than the atoms do."""
     if isinstance(dim, int):
         return dim, dim
-    low: float = dim.constant
-    high = low
-    for monomial, factor in dim.terms.items():
-        least: float = factor
-        most = least
-        for atom in monomial:
-            ends = of_atom(atom) if of_atom else (atom.low, atom.high)
-            corners = [a * b if a and b else 0 for a in (least, most) for b in ends]
-            least, most = min(corners), max(corners)
-        low, high = low + least, high + most
-    return low, high
+    low, high = dim.terms.bounds(of_atom)
+    return low + dim.constant, high + dim.constant
 
 
 def at_least(a: Dim, b: Dim, effort: int = 3, bounds: Callable[[Dim], Bounds] = bounds) -> bool:
     """Whether a ≥ b can be proved."""
-    gap = a - b
-    low, high = bounds(gap)
-    if isinstance(gap, int) or low >= 0 or high < 0 or not effort:
+    return _not_negative(a - b, effort, bounds)
+
+
+def _not_negative(dim: Dim, effort: int = 3, bounds: Callable[[Dim], Bounds] = bounds) -> bool:
+    if isinstance(dim, int):
+        return dim >= 0
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or not effort:
         return low >= 0
-    calls = [(m[0], factor) for m, factor in gap.terms.items() if len(m) == 1 and isinstance(m[0], Call)]
+    calls = [m[0] for m in dim.terms if len(m) == 1 and isinstance(m[0], Call)]
     if not calls:
         return False
-    call, factor = max(calls, key=lambda pair: pair[0].serial)  # the newest may hold the others
-    rest = gap - call.dim * factor
+    call = max(calls, key=_SERIAL)  # the newest may hold the others
+    factor = dim.terms[call,]
+    rest = dim - call.dim * factor
     if call.kind != "floordiv":
         combine = any if (call.kind == "max") == (factor > 0) else all
-        return combine(at_least(rest + x * factor, 0, effort - 1, bounds) for x in (call.a, call.b))
+        return combine(_not_negative(rest + x * factor, effort - 1, bounds) for x in (call.a, call.b))
     if isinstance(d := call.b, int):  # a - d < d * (a // d) ≤ a
         return at_least(rest * d + (call.a - (d - 1 if factor > 0 else 0)) * factor, 1 - d, effort - 1, bounds)
     return False
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    if at_least(a, b):
+    if _not_negative(gap := a - b):
         return b
-    return a if at_least(b, a) else _intern("min", a, b).dim
+    return a if _not_negative(-gap) else _intern("min", a, b).dim
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    if at_least(a, b):
+    if _not_negative(gap := a - b):
         return a
-    return b if at_least(b, a) else _intern("max", a, b).dim
+    return b if _not_negative(-gap) else _intern("max", a, b).dim
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -304,6 +365,8 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return floordiv(-a, -b) if b else 0
     if isinstance(a, int):
         return a // b
+    if b == 1:
+        return a
     whole = _polynomial({m: factor // b for m, factor in a.terms.items() if factor % b == 0}, a.constant // b)
     return whole + _proper_quotient(a - whole * b, b)
 
@@ -376,32 +439,29 @@ def total(dims: Iterable[Dim]) -> Dim:
 _FUNCTIONS: dict[Kind, Callable[[Dim, Dim], Dim]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
 
 
-def substitute(dim: Dim, values: Mapping[Symbol, Dim], done: dict[Atom, Dim] | None = None) -> Dim:
-    if isinstance(dim, int) or symbols(dim).isdisjoint(keys := set(values)):
+def substitute(dim: Dim, values: Mapping[Any, Dim], done: dict[Atom, Dim] | None = None) -> Dim:
+    if isinstance(dim, int) or dim.terms.symbols.isdisjoint(values):
         return dim
     done = {} if done is None else done
-    terms: dict[Monomial, int] = {}
-    constant = dim.constant
+    terms, constant = Terms(), dim.constant
     for monomial, factor in dim.terms.items():
-        if len(monomial) == 1 and monomial[0].symbols.isdisjoint(keys):  # the usual case, kept quick
-            terms[monomial] = terms.get(monomial, 0) + factor
-            continue
-        term: Dim = factor
+        term: Dim = 1
         for atom in monomial:
-            if isinstance(atom, Symbol):
-                term = term * values.get(atom, atom.dim)
-                continue
-            assert isinstance(atom, Call)
-            if atom.symbols.isdisjoint(keys):
-                done[atom] = atom.dim
-            elif atom not in done:
-                done[atom] = _FUNCTIONS[atom.kind](substitute(atom.a, values, done), substitute(atom.b, values, done))
-            term = term * done[atom]
+            value = _substituted_call(atom, values, done) if isinstance(atom, Call) else values.get(atom, atom.dim)
+            term = value if len(monomial) == 1 else term * value
         if isinstance(term, Expr):
-            for part, count in term.terms.items():
-                terms[part] = terms.get(part, 0) + count
-        constant += term if isinstance(term, int) else term.constant
+            terms.add(term.terms, factor)
+            constant += term.constant * factor
+        else:
+            constant += term * factor
     return _polynomial(terms, constant)
+
+
+def _substituted_call(atom: Call, values: Mapping[Symbol, Dim], done: dict[Atom, Dim]) -> Dim:
+    if atom not in done:
+        a, b = substitute(atom.a, values, done), substitute(atom.b, values, done)
+        done[atom] = atom.dim if a is atom.a and b is atom.b else _FUNCTIONS[atom.kind](a, b)
+    return done[atom]
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
@@ -412,16 +472,18 @@ def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
 
 def typical(dim: Dim) -> int:
     """The value that cost models assume."""
-    return dim if isinstance(dim, int) else max(evaluate(dim, {s: s.typical for s in symbols(dim)}), 1)
+    return dim if isinstance(dim, int) else max(evaluate(dim, {s: s.typical for s in dim.terms.symbols}), 1)
 
 
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows with each step of `symbol`, or None if `dim` is not linear in it."""
-    if isinstance(dim, int) or symbol not in symbols(dim):
+    if isinstance(dim, int) or symbol not in dim.terms.symbols:
         return 0
-    terms: dict[Monomial, int] = {}
+    terms = Terms()
     for monomial, factor in dim.terms.items():
-        rest = tuple(atom for atom in monomial if symbol not in atom.symbols)
+        if len(monomial) == 1 and symbol not in monomial[0].symbols:  # the usual case, kept quick
+            continue
+        rest = tuple([atom for atom in monomial if symbol not in atom.symbols])
         if len(rest) < len(monomial):
             if len(rest) + 1 < len(monomial) or symbol not in monomial:
                 return None

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 
 from strop.ir import dims
-from strop.ir.dims import Atom, Bounds, Call, Dim, Expr
+from strop.ir.dims import Atom, Bounds, Call, Dim, Expr, Terms
 from strop.ir.graph import Guard
 
 
 def _normalised(dim: Expr) -> tuple[Expr, int]:
     """The formula without its constant and the common factor of its terms, and that factor."""
     factor = math.gcd(*dim.terms.values())
-    return Expr({monomial: n // factor for monomial, n in dim.terms.items()}, 0), factor
+    return Expr(Terms({monomial: n // factor for monomial, n in dim.terms.items()}), 0), factor
 
 
 class Facts:
@@ -24,6 +24,7 @@ class Facts:
         self._least: dict[Expr, int] = dict(outer._least) if outer else {}  # of normalised formulas
         self._bounds: dict[Atom, Bounds] = {}
         self._simplified: dict[Atom, Dim] = {}
+        self._equal: dict[tuple[Dim, Dim], bool] = {}
 
     def learn(self, guard: Guard) -> None:
         dim = self.simplified(guard.dim)
@@ -38,6 +39,7 @@ class Facts:
         self._least[formula] = least = -(dim.constant // factor)
         self._bounds.clear()
         self._simplified.clear()
+        self._equal.clear()
         if isinstance(call := formula.atom, Call):
             self._operands_reach(call, 1, least)
         elif isinstance(negated := -formula, Expr) and isinstance(call := negated.atom, Call):
@@ -63,7 +65,7 @@ class Facts:
         return max(low, least * factor + dim.constant), min(high, most * factor + dim.constant)
 
     def _promised(self, formula: Expr) -> Bounds:
-        negated = Expr({monomial: -n for monomial, n in formula.terms.items()}, 0)
+        negated = Expr(Terms({monomial: -n for monomial, n in formula.terms.items()}), 0)
         return self._least.get(formula, -math.inf), -self._least.get(negated, -math.inf)
 
     def _atom_bounds(self, atom: Atom) -> Bounds:
@@ -79,8 +81,10 @@ class Facts:
         return dims.at_least(a, b, bounds=self.bounds)
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        gap = self.simplified(a - b)
-        return self.at_least(gap, 0) and self.at_least(0, gap)
+        if (known := self._equal.get((a, b))) is None:
+            gap = self.simplified(a - b)
+            known = self._equal[a, b] = self.at_least(gap, 0) and self.at_least(0, gap)
+        return known
 
     def simplified(self, dim: Dim) -> Dim:
         """Without the minima and maxima whose outcome is promised."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
 from strop.ir.spec import Spec
-from strop.ir.types import U64, Array, DType, Quantization, TensorType
+from strop.ir.types import U64, Array, Quantization, TensorType
 
 RANDOM_KEY = "random key"  # how the names of such variables start
 
@@ -47,11 +48,12 @@ class Operation:
 
     @property
     def graphs(self) -> dict[str, Graph]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Graph)}
+        """The attributes that are subgraphs."""
+        return {}
 
     def dims(self) -> Iterator[Expr]:
         """Every symbolic integer among the attributes."""
-        return _dims_in(self)
+        return iter(_dims_in(self))
 
     def substituted(self, values: Mapping[Symbol, Dim]) -> Self:
         return self.with_dims(lambda dim: substitute(dim, values))
@@ -61,18 +63,23 @@ class Operation:
         return result
 
 
-def _dims_in(item: Any) -> Iterator[Expr]:
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    """Those that may hold sizes, if it is a dataclass."""
+    if not is_dataclass(kind) or issubclass(kind, Graph | Quantization):
+        return ()
+    return tuple(f.name for f in fields(kind))
+
+
+def _dims_in(item: Any) -> list[Expr]:
     if isinstance(item, Expr):
-        yield item
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from _dims_in(part)
-    elif is_dataclass(item) and not isinstance(item, Graph | Quantization):
-        yield from _dims_in(tuple(getattr(item, f.name) for f in fields(item)))
+        return [item]
+    parts = item if isinstance(item, tuple) else [getattr(item, name) for name in _field_names(item.__class__)]
+    return [dim for part in parts if not isinstance(part, (int, str)) for dim in _dims_in(part)]
 
 
 def _with_dims(item: Any, change: Callable[[Expr], Dim]) -> Any:
-    if next(_dims_in(item), None) is None:
+    if not _dims_in(item):
         return item
     if isinstance(item, Expr):
         return change(item)
@@ -111,34 +118,24 @@ class Value:
     A constant may have an `origin` in the model's weights: see `builder/weights.py`.
     """
 
-    __slots__ = ("data", "name", "node", "origin", "owner", "type")
+    __slots__ = ("data", "dtype", "name", "node", "origin", "owner", "quantization", "rank", "shape", "type")
     __array_ufunc__ = None  # so that `array * value` comes here
 
     def __init__(
         self, owner: Owner, type_: TensorType, *, node: Node | None = None, data: Array | None = None, name: str = ""
     ) -> None:
-        self.owner, self.type, self.node, self.data, self.name = owner, type_, node, data, name
+        self.owner, self.node, self.data, self.name = owner, node, data, name
         self.origin: Weight | Node | None = None
+        self.set_type(type_)
 
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.type.shape)
+    def set_type(self, type_: TensorType) -> None:
+        """Only before the value is used. The type's parts are copied, since passes read them all the time."""
+        self.type, self.dtype, self.shape, self.quantization = type_, type_.dtype, type_.shape, type_.quantization
+        self.rank = len(type_.shape)
 
     @property
     def size(self) -> Dim:
         return self.type.size
-
-    @property
-    def quantization(self) -> Quantization | None:
-        return self.type.quantization
 
     @property
     def op(self) -> Operation | None:
@@ -203,7 +200,7 @@ class Node:
     @property
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that the node mentions."""
-        found = symbols(*self.op.dims(), *(dim for value in (*self.inputs, *self.outputs) for dim in value.shape))
+        found = symbols(*self.op.dims(), *[dim for value in (*self.inputs, *self.outputs) for dim in value.shape])
         return found.union(*(graph.symbols for graph in self.op.graphs.values()))
 
 

@@ -73,17 +73,19 @@ def without_dead_code(graph: Graph) -> Graph:
     needed = set(graph.sinks)
     # A rewrite may leave a size without a use, but the model still fails where that size is wrong.
     kept = [guard for guard in graph.guards if graph.pruned or guard.question is not None]
-    sizes = {s for guard in kept for s in symbols(guard.dim, *guard.details)}
-    any_binds = any(node.op.binds for node in graph.nodes)
+    # The bound symbols for which no use has been seen yet, going backwards.
+    unused = {symbol for node in graph.nodes for symbol in node.op.binds}
+    unused -= symbols(*(dim for guard in kept for dim in (guard.dim, *guard.details)))
     live: list[Node] = []
     lost: set[Symbol] = set()
     for node in reversed(graph.nodes):
-        if needed.isdisjoint(node.outputs) and sizes.isdisjoint(node.op.binds):
-            lost.update(node.op.binds)
+        binds = node.op.binds
+        if needed.isdisjoint(node.outputs) and unused.issuperset(binds):
+            lost.update(binds)
             continue
         live.append(node)
         needed.update(node.inputs)
-        if any_binds:
-            sizes |= node.symbols
+        if unused:
+            unused.difference_update(binds, node.symbols)
     guards = tuple(guard for guard in graph.guards if lost.isdisjoint(symbols(guard.dim, *guard.details)))
     return replace(graph, nodes=tuple(reversed(live)), guards=guards, named={}, pruned=True)

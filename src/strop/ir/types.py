@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -32,6 +33,7 @@ def dtype_named(name: str) -> DType:
     return np.dtype(name if name != "object" else object)
 
 
+@functools.cache
 def category(dtype: DType) -> Category:
     """The kind of number, also for ml_dtypes' types, whose `kind` says nothing."""
     if dtype.kind != "V":
@@ -175,7 +177,7 @@ class TensorType:
         return product(self.shape)
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
-        return replace(self, shape=tuple(shape))
+        return TensorType(self.dtype, tuple(shape), self.quantization)
 
     def __repr__(self) -> str:
         return f"{self.dtype.name}{show_shape(self.shape)}" + (f" ({self.quantization})" if self.quantization else "")

@@ -127,6 +127,6 @@ class _Decoder:
         page = self.model.key_heads, PAGE, self.model.head_size
         b.variable(name, b.constant(np.empty((0, *page), self.cache_type)))
         before = b.read(name)
-        before.type = before.type.with_shape((self.page_count, *page))
+        before.set_type(before.type.with_shape((self.page_count, *page)))
         b.assign(name, written := b.scatter_nd(before, self.places, as_cached(b, x, self.cache_type)))
         return written

@@ -78,7 +78,8 @@ class Rules:
         self.guard(a - b, False, literal(what) + " must be at least {}, got {}", b, a)
 
     def category(self, x: TensorType, allowed: Sequence[Category], what: str = "the input") -> None:
-        self.require(category(x.dtype) in allowed, f"{what} must be {' or '.join(allowed)}, got {x.dtype.name}")
+        if category(x.dtype) not in allowed:
+            raise ModelError(f"{what} must be {' or '.join(allowed)}, got {x.dtype.name}")
 
     def same_dtype(self, *types: TensorType) -> DType:
         if any(t.dtype != types[0].dtype for t in types):

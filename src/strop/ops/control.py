@@ -28,6 +28,10 @@ class If(Op):
     def binds(self) -> tuple[Symbol, ...]:
         return self.sizes
 
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return {"then": self.then, "otherwise": self.otherwise}
+
     def infer(self, rules: Rules, condition: TensorType, *arguments: TensorType) -> tuple[TensorType, ...]:
         rules.require(condition == CONDITION, f"the condition must be a bool scalar, got {condition}")
         return self.types
@@ -55,6 +59,10 @@ class Loop(Op):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return (self.iteration, *self.sizes)
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return {"body": self.body}
 
     def infer(self, rules: Rules, condition: TensorType, *arguments: TensorType) -> tuple[TensorType, ...]:
         rules.require(condition == self.body.results[0].type == CONDITION, "a loop's condition must be a bool scalar")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401, see the last lines
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,22 @@ def for_gpu(
     if not generated.assembly:
         return for_this_cpu(graph, cpu, store)
     return linked(generated, device.adapter.name, store, lambda part: for_this_cpu(part, cpu, WeightStore()))
+
+
+_COLLECTING_THRESHOLD = 1_000_000  # new objects
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Nearly all that a compilation makes stays alive, so looking for garbage would be a tenth of its time, in vain."""
+    before = gc.get_threshold()
+    if raises := 0 < before[0] < _COLLECTING_THRESHOLD:  # not if another thread has, or the program
+        gc.set_threshold(_COLLECTING_THRESHOLD, *before[1:])
+    try:
+        yield
+    finally:
+        if raises:
+            gc.set_threshold(*before)
 
 
 _gate = threading.RLock()

@@ -87,7 +87,7 @@ class Config:
 
         source = self.source
         assert not isinstance(source, ProgramSource)
-        with compiling.forks_wait():
+        with compiling.forks_wait(), compiling.rare_collections():
             graph = self.options.graph(source)
             if not self.native:
                 from strop.session.reference import ReferenceRunner

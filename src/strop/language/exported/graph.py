@@ -138,7 +138,7 @@ class _Builder(GraphBuilder):
         super().variable(name, initial, grows=grows)
         start, before = self._variables[name]
         if start is not None and start.shape[:1] == (0,) and name not in self._loose:
-            before.type = before.type.with_shape((self._past, *before.shape[1:]))
+            before.set_type(before.type.with_shape((self._past, *before.shape[1:])))
 
     def output(self, name: str, value: object) -> None:
         assert isinstance(value, Value)

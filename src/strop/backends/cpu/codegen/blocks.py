@@ -8,6 +8,7 @@ does not depend on.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from typing import Any
 
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir.types import DType
+
+_LEVEL = operator.attrgetter("level")
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Scope:
 
     block: Block
     loops: bool = False
-    known: dict[Hashable, Any] = field(default_factory=dict)
+    hidden: list[tuple[Hashable, Any]] = field(default_factory=list)  # what keys stood for before it remembered them
     touched: dict[Variable, tuple[Vec, Vec]] = field(default_factory=dict)  # the value before the scope, and at its top
 
 
@@ -41,6 +44,8 @@ class Variable:
         self.blocks, self.current, self.level = blocks, initial, blocks.level
 
     def _touch(self) -> None:
+        if self in self.blocks.scopes[-1].touched:  # and then in all the scopes around that one, too
+            return
         for level, scope in enumerate(self.blocks.scopes[self.level + 1 :], self.level + 1):
             if self not in scope.touched:
                 before = self.current
@@ -64,10 +69,18 @@ class Blocks:
         self._numbers = itertools.count()
         self.blocks = [Block("top")]
         self.scopes = [Scope(self.blocks[0])]
+        self.level = 0  # of the innermost scope
+        self._known: dict[Hashable, Any] = {}
 
-    @property
-    def level(self) -> int:
-        return len(self.scopes) - 1
+    def _enter(self, scope: Scope) -> None:
+        self.scopes.append(scope)
+        self.level += 1
+
+    def _exit(self) -> Scope:
+        scope = self.scopes.pop()
+        self.level -= 1
+        self._known.update(reversed(scope.hidden))
+        return scope
 
     def fresh(self) -> str:
         return f"%v{next(self._numbers)}"
@@ -76,28 +89,28 @@ class Blocks:
         self.scopes[-1].block.lines.append(text)
 
     def emit(self, text: str, dtype: DType, lanes: int = 1, level: int | None = None) -> Vec:
-        level, name = self.level if level is None else level, self.fresh()
+        level, name = self.level if level is None else level, f"%v{next(self._numbers)}"
         self.scopes[level].block.lines.append(f"{name} = {text}")
         return Vec(self, name, dtype, lanes, level)  # type: ignore[arg-type]
 
     def recall(self, key: Hashable) -> Any:
         """What was remembered in this scope or one around it, or None."""
-        for scope in reversed(self.scopes):
-            if key in scope.known:
-                return scope.known[key]
-        return None
+        return self._known.get(key)
 
     def remember(self, key: Hashable, value: Vec, level: int | None = None) -> Vec:
-        self.scopes[self.level if level is None else level].known[key] = value
+        self.scopes[self.level if level is None else level].hidden.append((key, self._known.get(key)))
+        self._known[key] = value
         return value
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Vec) -> Vec:
         """An instruction without effects. Vectors are not moved out of loops, where they would hold registers."""
-        known: Vec | None = self.recall((text, dtype))
+        known: Vec | None = self._known.get(key := (text, dtype))
         if known is not None:
             return known
-        level = max(operand.level for operand in operands) if lanes == 1 else self.level
-        return self.remember((text, dtype), self.emit(text, dtype, lanes, level), level)
+        level = max(map(_LEVEL, operands)) if lanes == 1 else self.level
+        self.scopes[level].hidden.append((key, None))
+        self._known[key] = result = self.emit(text, dtype, lanes, level)
+        return result
 
     def _block(self) -> Block:
         self.blocks.append(Block(f"b{next(self._numbers)}"))
@@ -111,9 +124,9 @@ class Blocks:
     @contextmanager
     def when(self, condition: Vec) -> Iterator[None]:
         before, first = self.scopes[-1].block, self._block()
-        self.scopes.append(Scope(first))
+        self._enter(Scope(first))
         yield
-        scope, after = self.scopes.pop(), self._block()
+        scope, after = self._exit(), self._block()
         before.end = f"br {condition.typed}, label %{first.label}, label %{after.label}"
         returns = bool(scope.block.end)
         scope.block.end = scope.block.end or f"br label %{after.label}"
@@ -130,8 +143,8 @@ class Blocks:
         before, ways, firsts = self.scopes[-1].block, [], []
         for side in (yes, no):
             firsts.append(self._block())
-            self.scopes.append(Scope(firsts[-1]))
-            ways.append((side(), self.scopes.pop().block))
+            self._enter(Scope(firsts[-1]))
+            ways.append((side(), self._exit().block))
         after = self.scopes[-1].block = self._block()
         before.end = f"br {condition.typed}, label %{firsts[0].label}, label %{firsts[1].label}"
         for _, block in ways:
@@ -143,10 +156,10 @@ class Blocks:
     def repeat(self, again: Callable[[], Vec]) -> Iterator[None]:
         """Runs the body once, and then for as long as `again` holds."""
         before, first = self.scopes[-1].block, self._block()
-        self.scopes.append(Scope(first, loops=True))
+        self._enter(Scope(first, loops=True))
         yield
         condition = again()
-        scope, after = self.scopes.pop(), self._block()
+        scope, after = self._exit(), self._block()
         before.end = f"br label %{first.label}"
         scope.block.end = f"br {condition.typed}, label %{first.label}, label %{after.label}"
         self.scopes[-1].block = after

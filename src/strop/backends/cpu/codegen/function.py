@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import cast
+from typing import NamedTuple, cast
 
 from strop.backends.cpu.codegen.blocks import Blocks, Variable
 from strop.backends.cpu.codegen.target import Target
@@ -18,6 +19,16 @@ from strop.backends.cpu.codegen.vectors import ADDRESS, Number, Vec, literal, ty
 from strop.ir import dims
 from strop.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol
 from strop.ir.types import BOOL, I32, I64, DType
+
+_OUTERMOST_FIRST = operator.attrgetter("lanes", "level")
+
+
+class Spread(NamedTuple):
+    """How an index lies across a vector."""
+
+    lanes: int
+    stride: Dim | None  # from one lane to the next, or None if that varies
+    first: Dim  # the index in the first lane, if there is a stride
 
 
 class Function(Blocks):
@@ -31,6 +42,9 @@ class Function(Blocks):
         self.values: dict[Symbol, Vec] = {}
         self._attributes = "#0"
         self._lanes: dict[int, Symbol] = {}
+        self._vectors: set[Symbol] = set()  # those of `values` that have several lanes
+        self._constants: dict[tuple[int | str, DType, int], Vec] = {}
+        self._spreads: dict[Hashable, Spread] = {}
 
     def signature_and_body(self) -> str:
         """Everything but the name, so that equal functions have equal text."""
@@ -44,8 +58,12 @@ class Function(Blocks):
             self._attributes = f'#0 "target-features"="{machine.llvm_features},-{machine.flushing_feature}"'
 
     def constant(self, value: float, dtype: DType, lanes: int = 1) -> Vec:
-        text = literal(value, dtype)
-        return Vec(self, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", dtype, lanes, 0, value)
+        key = (value if type(value) is int else repr(value), dtype, lanes)  # as numbers, −0.0 equals 0.0
+        if key not in self._constants:
+            text = literal(value, dtype)
+            text = text if lanes == 1 else f"splat ({type_text(dtype)} {text})"
+            self._constants[key] = Vec(self, text, dtype, lanes, 0, value)
+        return self._constants[key]
 
     def constants(self, values: Sequence[float], dtype: DType) -> Vec:
         """A vector with a constant of its own in each lane."""
@@ -59,20 +77,24 @@ class Function(Blocks):
 
     def alike(self, *numbers: Number, lanes: int = 1) -> list[Vec]:
         """The numbers as vectors of one type and width. The first Vec among them decides the type."""
-        dtype = next((x.dtype for x in numbers if isinstance(x, Vec)), I64)
-        values = [x if isinstance(x, Vec) else self._scalar(x, dtype) for x in numbers]
-        assert all(x.dtype == dtype for x in values), f"mixed types: {[x.dtype.name for x in values]}"
-        lanes = max(lanes, *(x.lanes for x in values))
-        return [x.broadcast(lanes) for x in values]
+        dtype: DType | None = None
+        for x in numbers:
+            if isinstance(x, Vec):
+                assert dtype is None or x.dtype == dtype, f"mixed types: {dtype.name} and {x.dtype.name}"
+                dtype = x.dtype
+                if x.lanes > lanes:
+                    lanes = x.lanes
+        values = [x if isinstance(x, Vec) else self._scalar(x, I64 if dtype is None else dtype) for x in numbers]
+        return values if lanes == 1 else [x.broadcast(lanes) for x in values]
 
     def _scalar(self, number: Expr | float, dtype: DType) -> Vec:
         return self.index(number).to(dtype) if isinstance(number, Expr) else self.constant(number, dtype)
 
     def call_text(self, callee: str | Vec, result: str, arguments: Sequence[Vec]) -> str:
-        if isinstance(callee, str) and callee.startswith("llvm."):
+        if isinstance(callee, str) and callee not in self.declarations and callee.startswith("llvm."):
             self.declarations[callee] = f"declare {result} @{callee}({', '.join(x.type for x in arguments)})"
         name = f"@{callee}" if isinstance(callee, str) else callee.ref
-        return f"call {result} {name}({', '.join(x.typed for x in arguments)})"
+        return f"call {result} {name}({', '.join([x.typed for x in arguments])})"
 
     def call(self, callee: str | Vec, *arguments: Vec | Dim, result: DType, lanes: int = 1) -> Vec:
         """Calls an intrinsic or a function of the module by name, or any function by its address."""
@@ -97,6 +119,8 @@ class Function(Blocks):
         """A new symbol for an integer in a register, which must lie between `low` and `high`."""
         symbol = Symbol(value.ref, low, high, typical)
         self.values[symbol] = value.to(I64)
+        if value.lanes > 1:
+            self._vectors.add(symbol)
         return symbol.dim
 
     def lane(self, lanes: int) -> Dim:
@@ -106,14 +130,31 @@ class Function(Blocks):
         if lanes not in self._lanes:
             self._lanes[lanes] = symbol = Symbol(f"lane{lanes}", 0, lanes - 1, 0)
             self.values[symbol] = self.constants(range(lanes), I64)
+            self._vectors.add(symbol)
         return self._lanes[lanes].dim
 
     def varying(self, dim: Dim) -> list[Symbol]:
         """The symbols of `dim` that differ from lane to lane."""
-        return [s for s in dims.symbols(dim) if s in self.values and self.values[s].lanes > 1]
+        return [] if isinstance(dim, int) else list(dim.terms.symbols & self._vectors)
 
     def is_lane(self, symbol: Symbol) -> bool:
         return self._lanes.get(self.values[symbol].lanes) is symbol
+
+    def spread(self, dim: Dim) -> Spread:
+        if isinstance(dim, int):
+            return Spread(1, 1, dim)
+        if (known := self._spreads.get(key := dim.terms.key)) is None:  # unrolled code varies only the constant
+            known = self._spreads[key] = self._spread(dim - dim.constant)
+        return Spread(known.lanes, known.stride, known.first + dim.constant) if dim.constant else known
+
+    def _spread(self, dim: Dim) -> Spread:
+        varying = self.varying(dim)
+        if not varying:
+            return Spread(1, 1, dim)
+        even = len(varying) == 1 and self.is_lane(varying[0])
+        stride = dims.coefficient(dim, varying[0]) if even else None
+        first = 0 if stride is None else dims.substitute(dim, {varying[0]: 0})
+        return Spread(self.values[varying[0]].lanes, stride, first)
 
     def index(self, dim: Dim) -> Vec:
         """The value of a symbolic integer, as int64."""
@@ -121,20 +162,22 @@ class Function(Blocks):
             return self.constant(dim, I64)
         known: Vec | None = self.recall(dim)
         if known is None:
-            known = functools.reduce(Vec.__add__, self.terms(dim))
-            known = known + dim.constant if dim.constant else known
+            if dim.constant:
+                known = self.index(dim - dim.constant) + dim.constant
+            else:
+                known = functools.reduce(Vec.__add__, self.terms(dim))
             self.remember(dim, known, known.level)
         return known
 
     def terms(self, dim: Expr) -> list[Vec]:
         """The values of the polynomial's terms, outermost first, so that partial sums leave the inner loops."""
         terms = [self._term(monomial, factor) for monomial, factor in dim.terms.items()]
-        return sorted(terms, key=lambda term: (term.lanes, term.level))
+        return sorted(terms, key=_OUTERMOST_FIRST)
 
     def _term(self, monomial: Monomial, factor: int) -> Vec:
         known: Vec | None = self.recall((monomial, factor))
         if known is None:
-            first, *others = sorted(map(self.atom, monomial), key=lambda value: (value.lanes, value.level))
+            first, *others = sorted(map(self.atom, monomial), key=_OUTERMOST_FIRST)
             known = functools.reduce(Vec.__mul__, others, first if factor == 1 else first * factor)
             self.remember((monomial, factor), known, known.level)
         return known

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
-from strop.backends.cpu.codegen.function import Function, function_of
+from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec, from_lanes, type_text
 from strop.ir import dims
 from strop.ir.dims import Dim, Expr
@@ -14,15 +13,14 @@ from strop.ir.types import BOOL, I32, I64, U8, DType
 _WIDEST_SHUFFLED_STRIDE = 4
 
 
-@dataclass(frozen=True, eq=False)
 class Pointer:
-    base: Vec
-    dtype: DType
-    offset: Dim = 0  # in elements
+    """`offset` counts elements. A pointer never changes."""
 
-    @property
-    def f(self) -> Function:
-        return function_of(self.base)
+    __slots__ = ("base", "dtype", "f", "offset")
+
+    def __init__(self, base: Vec, dtype: DType, offset: Dim = 0) -> None:
+        self.base, self.dtype, self.offset = base, dtype, offset
+        self.f: Function = base.f  # type: ignore[assignment]
 
     def __add__(self, offset: Dim) -> Pointer:
         return Pointer(self.base, self.dtype, self.offset + offset)
@@ -40,7 +38,7 @@ class Pointer:
 
     @property
     def _stored(self) -> DType:
-        return U8 if self.dtype == BOOL else self.dtype
+        return U8 if self.dtype.kind == "b" else self.dtype
 
     @property
     def _alignment(self) -> int:
@@ -51,7 +49,7 @@ class Pointer:
         """The address in a register. The offset's constant is added last, to become an instruction's displacement."""
         f, address, offset = self.f, self.base, self.offset
         if isinstance(offset, Expr):
-            key = (address.ref, self.dtype.itemsize, frozenset(offset.terms.items()))
+            key = (address.ref, self.dtype.itemsize, offset.terms.key)
             if (known := f.recall(key)) is None:
                 known = functools.reduce(self._advanced, f.terms(offset), address)
                 f.remember(key, known, known.level)
@@ -61,16 +59,7 @@ class Pointer:
     def _advanced(self, address: Vec, step: Vec) -> Vec:
         element = I64 if self.dtype == ADDRESS else self._stored  # an address has a whole word, on any machine
         text = f"getelementptr {type_text(element)}, {address.typed}, {step.typed}"
-        return address.f.pure(text, ADDRESS, max(address.lanes, step.lanes), address, step)
-
-    def _lanes_and_stride(self) -> tuple[int, Dim | None]:
-        """How many elements are addressed, and the distance from one to the next, or None if that varies."""
-        f = self.f
-        varying = f.varying(self.offset)
-        if not varying:
-            return 1, 1
-        even = len(varying) == 1 and f.is_lane(varying[0])
-        return f.values[varying[0]].lanes, dims.coefficient(self.offset, varying[0]) if even else None
+        return self.f.pure(text, ADDRESS, max(address.lanes, step.lanes), address, step)
 
     def _in_lane(self, lane: int) -> Pointer:
         varying = self.f.varying(self.offset)
@@ -87,13 +76,13 @@ class Pointer:
 
     def _load(self, mask: Vec | None) -> Vec:
         f, dtype = self.f, self._stored
-        lanes, stride = self._lanes_and_stride()
+        lanes, stride, start = f.spread(self.offset)
+        first = Pointer(self.base, self.dtype, start)
         if mask is not None and (mask.lanes == 1 or lanes == 1):
             return f.either(f.any(mask), lambda: self._load(None), lambda: f.constant(0, dtype, lanes))
         if stride == 1:
-            return self._in_lane(0)._load_contiguous(lanes, mask)
+            return first._load_contiguous(lanes, mask)
         if isinstance(stride, Expr):  # such as a size that may broadcast
-            first = self._in_lane(0)
             return f.either(
                 f.index(stride).equals(1),
                 lambda: first._load_contiguous(lanes, mask),
@@ -128,10 +117,10 @@ class Pointer:
 
     def store(self, value: Vec) -> None:
         assert value.dtype == self.dtype, f"cannot store {value.dtype} as {self.dtype}"
-        lanes, stride = self._lanes_and_stride()
+        lanes, stride, start = self.f.spread(self.offset)
         value = value.to(self._stored).broadcast(lanes)
         if stride == 1:
-            self._in_lane(0)._store_contiguous(value)
+            Pointer(self.base, self.dtype, start)._store_contiguous(value)
             return
         assert self._follows_from_lanes()
         for lane in range(lanes):

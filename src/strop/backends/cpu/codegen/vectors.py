@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -16,6 +17,7 @@ ADDRESS = np.dtype((np.void, 8))  # the element type of a raw pointer
 
 Number: TypeAlias = "Vec | Expr | int | float"
 
+_FLOATS = frozenset([F32, F64])
 _ELEMENTS = {F32: "float", F64: "double", BOOL: "i1", ADDRESS: "ptr"}
 _ARITHMETIC = {  # for floats, signed and unsigned integers
     "add": ("fadd", "add", "add"),
@@ -67,33 +69,46 @@ def type_text(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
+def _suffix(dtype: DType, lanes: int) -> str:
+    element = f"f{8 * dtype.itemsize}" if dtype in _FLOATS else type_text(dtype).replace("ptr", "p0")
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+@functools.lru_cache(1024)
+def _shuffle_mask(lanes: tuple[int, ...]) -> str:
+    elements = f"<{', '.join(f'i32 {i}' for i in lanes)}>" if any(lanes) else "zeroinitializer"
+    return f"<{len(lanes)} x i32> {elements}"
+
+
 def literal(value: float, dtype: DType) -> str:
-    if dtype == BOOL:
+    if dtype.kind == "b":
         return "true" if value else "false"
-    if dtype in (F32, F64):
+    if dtype in _FLOATS:
         with np.errstate(over="ignore"):
-            return f"0x{int(np.float64(dtype.type(value)).view(np.uint64)):016X}"
+            return f"0x{struct.pack('>d', dtype.type(value)).hex().upper()}"
     if category(dtype) == "float":
         value = int(np.asarray(value, dtype).view(f"u{dtype.itemsize}"))
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(value) + half) % (2 * half) - half)
 
 
-def _instruction(name: str, x: Vec) -> str:
-    """LLVM's instruction for an operation on values of x's type."""
+@functools.cache
+def _instruction(name: str, dtype: DType) -> str:
+    """LLVM's instruction for an operation on values of this type."""
     if name not in _ARITHMETIC:
         return name
     for_floats, for_signed, for_unsigned = _ARITHMETIC[name]
-    if x.is_float:
+    if dtype in _FLOATS:
         return for_floats
-    return for_signed if x.is_signed else for_unsigned
+    return for_signed if dtype.kind == "i" else for_unsigned
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Vec, Number], Vec]:
     def method(self: Vec, other: Number) -> Vec:
         a, b = self.f.alike(self, other)
         a, b = (b, a) if swapped else (a, b)
-        instruction = _instruction(name, a)
+        instruction = _instruction(name, a.dtype)
         text = f"{instruction} {a.typed}, {b.ref}"
         if name == "div":  # it may trap, so it stays where it was asked for
             return self.f.emit(text, a.dtype, a.lanes)
@@ -106,32 +121,26 @@ class Vec:
     """A scalar (one lane) or a vector in a register. Scalars and Python numbers broadcast. `/` on integers truncates.
 
     `level` is the depth of the scope that defines it, and `constant` the number in every lane, if that is known.
+    `ref` is its name in the IR, `type` its type there, and `typed` the two together.
     """
 
-    __slots__ = ("constant", "dtype", "f", "lanes", "level", "ref")
+    __slots__ = ("constant", "dtype", "f", "lanes", "level", "ref", "type", "typed")
 
     def __init__(
         self, f: Emitter, ref: str, dtype: DType, lanes: int, level: int, constant: float | None = None
     ) -> None:
         self.f, self.ref, self.dtype, self.lanes, self.level, self.constant = f, ref, dtype, lanes, level, constant
-
-    @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
-
-    @property
-    def typed(self) -> str:
-        return f"{self.type} {self.ref}"
+        self.type = type_text(dtype, lanes)
+        self.typed = f"{self.type} {ref}"
 
     @property
     def suffix(self) -> str:
         """The type, as the names of overloaded intrinsics spell it."""
-        element = f"f{8 * self.dtype.itemsize}" if self.is_float else type_text(self.dtype).replace("ptr", "p0")
-        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+        return _suffix(self.dtype, self.lanes)
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in (F32, F64)
+        return self.dtype in _FLOATS
 
     @property
     def is_signed(self) -> bool:
@@ -238,9 +247,8 @@ class Vec:
         assert self.lanes == 1, f"{self.lanes} lanes cannot become {lanes}"
         if self.constant is not None:
             return self.f.constant(self.constant, self.dtype, lanes)
-        return self.f.pure(
-            f"insertelement {type_text(self.dtype, lanes)} poison, {self.typed}, i32 0", self.dtype, lanes, self
-        ).shuffle([0] * lanes)
+        text = f"insertelement {type_text(self.dtype, lanes)} poison, {self.typed}, i32 0"
+        return self.f.pure(text, self.dtype, lanes, self).shuffle([0] * lanes)
 
     def __getitem__(self, lane: int) -> Vec:
         return self if self.lanes == 1 else self.f.pure(f"extractelement {self.typed}, i32 {lane}", self.dtype, 1, self)
@@ -257,9 +265,7 @@ class Vec:
             return from_lanes([other if lane else self for lane in lanes])
         if self.lanes == 1 or list(lanes) == list(range(self.lanes)):
             return self.broadcast(len(lanes))
-        mask = f"<{len(lanes)} x i32> " + (
-            f"<{', '.join(f'i32 {i}' for i in lanes)}>" if any(lanes) else "zeroinitializer"
-        )
+        mask = _shuffle_mask(tuple(lanes))
         second = self if other is None else other
         text = f"shufflevector {self.typed}, {self.type} {'poison' if other is None else other.ref}, {mask}"
         return self.f.pure(text, self.dtype, len(lanes), self, second)
