@@ -1,6 +1,7 @@
 """What a session does to the process around it."""
 
 import gc
+import sys
 import threading
 import time
 import tracemalloc
@@ -192,3 +193,12 @@ def test_memory_levels_off_over_thousands_of_shapes():
     finally:
         tracemalloc.stop()
     assert levels[1] - levels[0] < 100_000  # under 30 bytes a shape
+
+
+def test_the_interpreters_settings_are_put_back_after_compiling(path, tmp_path):
+    before = gc.get_threshold(), sys.getswitchinterval()
+    strop.Session(path, cache=False)
+    (damaged := tmp_path / "damaged.onnx").write_bytes(b"\x08\x07\x3a\x7f")
+    with pytest.raises(strop.ModelError):
+        strop.Session(damaged, cache=False)
+    assert (gc.get_threshold(), sys.getswitchinterval()) == before

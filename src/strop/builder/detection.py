@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -15,12 +14,13 @@ from strop.builder.selection import select_boxes
 from strop.errors import ModelError
 from strop.ir.dims import Dim, minimum
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import F32
 
 _MOST_PRIORS = 2048
 
 
-@dataclass(frozen=True)
+@record
 class Prior:
     """One of the boxes that every cell has, in pixels. `right` and `down` move it from the cell's centre."""
 
@@ -100,7 +100,7 @@ def prior_boxes(
     return b.reshape(b.stack([boxes, b.full(boxes.shape, list(variances) or 0.1, F32)]), [2, boxes.size])
 
 
-@dataclass(frozen=True)
+@record
 class Detector:
     """How offsets and scores become detections. A negative count is no limit, and a negative background is none."""
 

@@ -6,7 +6,6 @@ integers, and nearest and linear modes are one core operator. Everything else ga
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -17,11 +16,12 @@ from strop.errors import ModelError
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import F32, F64, I64, is_float, working_type
 from strop.ops.spatial import Sampling
 
 
-@dataclass(frozen=True)
+@record
 class Change:
     """The scale is `up / down`, which are both sizes, or both float64 scalars."""
 
@@ -31,7 +31,7 @@ class Change:
     down: Any
 
 
-@dataclass(frozen=True)
+@record
 class Method:
     """The words are ONNX's. The rounding "simple" goes up where an axis shrinks, and down elsewhere."""
 

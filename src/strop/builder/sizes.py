@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from strop.builder import symbolic
 from strop.errors import ModelError
 from strop.ir.dims import LONGEST_FORMULA, MAX_SIZE, Dim, Expr, Shape, length
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import BOOL, I64, OBJECT, Array, is_integer
 from strop.ops.base import ints
 from strop.ops.elementwise import Cast, Map, Where
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _DEEPEST = 32  # operators that an element is traced back through
 
 
-@dataclass(frozen=True)
+@record
 class Unknown:
     """The element at a row-major `position` of a tensor."""
 

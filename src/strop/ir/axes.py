@@ -1,10 +1,10 @@
 """Arithmetic on shapes and orders of axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from strop.ir.dims import Dim, Shape, floordiv
+from strop.ir.records import record
 
 T = TypeVar("T")
 Order = tuple[int, ...]  # of the axes, as a transpose takes it
@@ -29,7 +29,7 @@ def keeps_order(shape: Shape, order: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
-@dataclass(frozen=True)
+@record
 class Refinement:
     """A reshape as a split into `sizes` and then a merge.
 

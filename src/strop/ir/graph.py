@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 
 from strop.ir.dims import Dim, Expr, Shape, Symbol, substitute, symbols
+from strop.ir.records import record
 from strop.ir.spec import Spec
 from strop.ir.types import U64, Array, Quantization, TensorType
 
@@ -26,7 +27,7 @@ class Role(Enum):
     CONTROL = auto()  # it runs between kernels
 
 
-@dataclass(frozen=True)
+@record
 class Operation:
     """What a node does. The fields of a subclass are the operator's attributes."""
 
@@ -96,7 +97,7 @@ class Owner(Protocol):
     def subscript(self, x: Value, key: Any) -> Value: ...
 
 
-@dataclass(frozen=True)
+@record
 class Weight:
     """A tensor that a model stores. Most formats do not say which of those were `learnt`, and which are fixed."""
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from strop.ir.dims import Dim, Shape, product
+from strop.ir.records import record
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -24,6 +25,7 @@ F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 _CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex", "O": "object"}
 
 
+@functools.cache
 def dtype_named(name: str) -> DType:
     if name != "object" and not hasattr(np, name):
         import ml_dtypes
@@ -56,6 +58,7 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 
 
+@functools.cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     bits = int(dtype.name.rpartition("int")[2])
     return (0, 2**bits - 1) if category(dtype) == "uint" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -162,7 +165,7 @@ def show_shape(shape: Iterable[Dim | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-@dataclass(frozen=True)
+@record
 class TensorType:
     dtype: DType
     shape: Shape

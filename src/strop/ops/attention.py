@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from strop.ir.dims import Dim
 from strop.ir.graph import Role, Value
+from strop.ir.records import record
 from strop.ir.types import BOOL, F64, I64, Array, TensorType, working_type
 from strop.ops.base import FLOAT, NUMBER, Composite, Rules, ints
 
@@ -30,7 +30,7 @@ class Stages(NamedTuple):
     output: Value
 
 
-@dataclass(frozen=True)
+@record
 class Attention(Composite):
     """softmax(mask(cap(q · k × scale))) · v. Inputs: q, k, v, the offset, the sink if there is one, then any masks.
 
@@ -153,7 +153,7 @@ class Attention(Composite):
         return Stages(*map(ungrouped, (scaled, capped, masked, weights, output)))
 
 
-@dataclass(frozen=True)
+@record
 class RotaryEmbedding(Composite):
     """Turns pairs from the start of each head of x. Inputs: x, and cosines and sines [batch, time, pairs].
 

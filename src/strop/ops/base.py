@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from strop.errors import ModelError
 from strop.ir.axes import Order
 from strop.ir.dims import Call, Dim, Shape, at_least, differs, maximum, minimum, positive
 from strop.ir.graph import Guard, Operation, Value
+from strop.ir.records import record
 from strop.ir.types import Array, Category, DType, TensorType, category, show_shape
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Rules:
         return size
 
 
-@dataclass(frozen=True)
+@record
 class Op(Operation):
     """An operator. Its `evaluate` is the specification: it folds constants, and kernels are tested against it."""
 
@@ -152,12 +152,12 @@ class Op(Operation):
         return max([size, *(array.size for array in arrays)])
 
 
-@dataclass(frozen=True)
+@record
 class AlongAxes(Op):
     """The family that works along chosen axes of its first input, whichever they are, and has `on_source_axes`."""
 
 
-@dataclass(frozen=True)
+@record
 class Composite(Op):
     """An operator that is defined by its expansion into others, and stays whole until a pass expands it.
 

@@ -5,11 +5,11 @@ Its level is its code, or a table's entry for that.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from strop.ir.records import record
 from strop.ir.types import F16, F32, I8, U8, U64, Array, DType
 
 GROUP = 32  # activations that share one scale. Every block is a whole number of groups
@@ -25,7 +25,7 @@ class Fields(NamedTuple):
     sub_minima: Array | None = None
 
 
-@dataclass(frozen=True)
+@record
 class BlockFormat:
     elements: int  # in a block
     bytes: int

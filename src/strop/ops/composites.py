@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from strop.ir.dims import Dim, Shape, product
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import F32, F64, U64, Array, DType, TensorType, float_info, is_float
 from strop.ops.base import FLOAT, Composite, Rules, ints
 from strop.ops.elementwise import Elementwise
@@ -25,7 +25,7 @@ KEY_STEP = 0x9E3779B97F4A7C15  # what a random key gains with each number that i
 _MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-@dataclass(frozen=True)
+@record
 class Activation(Composite, Elementwise):
     """A leaky ReLU has its slope as a second input."""
 
@@ -51,7 +51,7 @@ class Activation(Composite, Elementwise):
         return b.where(x < 0, x * slope[0] if slope else b.map("expm1", x), x)
 
 
-@dataclass(frozen=True)
+@record
 class Mean(Composite, Reduce):
     """A kind of Reduce, so that the rules about a reduction's axes hold for it."""
 
@@ -68,7 +68,7 @@ class Mean(Composite, Reduce):
         return b.restore_type(total / product(x.shape[axis] for axis in self.axes), x.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class AveragePool(Composite, Pool):
     """`uncounted` is how much of each window's padding, from its outer ends, stays out of the divisor.
 
@@ -115,7 +115,7 @@ class AveragePool(Composite, Pool):
         return b.restore_type(total / count, x.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Random(Composite):
     """Floats that are uniform in [0, 1), or normal with mean 0 and variance 1. The input is a uint64 key.
 

@@ -1,16 +1,15 @@
 """Branches and loops. The builder makes their subgraphs, and the interpreter runs them."""
 
-from dataclasses import dataclass
-
 from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Graph, Role
+from strop.ir.records import record
 from strop.ir.types import BOOL, TensorType
 from strop.ops.base import Op, Rules
 
 CONDITION = TensorType(BOOL, ())
 
 
-@dataclass(frozen=True)
+@record
 class If(Op):
     """Inputs: a condition, then the parameters of both branches.
 
@@ -37,7 +36,7 @@ class If(Op):
         return self.types
 
 
-@dataclass(frozen=True)
+@record
 class Loop(Op):
     """Runs `body` while its condition holds, at most `limit` times, with `iteration` counting from zero.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +11,7 @@ from strop.errors import InputError
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role, Value
 from strop.ir.pages import PAGE
+from strop.ir.records import record
 from strop.ir.types import F16, F32, F64, I32, U8, U16, Array, Quantization, TensorType, dtype_named
 from strop.ops.base import Composite, Op, Rules
 from strop.ops.blocks import ALL_FORMATS, GROUP
@@ -44,7 +44,7 @@ def _real_matrix(b: GraphBuilder, format_: str, weights: Value) -> Value:
     return b.dequantize(b.constant(stored, quantization=quantization))
 
 
-@dataclass(frozen=True)
+@record
 class BlockMatMul(Composite):
     """x times the transpose of a constant matrix in a block format. Each group of x is first rounded to 8 bits.
 
@@ -74,7 +74,7 @@ class BlockMatMul(Composite):
         return x @ b.transpose(_real_matrix(b, self.format, weights), [1, 0])
 
 
-@dataclass(frozen=True)
+@record
 class BlockRows(Composite):
     """Rows of a constant matrix in a block format. Inputs: their numbers, and the matrix."""
 
@@ -95,7 +95,7 @@ class BlockRows(Composite):
         return b.gather(_real_matrix(b, self.format, weights), numbers)
 
 
-@dataclass(frozen=True)
+@record
 class CachedAttention(Op):
     """Causal attention of several sequences, whose keys and values lie anywhere in one cache.
 

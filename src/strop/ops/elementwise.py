@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from strop.errors import InputError
 from strop.ir.axes import Order
 from strop.ir.dims import Shape
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import (
     BOOL,
     F32,
@@ -66,7 +66,7 @@ def _gelu(x: Array) -> Array:
     return np.asarray(0.5 * x.astype(F64) * np.frompyfunc(math.erfc, 1, 1)(x.astype(F64) / -math.sqrt(2)), F64)
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     arity: int
     accepts: tuple[Category, ...]
@@ -128,7 +128,7 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Elementwise(Op):
     """The family, for rules that hold for all of it."""
 
@@ -141,7 +141,7 @@ class Elementwise(Op):
         return self
 
 
-@dataclass(frozen=True)
+@record
 class Map(Elementwise):
     """One of FUNCTIONS, over inputs of one type. Integers wrap around."""
 
@@ -166,7 +166,7 @@ class Map(Elementwise):
         return super().folding_cost(size, *arrays) * (4 if self.function in ("erf", "gelu") else 1)
 
 
-@dataclass(frozen=True)
+@record
 class TolerantMap(Map):
     """A Map that asks nothing of its operands' last bits, so that the arithmetic before it may still be rearranged.
 
@@ -174,7 +174,7 @@ class TolerantMap(Map):
     """
 
 
-@dataclass(frozen=True)
+@record
 class Where(Elementwise):
     moves = True
 
@@ -186,7 +186,7 @@ class Where(Elementwise):
         return np.where(condition, a, b)
 
 
-@dataclass(frozen=True)
+@record
 class Require(Elementwise):
     """Passes x on, and fails the run with `message` wherever `ok` is false."""
 
@@ -204,7 +204,7 @@ class Require(Elementwise):
         return x
 
 
-@dataclass(frozen=True)
+@record
 class Cast(Elementwise):
     """Converts as C does, except that floats saturate on the way to integers, and NaN gives zero.
 
@@ -238,7 +238,7 @@ class Cast(Elementwise):
         return np.asarray(x).astype(self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Bitcast(Elementwise):
     """The same bits as another type of the same width."""
 

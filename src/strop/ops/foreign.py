@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from strop.errors import InputError, UnsupportedError
 from strop.ir.dims import Symbol
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import Array, TensorType
 from strop.ops.base import Op, Rules
 
@@ -22,7 +22,7 @@ OWN_FUNCTIONS: set[Callable[..., Any]] = set()
 _parsed_once = functools.lru_cache(1024)(json.loads)
 
 
-@dataclass(frozen=True)
+@record
 class Callback(Op):
     """Calls `PYTHON_FUNCTIONS[function](*inputs, **attributes)`, whose results bind the `sizes` in `types`."""
 

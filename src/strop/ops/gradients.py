@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from strop.ir.dims import product
 from strop.ir.graph import Role, Value
+from strop.ir.records import record
 from strop.ir.types import Array, TensorType
 from strop.ops.base import FLOAT, Composite, Rules
 from strop.ops.elementwise import Elementwise
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from strop.builder import GraphBuilder
 
 
-@dataclass(frozen=True)
+@record
 class Detach(Composite, Elementwise):
     """Its input, through which no gradient passes."""
 
@@ -33,7 +33,7 @@ class Detach(Composite, Elementwise):
         return x
 
 
-@dataclass(frozen=True)
+@record
 class FilterGradient(Composite):
     """From a Conv's input and the gradient of its result, the gradient of its weights, in their layout."""
 

@@ -1,7 +1,7 @@
 """Operators that take positions from data. A negative index counts from the end; one out of range is an error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from strop.errors import InputError
 from strop.ir.axes import Order
 from strop.ir.dims import Dim, Shape, positive
 from strop.ir.graph import Node
+from strop.ir.records import record
 from strop.ir.types import I64, Array, TensorType
 from strop.ops.base import INTEGER, AlongAxes, Op, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
@@ -64,7 +65,7 @@ def _rows(x: Array, indices: Array) -> tuple[Array, Array]:
     return x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:]), positions
 
 
-@dataclass(frozen=True)
+@record
 class Gather(AlongAxes):
     """As `numpy.take`."""
 
@@ -89,7 +90,7 @@ class Gather(AlongAxes):
         return max(size, arrays[1].size)
 
 
-@dataclass(frozen=True)
+@record
 class GatherElements(Op):
     """result[i, j, k] = x[i, indices[i, j, k], k] for axis 1."""
 
@@ -113,7 +114,7 @@ class GatherElements(Op):
         return max(size, arrays[1].size)
 
 
-@dataclass(frozen=True)
+@record
 class GatherND(Op):
     """The last axis of the indices holds coordinates in the leading axes of x."""
 
@@ -130,7 +131,7 @@ class GatherND(Op):
         return max(size, arrays[1].size)
 
 
-@dataclass(frozen=True)
+@record
 class ScatterND(Op):
     """x with updates stored (or combined) where GatherND would read them, in order: the last one wins."""
 

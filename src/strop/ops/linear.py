@@ -1,11 +1,11 @@
 """Matrix products."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import F64, I64, Array, TensorType, is_float
 from strop.ops.base import NUMBER, Op, Rules
 
@@ -19,7 +19,7 @@ def matrix_product(a: Array, b: Array) -> Any:
     return np.matmul(a, b)
 
 
-@dataclass(frozen=True)
+@record
 class MatMul(Op):
     """[..., m, k] times [..., k, n]; the leading axes broadcast."""
 

@@ -1,20 +1,21 @@
 """Operators that rearrange elements by their positions alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
 
 from strop.ir.axes import Order, inverse, permuted
 from strop.ir.dims import Shape, positive, product, total
+from strop.ir.records import record
 from strop.ir.types import Array, TensorType, show_shape
 from strop.ops.base import AlongAxes, Op, Rules, ints, replaced
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
-@dataclass(frozen=True)
+@record
 class View(Op):
     """Each element of the result is one element of the only input."""
 
@@ -25,7 +26,7 @@ def _slots(shape: Shape) -> str:
     return show_shape("{}" for _ in shape)
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(View):
     shape: Shape
 
@@ -41,7 +42,7 @@ class Reshape(View):
         return 0 if arrays[0].flags.c_contiguous else size
 
 
-@dataclass(frozen=True)
+@record
 class Transpose(View):
     order: tuple[int, ...]
 
@@ -56,7 +57,7 @@ class Transpose(View):
         return 0
 
 
-@dataclass(frozen=True)
+@record
 class Expand(View, AlongAxes):
     """Repeats axes of size 1. The rank stays."""
 
@@ -78,7 +79,7 @@ class Expand(View, AlongAxes):
         return replace(self, shape=permuted(self.shape, inverse(order)))
 
 
-@dataclass(frozen=True)
+@record
 class Slice(View, AlongAxes):
     """result[i] = x[starts + steps × i]. Nothing is clamped or counted from the end."""
 
@@ -117,7 +118,7 @@ class Slice(View, AlongAxes):
         return 0
 
 
-@dataclass(frozen=True)
+@record
 class Concat(Op):
     axis: int
     moves = True
@@ -143,7 +144,7 @@ class Concat(Op):
         return replace(self, axis=order[self.axis])
 
 
-@dataclass(frozen=True)
+@record
 class Pad(AlongAxes):
     """Pads as `numpy.pad` does; the second input is the scalar that the constant mode uses."""
 

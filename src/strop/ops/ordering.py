@@ -1,18 +1,18 @@
 """Sorting, and the greedy choice of boxes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import BOOL, F32, I64, Array, TensorType
 from strop.ops.base import PYTHON_STEP, Op, Rules, ints
 from strop.ops.elementwise import ORDERED
 
 
-@dataclass(frozen=True)
+@record
 class TopK(Op):
     """The indices of the largest (or smallest) `count` elements of the last axis, in order.
 
@@ -43,7 +43,7 @@ class TopK(Op):
         return 4 * super().folding_cost(size, *arrays)
 
 
-@dataclass(frozen=True)
+@record
 class Suppress(Op):
     """Non-maximum suppression: which boxes to keep, going through them in order.
 

@@ -1,7 +1,7 @@
 """Into and out of quantized types. Every other operator computes on the real numbers between the two."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from strop.ir.axes import Order, inverse
 from strop.ir.dims import Shape, ceildiv
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import F32, Array, DType, Quantization, TensorType, show_shape
 from strop.ops.base import INTEGER, AlongAxes, Op, Rules, replaced
 
@@ -32,7 +33,7 @@ def _scaled_axes(q: Quantization | None) -> Sequence[int]:
     return () if q is None or q.axis is None else (q.axis,)
 
 
-@dataclass(frozen=True)
+@record
 class Quantize(AlongAxes):
     dtype: DType
     quantization: Quantization
@@ -52,7 +53,7 @@ class Quantize(AlongAxes):
         return replace(self, quantization=self.quantization.transposed(inverse(order)))
 
 
-@dataclass(frozen=True)
+@record
 class Dequantize(AlongAxes):
     quantization: Quantization
     role = Role.POINTWISE
@@ -72,7 +73,7 @@ class Dequantize(AlongAxes):
         return replace(self, quantization=self.quantization.transposed(inverse(order)))
 
 
-@dataclass(frozen=True)
+@record
 class Reinterpret(AlongAxes):
     """The same integers under another quantization, or under none."""
 
@@ -96,7 +97,7 @@ class Reinterpret(AlongAxes):
         return 0
 
 
-@dataclass(frozen=True)
+@record
 class Steps(Op):
     """What Quantize gives, less its zero point, as int16 or float32: x / scale, rounded, within `low` and `high`."""
 

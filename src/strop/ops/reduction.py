@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from strop.ir.axes import Order, permuted
 from strop.ir.dims import Shape
 from strop.ir.graph import Role, Value
+from strop.ir.records import record
 from strop.ir.types import BOOL, F64, I64, Array, DType, TensorType, integer_range, is_float
 from strop.ops.base import FLOAT, AlongAxes, Composite, Rules, replaced
 from strop.ops.elementwise import FUNCTIONS, ORDERED
@@ -37,7 +38,7 @@ def _precise(x: Array) -> Array:
     return x.astype(F64) if is_float(x.dtype) else x
 
 
-@dataclass(frozen=True)
+@record
 class Reduce(AlongAxes):
     combine: Combine
     axes: tuple[int, ...]
@@ -61,7 +62,7 @@ class Reduce(AlongAxes):
         return replace(self, axes=tuple(sorted(permuted(order, self.axes))))
 
 
-@dataclass(frozen=True)
+@record
 class ArgReduce(AlongAxes):
     """The index of the first (or `last`) extreme element. NaN counts as the extreme."""
 
@@ -89,7 +90,7 @@ class ArgReduce(AlongAxes):
         return replace(self, axis=order[self.axis])
 
 
-@dataclass(frozen=True)
+@record
 class Cumulate(AlongAxes):
     """Running totals, each including its own element."""
 
@@ -112,7 +113,7 @@ class Cumulate(AlongAxes):
         return replace(self, axis=order[self.axis])
 
 
-@dataclass(frozen=True)
+@record
 class Softmax(AlongAxes):
     axis: int
     role = Role.ANCHOR
@@ -133,7 +134,7 @@ class Softmax(AlongAxes):
         return replace(self, axis=order[self.axis])
 
 
-@dataclass(frozen=True)
+@record
 class LogSoftmax(Composite, AlongAxes):
     """The peak's own 1 stays out of the sum, where it would swallow the small terms."""
 
@@ -162,7 +163,7 @@ class LogSoftmax(Composite, AlongAxes):
         return replace(self, axis=order[self.axis])
 
 
-@dataclass(frozen=True)
+@record
 class Normalize(Composite, AlongAxes):
     """x / sqrt(mean(x²) + epsilon), after taking away the mean if `centre`: layer, RMS, instance and group norms."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role, Value
+from strop.ir.records import record
 from strop.ir.types import BOOL, F32, F64, I32, I64, Array, TensorType
 from strop.ops.base import NUMBER, PYTHON_STEP, Composite, Rules, ints
 from strop.ops.elementwise import ORDERED
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _FEW_KEYS = 8  # which are all compared
 
 
-@dataclass(frozen=True)
+@record
 class TruePositions(Composite):
     """The positions of the true elements of a vector, of which there must be exactly `count`."""
 
@@ -41,7 +41,7 @@ class TruePositions(Composite):
         return b.narrow(b.scatter_nd(b.full([self.count + 1], 0), places[:, None], b.iota(mask.size)), 0, 0, self.count)
 
 
-@dataclass(frozen=True)
+@record
 class FirstEqual(Composite):
     """For each element of a vector, the position of the first that equals it. NaN equals only itself."""
 
@@ -82,7 +82,7 @@ def overlaps(b: GraphBuilder, boxes: Value, others: Value) -> Value:
     return b.where(shared > 0, shared / (both - shared), 0)
 
 
-@dataclass(frozen=True)
+@record
 class SelectBoxes(Composite):
     """Non-maximum suppression by score: the positions of up to `count` boxes, best first, and −1 after the last.
 
@@ -174,7 +174,7 @@ def search_sorted(b: GraphBuilder, table: Value, x: Value) -> Value:
     return b.while_loop(lambda step, _: step > 0, advanced, [first, count])[1]
 
 
-@dataclass(frozen=True)
+@record
 class Find(Composite):
     """Where each element of x last stands among constant keys, as int32, or −1. NaN finds NaN."""
 

@@ -1,16 +1,15 @@
 """Between symbolic integers and tensors. No other operator takes a size from a tensor."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import I64, U64, Array, DType, TensorType
 from strop.ops.base import Op, Rules, ints
 
 
-@dataclass(frozen=True)
+@record
 class Dims(Op):
     """A small integer or boolean tensor whose elements are symbolic."""
 
@@ -25,7 +24,7 @@ class Dims(Op):
         return np.array([n % 2**64 for n in ints(self.values)], U64).view(I64).astype(self.dtype).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Iota(Op):
     """0, 1, 2 and so on, as int64."""
 
@@ -38,7 +37,7 @@ class Iota(Op):
         return np.arange(*ints([self.size]), dtype=I64)
 
 
-@dataclass(frozen=True)
+@record
 class Bind(Op):
     """Gives a symbol the value of an int64 scalar. A value outside the symbol's range is an error."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from strop.errors import ModelError
 from strop.ir.axes import Order
 from strop.ir.dims import MAX_SIZE, Dim, Shape, ceildiv, known, maximum, positive
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import I64, Array, TensorType
 from strop.ops.base import FLOAT, NUMBER, PYTHON_STEP, AlongAxes, Op, Rules, ints, replaced
 from strop.ops.elementwise import ORDERED
@@ -18,7 +19,7 @@ from strop.ops.linear import matrix_product
 from strop.ops.reduction import identity
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     """How a filter slides along one axis, which is padded by `before` and `after`."""
 
@@ -97,7 +98,7 @@ def _mix_channels(x: Array, weights: Array, groups: int) -> Any:
     return mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], groups * outer)
 
 
-@dataclass(frozen=True)
+@record
 class _Filter(Op):
     """Weights are [*window, input channels / groups, output channels]."""
 
@@ -122,7 +123,7 @@ class _Filter(Op):
         return _cost_of_taps(x, self.windows, super().folding_cost(size, *arrays) + size * weights.shape[-2] // 16)
 
 
-@dataclass(frozen=True)
+@record
 class Conv(_Filter):
     role = Role.ANCHOR
     rereads = True
@@ -136,7 +137,7 @@ class Conv(_Filter):
         return sum(_mix_channels(part, weights[tap], self.groups) for tap, part in under_taps(x, self.windows, 0))
 
 
-@dataclass(frozen=True)
+@record
 class ConvTranspose(_Filter):
     """Input position p adds to output `window.source(p, tap)`. So padding crops the result, and may be negative."""
 
@@ -163,7 +164,7 @@ class ConvTranspose(_Filter):
         return result
 
 
-@dataclass(frozen=True)
+@record
 class Pool(Op):
     """The sum or the maximum under a window. Padding takes no part."""
 
@@ -191,7 +192,7 @@ class Pool(Op):
         return _cost_of_taps(arrays[0], self.windows, super().folding_cost(size, *arrays))
 
 
-@dataclass(frozen=True)
+@record
 class Sampling:
     """Along `axis`, element i of `size` lies at (i × step + offset) / unit in the input, so ties are exact."""
 
@@ -202,7 +203,7 @@ class Sampling:
     unit: Dim
 
 
-@dataclass(frozen=True)
+@record
 class Resize(AlongAxes):
     """Takes the element at the floor of each position, or blends the two around it. Positions stop at the edges."""
 

@@ -6,13 +6,14 @@ merge and split the batch and the heads between any two steps, so each operand i
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import BOOL, I64, is_half
 from strop.ops.attention import Attention
 from strop.ops.base import replaced
@@ -34,7 +35,7 @@ _MOST_STEPS = 12  # between a product and the softmax
 _NEVER_A_SCORE = -1e9  # float32 is in steps of 64 there, so a softmax of such scores is only rounding errors
 
 
-@dataclass(frozen=True)
+@record
 class _Scores:
     """What has gone into the scores so far. The masks broadcast to [*rows, keys], and q and k to the same batch."""
 

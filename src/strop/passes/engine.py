@@ -161,12 +161,12 @@ class Rewriter(Replayer):
         return results
 
     def _shared(self, op: Op, inputs: tuple[Value, ...], types: tuple[TensorType, ...]) -> tuple[Value, ...]:
-        if (known := self._scope.shared.get((op, inputs))) is None:
-            known = self._scope.shared[op, inputs] = self._create(op, inputs, types)
+        if (known := self._scope.shared.get(key := (op, inputs))) is None:
+            known = self._scope.shared[key] = self._create(op, inputs, types)
         return known
 
     def _improved(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        if inputs and not op.binds and all(value.data is not None for value in inputs):
+        if inputs and inputs[0].data is not None and not op.binds and all(value.data is not None for value in inputs):
             folded = super().emit(op, inputs)
             if all(value.data is not None for value in folded):
                 return folded
@@ -182,13 +182,15 @@ class Rewriter(Replayer):
             _name_other_layout(value, old.name)
             self._count(value, self._uses.count(old))
         for value in inputs:
-            self._count(value, -1)
+            if value.node:
+                self._count(value, -1)
         return results
 
     def _rewritten(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        op, types = node.op, tuple(value.type for value in node.outputs)
+        op, types = node.op, tuple([value.type for value in node.outputs])
         assert isinstance(op, Op)
-        if isinstance(op, If | Loop):
+        if op.graphs:
+            assert isinstance(op, If | Loop)
             return self._create(*self._with_new_subgraphs(op, inputs), types)
         if results := self._improved(op, inputs):
             (result,), (wanted,), self.changed = results, types, True
@@ -220,17 +222,17 @@ class Rewriter(Replayer):
 
     def _count(self, value: Value, change: int) -> None:
         """Adds or removes uses by old nodes. A value uses its operands only while it has users itself."""
-        pending: list[tuple[Value, Value | None, int]] = [(value, None, change)] if change else []
+        pending: list[tuple[Value, Value | None, int]] = [(value, None, change)] if change and value.node else []
         while pending:
             value, user, change = pending.pop()
-            if value.node is None:
-                continue
             users = self._users[value]
             was_used = bool(users)
             if count := users.pop(user, 0) + change:
                 users[user] = count
             if was_used != bool(users):
-                pending += [(operand, value, 1 if users else -1) for operand in value.node.inputs]
+                for operand in value.operands:
+                    if operand.node:
+                        pending.append((operand, value, 1 if users else -1))
 
 
 def _name_other_layout(x: Value, name: str) -> None:

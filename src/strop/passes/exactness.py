@@ -28,6 +28,7 @@ JUMPING = {"floor", "ceil", "round", "sign", "floor_div", "rem", "mod", "equal",
 _POLES = {"log": 0, "log1p": -1, "sqrt": 0, "pow": 0, "acosh": 1}  # where each function's domain ends
 _STEEP = {"asin", "acos", "atanh", "atan2", "sin", "cos", "tan"}  # at ±1, at 0, or for large angles
 _UNORDERED_SUMS = (*PRODUCTS, Attention, Normalize, Softmax)  # their last bits are the kernel's choice anyway
+_MUL, _DIV = Map("mul"), Map("div")
 
 _SAFE_DISTANCE = 0.1  # from a pole
 _LARGEST_GAIN = 1e6  # a larger factor makes a whole number of a rounding error
@@ -93,9 +94,9 @@ def _magnified(node: Node) -> tuple[Value, ...]:
 
 def amplifies(node: Node) -> bool:
     """Whether the node multiplies by a very large constant, or divides by a very small one."""
-    if node.op == Map("mul"):
+    if node.op == _MUL:
         return any(x.data is not None and not _within(x.data, _LARGEST_GAIN) for x in node.inputs)
-    divisor = node.inputs[1].data if node.op == Map("div") else None
+    divisor = node.inputs[1].data if node.op == _DIV else None
     return divisor is not None and float(np.abs(divisor).min(initial=1)) * _LARGEST_GAIN < 1
 
 

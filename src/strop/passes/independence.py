@@ -4,10 +4,11 @@ Trying some inputs would not do: a scale that is taken from the whole batch, say
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from strop.ir.dims import Dim, Shape, divides, product, symbols
 from strop.ir.graph import Graph, Node, Value
+from strop.ir.records import record
 from strop.ops.base import Op
 from strop.ops.control import If, Loop
 from strop.ops.elementwise import Elementwise
@@ -16,7 +17,7 @@ from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Expand, Reshape, Slice, Transpose
 
 
-@dataclass(frozen=True)
+@record
 class Rows:
     """Index i of `axis` belongs to row i // run % batch. A tensor that all rows share has None instead."""
 

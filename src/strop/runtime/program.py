@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from strop.ir.dims import Dim, Symbol, known
+from strop.ir.records import record
 from strop.ir.spec import Spec
 from strop.ir.types import Array, TensorType
 from strop.runtime.weights import Weights
@@ -66,7 +67,7 @@ class Status(IntEnum):
     FIRST_FAILURE = 3  # and on, through Program.failures
 
 
-@dataclass(frozen=True)
+@record
 class Failure:
     """A way that a run can fail. `message` has a {} for each detail."""
 
@@ -75,13 +76,13 @@ class Failure:
     question: int | None = None  # as a guard's
 
 
-@dataclass(frozen=True)
+@record
 class Tensor:
     name: str
     type: TensorType
 
 
-@dataclass(frozen=True)
+@record
 class PythonCall:
     source: str
     function: str
@@ -94,7 +95,7 @@ class PythonCall:
         return self.function.startswith("user:")
 
 
-@dataclass(frozen=True)
+@record
 class State:
     name: str
     type: TensorType
@@ -127,7 +128,7 @@ def _broadcast_state(name: str, type_: TensorType, distinct: Array, shape: tuple
     return State(name, type_, np.broadcast_to(distinct, shape))
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """One kernel launch, for people to read."""
 

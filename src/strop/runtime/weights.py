@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strop.files.contents import hasher
+from strop.ir.records import record
 from strop.ir.types import I64, U8, Array
 from strop.runtime.memory import ALIGNMENT, address_of, aligned
 from strop.runtime.system import discard_pages
@@ -43,7 +44,7 @@ def _realigned(name: str, data: Array, offsets: dict[bytes, int]) -> Segment:
     return Segment(name, copy, offsets)
 
 
-@dataclass(frozen=True)
+@record
 class Weights:
     """Those of one program, each as the number of a segment and an offset in it.
 

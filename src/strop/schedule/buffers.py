@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import Array, Quantization
 from strop.ops.base import replaced
 
@@ -38,7 +39,7 @@ def regroup(index: Shape, shape: Shape, wanted: Shape) -> Shape:
     return (*result, *[0] * (len(wanted) - len(result)))
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """Where each element of a tensor of `shape` lies in its buffer. This one is dense: they fill it, in order."""
 
@@ -56,7 +57,7 @@ class Layout:
         return Layout(shape) if self.is_dense else Reshaped(shape, self)
 
 
-@dataclass(frozen=True)
+@record
 class Permuted(Layout):
     order: tuple[int, ...]  # the axes, from the slowest to the fastest
 
@@ -64,7 +65,7 @@ class Permuted(Layout):
         return dims.flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
 
 
-@dataclass(frozen=True)
+@record
 class Reshaped(Layout):
     base: Layout
 
@@ -72,7 +73,7 @@ class Reshaped(Layout):
         return self.base.offset(regroup(index, self.shape, self.base.shape))
 
 
-@dataclass(frozen=True)
+@record
 class Part(Layout):
     """One part of a concatenation."""
 
@@ -84,7 +85,7 @@ class Part(Layout):
         return self.whole.offset(replaced(index, self.axis, index[self.axis] + self.start))
 
 
-@dataclass(frozen=True)
+@record
 class Place:
     buffer: Buffer
     layout: Layout

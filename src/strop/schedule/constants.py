@@ -1,17 +1,16 @@
 """What a kernel may know about a constant. Kernels never see the numbers, so layers of one shape share their code."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from strop.ir.graph import Value
-from strop.ir.types import F16, F32, I8, U32, Array, DType, Quantization, dtype_named, is_integer
+from strop.ir.records import record
+from strop.ir.types import F16, F32, I8, U16, U32, Array, DType, Quantization, dtype_named, is_integer
 
 _FEWEST_NARROWED = 1 << 14  # elements; smaller float weights stay in the cache, where widening them only costs time
 _SAMPLE, _PIECE = 64, 1 << 14
 
 
-@dataclass(frozen=True)
+@record
 class Blocks:
     """The block format of quantized weights: how many neighbours along the shared axis have one scale."""
 
@@ -22,7 +21,7 @@ class Blocks:
     levels: tuple[float, ...] | None = None  # the code book, if there is one
 
 
-@dataclass(frozen=True)
+@record
 class Content:
     narrowest: DType  # a type that holds every element exactly
     bounds: tuple[int, int] | None = None
@@ -59,6 +58,13 @@ def _narrowest(data: Array) -> DType:
     if all(map(_fits_float16, parts)):
         return F16
     return F32 if any(np.bitwise_or.reduce(part.view(U32)) & 0xFFFF for part in parts) else dtype_named("bfloat16")
+
+
+def narrowed(data: Array, dtype: DType) -> Array:
+    """The constant in its `narrowest` type, or a wider one. Its own library is slow to convert to bfloat16."""
+    if data.dtype == F32 and dtype.kind == "V":
+        return (data.view(U32) >> 16).astype(U16).view(dtype)
+    return data.astype(dtype, copy=False)
 
 
 def _fits_float16(part: Array) -> bool:

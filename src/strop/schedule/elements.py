@@ -13,6 +13,7 @@ from functools import cached_property
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ir.graph import Node
+from strop.ir.records import record
 from strop.ir.types import DType
 from strop.ops.base import Op
 from strop.ops.elementwise import Map
@@ -156,7 +157,7 @@ class Store(Element):
         return self.place, self.value
 
 
-@dataclass(frozen=True)
+@record
 class Operand:
     """A kernel's input. A constant has its `buffer` and its `content`."""
 
@@ -167,7 +168,7 @@ class Operand:
     content: Content | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Sink:
     """A kernel's result, with the epilogue. The kernel computes the box of `shape` that starts at `origin`."""
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from strop.ir.dims import Dim, Symbol
 from strop.ir.graph import Node, Operation, Value
+from strop.ir.records import record
 from strop.ir.types import TensorType, is_float
 from strop.ops.movement import Slice
 from strop.ops.quantized import Reinterpret
@@ -33,13 +34,13 @@ def _start_symbol(number: int, highest: int) -> Symbol:
     return Symbol(f"start{number}", 0, highest)
 
 
-@dataclass(frozen=True)
+@record
 class Scalar:
     type: TensorType
     bits: bytes
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     """A tensor in the launch's buffer number `slot`. A constant has `content`."""
 
@@ -49,7 +50,7 @@ class Stored:
     content: Content | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Computed:
     type: TensorType
     op: Operation
@@ -59,7 +60,7 @@ class Computed:
 Term: TypeAlias = Scalar | Stored | Computed
 
 
-@dataclass(frozen=True)
+@record
 class Stage:
     """The terms of a group's node and epilogue, and where the last goes. Inside a pipeline there is no `slot`."""
 
@@ -68,7 +69,7 @@ class Stage:
     layout: Layout
 
 
-@dataclass(frozen=True)
+@record
 class KernelSpec:
     terms: tuple[Term, ...]
     stages: tuple[Stage, ...]
@@ -131,7 +132,7 @@ class Describer:
     def _term(self, value: Value, content: Content | None = None) -> int:
         if (value, content) in self._numbers:
             return self._numbers[value, content]
-        type_ = replace(value.type, quantization=None)
+        type_ = _plain_type(value)
         if value.data is None and value not in self._places:
             assert value.node
             return self._computed(value.node)
@@ -149,8 +150,12 @@ class Describer:
         op = Reinterpret(None) if isinstance(node.op, Reinterpret) else node.op
         if isinstance(op, Slice) and node.inputs[0] in self._places and all(step == 1 for step in op.steps):
             op = replace(op, starts=tuple(map(self._start, op.starts, op.shape, node.inputs[0].shape)))
-        self.nodes[number := self._add(result, Computed(replace(result.type, quantization=None), op, inputs))] = node
+        self.nodes[number := self._add(result, Computed(_plain_type(result), op, inputs))] = node
         return number
+
+
+def _plain_type(x: Value) -> TensorType:
+    return TensorType(x.dtype, x.shape) if x.quantization else x.type
 
 
 def _is_literal(x: Value) -> bool:

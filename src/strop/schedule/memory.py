@@ -107,12 +107,13 @@ def _stacked(slots: Sequence[Slot]) -> list[Slot]:
 def _first_fit(
     order: Sequence[Slot], sizes: Mapping[Slot, int], neighbours: Mapping[Slot, list[Slot]]
 ) -> dict[Slot, int]:
-    offsets: dict[Slot, int] = {}
+    spans: dict[Slot, tuple[int, int]] = {}
     for slot in order:
-        offset = 0
-        for other in sorted((other for other in neighbours[slot] if other in offsets), key=offsets.__getitem__):
-            if offsets[other] >= offset + sizes[slot]:
+        offset, size = 0, sizes[slot]
+        for start, stop in sorted([spans[other] for other in neighbours[slot] if other in spans]):
+            if start >= offset + size:
                 break
-            offset = max(offset, offsets[other] + sizes[other])
-        offsets[slot] = offset
-    return offsets
+            if stop > offset:
+                offset = stop
+        spans[slot] = offset, offset + size
+    return {slot: start for slot, (start, _) in spans.items()}

@@ -1,9 +1,8 @@
 """How a matrix product or a convolution reads its operands: narrow ones as they are stored, never widened in memory."""
 
-from dataclasses import dataclass
-
 from strop.builder.narrow import narrow_constant
 from strop.ir.graph import Node, Value
+from strop.ir.records import record
 from strop.ops.elementwise import Cast
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize
@@ -11,7 +10,7 @@ from strop.ops.spatial import Conv
 from strop.passes.engine import Rewriter
 
 
-@dataclass(frozen=True)
+@record
 class Widen(Cast):
     """Marks the left side of an integer product: the kernel reads the narrow integers themselves."""
 

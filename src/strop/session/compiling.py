@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401, see the last lines
 import gc
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -51,20 +52,26 @@ def for_gpu(
     return linked(generated, device.adapter.name, store, lambda part: for_this_cpu(part, cpu, WeightStore()))
 
 
-_COLLECTING_THRESHOLD = 1_000_000  # new objects
+_COLLECTING_THRESHOLD = 20_000  # new objects
+_SWITCH_INTERVAL = 0.0002  # seconds
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
-    """Nearly all that a compilation makes stays alive, so looking for garbage would be a tenth of its time, in vain."""
-    before = gc.get_threshold()
-    if raises := 0 < before[0] < _COLLECTING_THRESHOLD:  # not if another thread has, or the program
-        gc.set_threshold(_COLLECTING_THRESHOLD, *before[1:])
-    try:
+def interpreter_tuned() -> Iterator[None]:
+    """Two settings of Python's that suit a compilation. They are put back by the thread that changed them.
+
+    Most new objects stay alive, so frequent garbage collections would take a tenth of the time, in vain. And the
+    threads that run LLVM would wait 5 ms for their turn after each call into it.
+    """
+    threshold, interval = gc.get_threshold(), sys.getswitchinterval()
+    with ExitStack() as stack:
+        if 0 < threshold[0] < _COLLECTING_THRESHOLD:
+            stack.callback(gc.set_threshold, *threshold)
+            gc.set_threshold(_COLLECTING_THRESHOLD, *threshold[1:])
+        if interval > 2 * _SWITCH_INTERVAL:
+            stack.callback(sys.setswitchinterval, interval)
+            sys.setswitchinterval(_SWITCH_INTERVAL)
         yield
-    finally:
-        if raises:
-            gc.set_threshold(*before)
 
 
 _gate = threading.RLock()

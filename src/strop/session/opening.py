@@ -87,7 +87,7 @@ class Config:
 
         source = self.source
         assert not isinstance(source, ProgramSource)
-        with compiling.forks_wait(), compiling.rare_collections():
+        with compiling.forks_wait(), compiling.interpreter_tuned():
             graph = self.options.graph(source)
             if not self.native:
                 from strop.session.reference import ReferenceRunner

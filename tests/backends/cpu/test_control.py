@@ -294,6 +294,23 @@ def test_a_size_is_still_checked_when_a_rewrite_leaves_it_unused(b, backend, ins
             session(values, np.array(wrong))
 
 
+@pytest.mark.parametrize(("width", "optimized"), [(8, True), (512, False)])
+def test_steps_are_optimized_only_where_their_kernels_are_brief(monkeypatch, width, optimized):
+    levels, send = [], parallel.ParallelModule._send
+
+    def watched(module, end, *, optimized=True):
+        levels.append(optimized)
+        send(module, end, optimized=optimized)
+
+    monkeypatch.setattr(parallel.ParallelModule, "_send", watched)
+    c = Case(0)
+    x, weights = c.input([4, width]), c.noise([width, width])
+    for _ in range(40):
+        x = c.b.softmax(x @ weights, 1)
+    c.check(x)
+    assert all(levels) == optimized
+
+
 def test_a_long_list_of_steps_is_compiled_without_optimizing(monkeypatch):
     monkeypatch.setattr(parallel, "_LONGEST_OPTIMIZED", 0)
     c = Case(0)

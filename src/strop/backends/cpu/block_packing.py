@@ -11,12 +11,12 @@ of those has the fields of several steps. So a shift and a mask give the operand
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Dot, Target
 from strop.ir.dims import Shape
+from strop.ir.records import record
 from strop.ir.types import I32, U8, U16, U32, Array, DType
 from strop.ops.base import ints
 from strop.ops.blocks import ALL_FORMATS, GROUP, BlockFormat
@@ -41,7 +41,7 @@ def level_shift(block: BlockFormat, dot: Dot) -> int:
     return 128 if dot == SIGNED_QUADS and highest_level(block) >= 128 else 0
 
 
-@dataclass(frozen=True)
+@record
 class BlockPanels:
     name: str  # of the block format
     outputs: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from strop.backends.cpu.chaining import Rows, Tiles
@@ -35,6 +34,7 @@ from strop.backends.cpu.stages import Stages
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim
 from strop.ir.pages import PAGE
+from strop.ir.records import record
 from strop.ir.types import BOOL, U8, is_float
 from strop.ops.decoding import BlockRows, CachedAttention
 from strop.ops.indexing import ScatterND
@@ -50,7 +50,7 @@ from strop.schedule.fusion import Group
 from strop.schedule.kernels import COPIES, SMALL_COPY, KernelSpec
 
 
-@dataclass(frozen=True)
+@record
 class SlotAddress:
     """The address of one of a launch's buffers. With a `format`, that of its packed copy."""
 
@@ -59,7 +59,7 @@ class SlotAddress:
     is_table: bool = False  # whether it is read only at positions from data
 
 
-@dataclass(frozen=True)
+@record
 class FailureStatus:
     term: int
     message: str
@@ -68,7 +68,7 @@ class FailureStatus:
 Parameter: TypeAlias = SlotAddress | FailureStatus | Atom | Given
 
 
-@dataclass(frozen=True)
+@record
 class KernelCode:
     """A function in the module, and how to call it."""
 

@@ -1,5 +1,7 @@
 """The program's one exported function. `runtime/program.py` describes its argument."""
 
+from collections.abc import Sequence
+
 from strop.backends.cpu.assembly import Assembly
 from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
@@ -9,9 +11,11 @@ from strop.backends.cpu.journal import restore_rows
 from strop.backends.cpu.region import run_region
 from strop.ir import dims
 from strop.ir.types import I64, U8
-from strop.runtime.program import Call, Status, VariableWord
+from strop.runtime.program import Call, Status, Step, VariableWord
 from strop.schedule.buffers import Buffer
 from strop.schedule.steps import Checkpoint, Region
+
+_MUCH_TRAFFIC = 1 << 17  # bytes that a kernel reads and writes
 
 
 def add_entry(assembly: Assembly, schedule: Region) -> None:
@@ -58,7 +62,15 @@ def _steps(assembly: Assembly, schedule: Region, mode: Vec) -> Frame:
                 f.words[word] = dim
                 word += 1
     f.leave(f.index(Status.OK))  # even if a cancellation has come since the state changed
+    f.cold = _kernels_dominate(assembly.steps)
     return f
+
+
+def _kernels_dominate(steps: Sequence[Step]) -> bool:
+    """Whether they take hundreds of times as long as the 10 ns that a launch loses in unoptimized code."""
+    if any(step.repeats for step in steps):
+        return False
+    return sum(dims.typical(step.traffic) for step in steps) > _MUCH_TRAFFIC * len(steps)
 
 
 def _open_variable(f: Frame, number: int, buffer: Buffer) -> None:

@@ -13,7 +13,7 @@ from strop.ir.types import I32, Array, is_float
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
 from strop.passes.engine import Rewriter
-from strop.schedule.constants import of_weights
+from strop.schedule.constants import narrowed, of_weights
 
 _SMALLEST = 1 << 18  # elements
 
@@ -27,7 +27,7 @@ def rows_from_panels(b: Rewriter, op: Gather, table: Value, indices: Value, targ
         return None
     width, dtype = shared_float_layout(target, of_weights(table).narrowest)
     padded = np.pad(data, [(0, -len(data) % width), (0, 0)]) if len(data) % width else data
-    panels = padded.astype(dtype, copy=False).reshape(-1, width, data.shape[1]).swapaxes(1, 2)
+    panels = narrowed(padded, dtype).reshape(-1, width, data.shape[1]).swapaxes(1, 2)
     rows = b.verbatim(op, b.constant(np.arange(len(data), dtype=I32)), indices)  # which checks the indices
     lanes = b.expand(b.reshape(rows % width, [*rows.shape, 1, 1]), [*rows.shape, data.shape[1], 1])
     chosen = b.gather_elements(b.gather(b.constant(panels), rows // width), lanes, -1)

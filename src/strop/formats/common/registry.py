@@ -35,6 +35,8 @@ def refuse_unknown(what: str, names: Iterable[str]) -> None:
 
 def refuse_extra_inputs(names: Sequence[str | None], most: float) -> None:
     """`names` has None for each input that the node leaves out."""
+    if len(names) <= most:
+        return
     extra = [(index, name) for index, name in enumerate(names) if index >= most and name is not None]
     refuse_unknown("inputs", (f"input {index} {name!r}" if name else f"input {index}" for index, name in extra))
 

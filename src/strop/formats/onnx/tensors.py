@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
@@ -61,6 +62,7 @@ def type_number(dtype: DType) -> int:
     return _NUMBERS[dtype.name]
 
 
+@functools.cache  # NumPy is slow to name a type
 def bit_width(dtype: DType) -> int:
     return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from strop.backends.arithmetic.floats import BIAS, MANTISSA, bits, like
 from strop.backends.cpu.codegen.arm import FLUSH_TO_ZERO
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_QUADS, Dot, Machine, Target
 from strop.backends.cpu.codegen.vectors import Emitter, Vec, from_lanes
+from strop.ir.records import record
 from strop.ir.types import F64, I32, DType
 
 
-@dataclass(frozen=True)
+@record
 class Arm32Machine(Machine):
     architecture = "arm"
     pointer_bytes = 4
@@ -31,12 +31,12 @@ class Arm32Machine(Machine):
         f.perform("llvm.arm.hint", f.constant(1, I32))  # yield
 
 
-@dataclass(frozen=True)
+@record
 class Microcontroller(Arm32Machine):
     threaded = False
 
 
-@dataclass(frozen=True)
+@record
 class Dsp(Target):
     """It has no vectors: LLVM gives each lane a register. A word holds four bytes or two halves of a dot product."""
 

@@ -33,6 +33,7 @@ class Spread(NamedTuple):
 
 class Function(Blocks):
     hot = True  # whether much time is spent in the function itself
+    cold = False  # whether next to none is, so that optimizing it would gain nothing
 
     def __init__(self, target: Target, parameters: Sequence[DType], result: DType | None = None) -> None:
         super().__init__()

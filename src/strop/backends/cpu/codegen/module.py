@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -29,7 +30,18 @@ def _triple(machine: Machine) -> str:
     return f"{machine.architecture}-{'pc-windows-elf' if windows else 'unknown-linux-gnu'}"
 
 
+_per_thread = threading.local()
+
+
 def _target_machine(machine: Machine, optimized: bool) -> Any:
+    """Each thread keeps its own: the first use of one builds tables, which takes as long as a small kernel."""
+    known = vars(_per_thread).setdefault("machines", {})
+    if (key := (machine, _triple(machine), optimized)) not in known:
+        known[key] = _new_target_machine(machine, optimized)
+    return known[key]
+
+
+def _new_target_machine(machine: Machine, optimized: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(_triple(machine)).create_target_machine(

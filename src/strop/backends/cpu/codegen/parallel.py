@@ -10,6 +10,7 @@ from strop.backends.cpu.codegen.target import Target
 # In characters of IR.
 _BATCH = 60_000
 _LONGEST_OPTIMIZED = 100_000  # of a function that is not hot: LLVM's optimizing takes quadratic time on long ones
+_LONGEST_COLD = 10_000  # of a cold one that is optimized all the same, as a piece of its own would cost as much
 
 
 class ParallelModule(Module):
@@ -22,7 +23,8 @@ class ParallelModule(Module):
     def add(self, function: Function, stem: str, *, exported: bool = False) -> str:
         before = len(self._definitions)
         name = super().add(function, stem, exported=exported)
-        if not function.hot and sum(map(len, self._definitions[before:])) > _LONGEST_OPTIMIZED:
+        longest = _LONGEST_COLD if function.cold else _LONGEST_OPTIMIZED
+        if not function.hot and sum(map(len, self._definitions[before:])) > longest:
             self._send(before)
             self._send(before + 1, optimized=False)
         elif sum(map(len, self._definitions[self._sent :])) > _BATCH:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from strop.backends.cpu.codegen.target import Machine, Target
 from strop.backends.cpu.codegen.vectors import Emitter, Vec
+from strop.ir.records import record
 from strop.ir.types import I32
 
 _TO_NEAREST = 1
 
 
-@dataclass(frozen=True)
+@record
 class RiscvMachine(Machine):
     architecture = "riscv64"
     abi = "lp64d"

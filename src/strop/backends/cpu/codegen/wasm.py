@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from strop.backends.cpu.codegen.target import PAIRS, Dot, Machine, Target
 from strop.backends.cpu.codegen.vectors import Vec
+from strop.ir.records import record
 from strop.ir.types import I32
 
 
-@dataclass(frozen=True)
+@record
 class WasmMachine(Machine):
     architecture = "wasm32"
     pointer_bytes = 4
     threaded = False
 
 
-@dataclass(frozen=True)
+@record
 class Wasm(Target):
     @property
     def rounds(self) -> bool:

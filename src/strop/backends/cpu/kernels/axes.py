@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
+from strop.ir.records import record
 from strop.ir.types import BOOL, I64
 from strop.schedule.elements import Apply, Element, Index, Load, Lookup, Position, instructions, walk
 
 
-@dataclass(frozen=True)
+@record
 class Axes:
     """Loops over a shape: each of `groups` lists the axes that one loop covers. Axes of size 1 need none."""
 
@@ -71,7 +71,7 @@ class Axes:
         return list(map(Loop, self.symbols, self.sizes))
 
 
-@dataclass(frozen=True)
+@record
 class Loop:
     symbol: Index
     size: Dim

@@ -7,7 +7,6 @@ scratch memory, while both operands are copied beside it a short run of pixels a
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import Vec
@@ -18,6 +17,7 @@ from strop.backends.cpu.kernels.tiles import Tile
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import DType, TensorType
 from strop.ops.base import Op, Rules, ints
 from strop.ops.spatial import Window
@@ -30,7 +30,7 @@ _LINE = 16  # floats in a cache line
 _CHANNEL_VECTORS = 8  # that a depthwise sum keeps in registers
 
 
-@dataclass(frozen=True)
+@record
 class PartialSums(Op):
     """FilterGradient for each of some equal `parts` of the pixels. Threads can share those where the result is small.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -16,6 +15,7 @@ from strop.backends.cpu.packing import Packing
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim, Shape
 from strop.ir.graph import Node
+from strop.ir.records import record
 from strop.ir.types import I64, U8, DType
 from strop.runtime.memory import ALIGNMENT
 from strop.runtime.program import Call
@@ -24,7 +24,7 @@ from strop.schedule.buffers import Buffer
 NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
 
 
-@dataclass(frozen=True)
+@record
 class Packed:
     """A constant, rearranged as the kernel wants it."""
 
@@ -32,7 +32,7 @@ class Packed:
     format: Packing
 
 
-@dataclass(frozen=True)
+@record
 class Check:
     """A way that a node can fail. The argument is the status to report."""
 
@@ -49,7 +49,7 @@ class Given(Enum):
 Argument: TypeAlias = Buffer | Packed | Atom | Check | Given
 
 
-@dataclass(frozen=True)
+@record
 class Upcoming:
     """Memory that a kernel will read soon. Its products fetch it meanwhile, a few lines with each tile."""
 

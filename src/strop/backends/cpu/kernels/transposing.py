@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
@@ -12,6 +11,7 @@ from strop.backends.cpu.kernels.evaluate import At, assume, pointer, write
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.ir import dims
 from strop.ir.dims import Dim
+from strop.ir.records import record
 from strop.ir.types import BOOL
 from strop.schedule.elements import Load, Lookup, Padded, Store, walk
 
@@ -38,7 +38,7 @@ def transposed(rows: list[Vec]) -> list[Vec]:
     return rows
 
 
-@dataclass(frozen=True)
+@record
 class Transposing:
     """The store is contiguous along `column`, and the `loads` along `row`."""
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ModelError
 from strop.ir.dims import MAX_SIZE
+from strop.ir.records import record
 from strop.ir.types import OBJECT
 
 
-@dataclass(frozen=True)
+@record
 class Form:
     description: str
     suits: Callable[[Any], bool]

@@ -6,7 +6,7 @@ None. Otherwise they are a `Boxed` scalar object, which only Python functions ca
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from strop.builder import GraphBuilder
@@ -15,10 +15,11 @@ from strop.formats.onnx.proto import pb
 from strop.formats.onnx.tensors import element_type
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import OBJECT, DType
 
 
-@dataclass(frozen=True)
+@record
 class Kind:
     """What is known of a tensor, of a sequence's tensors, or of an optional one of these."""
 
@@ -70,7 +71,7 @@ class Kind:
         return self.dtype, [None] * self.rank
 
 
-@dataclass(frozen=True)
+@record
 class Parts:
     """A tensor that is split along an axis. `sizes` has one for each part, or is the size of all but the last."""
 
@@ -81,7 +82,7 @@ class Parts:
     keeps_axis: bool
 
 
-@dataclass(frozen=True)
+@record
 class Boxed:
     """A sequence that has its `parts` can be read without its box, which is then dead code."""
 

@@ -14,6 +14,7 @@ from strop.formats.onnx.read.containers import Item, as_tensor
 from strop.formats.onnx.read.known import specification
 from strop.ir.dims import Shape
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import is_integer
 
 Choice = TypeVar("Choice")
@@ -60,7 +61,7 @@ def full_name(domain: str, op: str) -> str:
     return op if domain in ("", "ai.onnx") else f"{domain}.{op}"
 
 
-@dataclass(frozen=True)
+@record
 class Node:
     """`version` is the opset that the model imports for the node's domain."""
 

@@ -20,9 +20,10 @@ from strop.formats.onnx.read.registry import OPERATORS, Node, full_name
 from strop.formats.onnx.read.survey import Key, custom_name, domain_of, in_order, key_of, opsets_of
 from strop.formats.onnx.tensors import text, to_array, to_dense
 from strop.ir.graph import Value, Weight
+from strop.ir.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Subgraph:
     """A graph attribute. Calling it adds its nodes, which may use every name around it."""
 

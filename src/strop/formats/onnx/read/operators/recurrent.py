@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from strop.builder import GraphBuilder
@@ -14,6 +14,7 @@ from strop.formats.onnx.read.operators.quantized import dynamic_product
 from strop.formats.onnx.read.registry import Node, counted, operator
 from strop.ir.dims import Dim
 from strop.ir.graph import Value
+from strop.ir.records import record
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _PARAMETERS = {
@@ -23,7 +24,7 @@ _PARAMETERS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _Direction:
     gates: Value
     cell: Cell
