@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from strop.errors import InputError, OtherCase
 from strop.ir.dims import Dim, Symbol, known
 from strop.ir.records import record
 from strop.ir.spec import Spec
@@ -74,6 +76,10 @@ class Failure:
     source: str
     message: str
     question: int | None = None  # as a guard's
+
+    def error(self, details: Sequence[Any]) -> InputError:
+        message = f"{self.source}: {self.message.format(*details)}"
+        return InputError(message) if self.question is None else OtherCase(message, self.question, details[0])
 
 
 @record

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from strop.errors import InputError, OtherCase
+from strop.errors import InputError
 from strop.ir import dims
 from strop.ir.boxes import unboxed
 from strop.ir.shapes import bind_shapes
@@ -207,8 +207,7 @@ class Runner:
             cancel.check()
         failure = self.program.failures[status - Status.FIRST_FAILURE]
         details = call.words[Call.DETAILS : Call.DETAILS + MOST_DETAILS] + ["?"] * failure.message.count("{}")
-        message = f"{failure.source}: {failure.message.format(*details)}"
-        raise InputError(message) if failure.question is None else OtherCase(message, failure.question, details[0])
+        raise failure.error(details)
 
 
 def _plan(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from strop.backends.checks import failure_of
 from strop.backends.cpu import control
 from strop.backends.cpu.chunks import chunk_counts
 from strop.backends.cpu.codegen.memory import Pointer
@@ -14,9 +15,7 @@ from strop.backends.cpu.journal import save_rows
 from strop.backends.cpu.kernels.kernel import Given
 from strop.ir import dims
 from strop.ir.dims import Atom, Dim
-from strop.ops.base import literal
-from strop.ops.indexing import BAD_INDEX, origin_of_indices
-from strop.runtime.program import Call, Failure, Step
+from strop.runtime.program import Call, Step
 from strop.schedule.memory import Slot
 from strop.schedule.steps import Launch, Region
 
@@ -70,9 +69,7 @@ def _launch(f: Frame, launch: Launch, code: KernelCode, chunks: Dim, scratch: Po
             case Atom():
                 words[i] = dims.substitute(parameter.dim, launch.starts)
             case FailureStatus():
-                node, message = launch.nodes[parameter.term], parameter.message
-                origin = literal(origin_of_indices(node)) if message == BAD_INDEX else ""
-                words[i] = f.assembly.status(Failure(node.source, message + origin))
+                words[i] = f.assembly.status(failure_of(launch.nodes[parameter.term], parameter.message))
             case Given.STATUS:
                 words.cast(ADDRESS)[i] = (f.words + Call.STATUS).address
             case Given.SCRATCH:

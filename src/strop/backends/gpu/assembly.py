@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from strop.backends.checks import failure_of
 from strop.backends.gpu.bundling import Job, bundled, rooms_for
 from strop.backends.gpu.emitting import KernelCode, Part
 from strop.backends.gpu.jobs import Jobs
@@ -19,8 +20,7 @@ from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.graph import Guard, Value
 from strop.ir.types import U8, Array
-from strop.ops.base import literal
-from strop.ops.indexing import BAD_INDEX, ScatterND, origin_of_indices
+from strop.ops.indexing import ScatterND
 from strop.runtime.gpu.program import Condition, Dispatch, Memory, ShaderText, Stage, Transfer
 from strop.runtime.program import Failure, Step
 from strop.runtime.weights import Pending
@@ -134,10 +134,7 @@ class Assembly:
             kinds = "+".join(dict.fromkeys(part.variant.kind for part in parts))
             self._shaders[code.text] = code.shader(f"{kinds}_{len(self._shaders)}")
         first_failure = len(self.failures) if code.checks else 0
-        for part, term, message in code.checks:
-            node = jobs[part].launch.nodes[term]
-            origin = literal(origin_of_indices(node)) if message == BAD_INDEX else ""
-            self.failures.append(Failure(node.source, message + origin))
+        self.failures += [failure_of(jobs[part].launch.nodes[term], message) for part, term, message in code.checks]
         memory = tuple(self._argument(argument, jobs, buffers) for argument in code.arguments)
         sizes = tuple(dims.substitute(size, jobs[0].launch.starts) for size in code.sizes)
         shader = self._shaders[code.text]

@@ -15,7 +15,7 @@ from strop.ops.control import If, Loop
 from strop.ops.decoding import BlockMatMul, BlockRows, CachedAttention
 from strop.ops.elementwise import Elementwise
 from strop.ops.foreign import Callback
-from strop.ops.indexing import Gather, GatherElements, GatherND, ScatterND
+from strop.ops.indexing import ScatterND
 from strop.ops.linear import MatMul
 from strop.ops.movement import Concat, Pad, View
 from strop.ops.ordering import TopK
@@ -28,23 +28,11 @@ from strop.passes import defined_arithmetic, lower, optimize, recognise_attentio
 from strop.passes.engine import Rewriter, RuleSet, rewrite
 from strop.passes.precomputing import precomputed
 from strop.passes.ranges import stored_and_zero
+from strop.schedule.fusion import GATHERS
 from strop.schedule.products import is_depthwise, unpack_unusual_weights
 
 _KEPT_WHOLE = (Attention, Find, FirstEqual, LogSoftmax, Normalize, SelectBoxes, TruePositions)  # some for the CPU
-_FUSED = (
-    Elementwise,
-    Quantize,
-    Dequantize,
-    Reinterpret,
-    View,
-    Pad,
-    Concat,
-    Gather,
-    GatherElements,
-    GatherND,
-    Iota,
-    Dims,
-)
+_FUSED = (Elementwise, Quantize, Dequantize, Reinterpret, View, Pad, Concat, GATHERS, Iota, Dims)
 _PRODUCTS = (MatMul, Conv, ByteProduct, BlockMatMul, BlockRows, Attention, CachedAttention)
 _OTHERS = (Pool, Reduce, ArgReduce, Cumulate, Softmax, LogSoftmax, Normalize, TopK, SelectBoxes, ScatterND)
 _MOST_BOXES = 1 << 15

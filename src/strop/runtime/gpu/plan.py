@@ -12,13 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.errors import InputError, OtherCase
 from strop.ir import dims
 from strop.ir.dims import Dim, Symbol
 from strop.ir.types import I32, Array
 from strop.runtime.gpu.limits import Limits
 from strop.runtime.gpu.program import MOST_TURNS, Dispatch, Memory, Stage
-from strop.runtime.program import Failure
 
 _ALIGNMENT = 256  # of a record of sizes
 _HEADER = 3  # words before a dispatch's own sizes
@@ -26,11 +24,6 @@ _HEADER = 3  # words before a dispatch's own sizes
 
 class TooLarge(Exception):
     """These sizes are beyond the device."""
-
-
-def error_for(failure: Failure, details: Sequence[int]) -> InputError:
-    message = f"{failure.source}: {failure.message.format(*details)}"
-    return InputError(message) if failure.question is None else OtherCase(message, failure.question, details[0])
 
 
 def record_bytes(dispatch: Dispatch) -> int:
@@ -63,7 +56,7 @@ class Plan:
         self.value = functools.cache(functools.partial(dims.evaluate, values=dict(sizes)))
         for condition in stage.conditions:
             if (value := self.value(condition.dim)) < 0 or (condition.exact and value):
-                raise error_for(condition.failure, list(map(self.value, condition.details)))
+                raise condition.failure.error(list(map(self.value, condition.details)))
         self.needs: dict[Memory, int] = {memory: max(0, *map(self.value, x)) for memory, x in stage.needs.items()}
         if (largest := max(self.needs.values(), default=0)) > limits.binding_bytes:
             raise TooLarge(f"a tensor has {largest:,} bytes, and the GPU can bind {limits.binding_bytes:,}")

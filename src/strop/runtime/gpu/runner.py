@@ -26,7 +26,7 @@ from strop.runtime.feeds import NO_MEMORY, as_input
 from strop.runtime.gpu.device import Device
 from strop.runtime.gpu.memory import STATUS, Buffers
 from strop.runtime.gpu.native import check_process, lib
-from strop.runtime.gpu.plan import Plan, Submission, TooLarge, error_for
+from strop.runtime.gpu.plan import Plan, Submission, TooLarge
 from strop.runtime.gpu.program import GpuProgram, HostStep, Memory, Stage, StatusWord, Transfer
 from strop.runtime.gpu.recording import Recorder
 from strop.runtime.gpu.timing import Stopwatch
@@ -175,7 +175,7 @@ class GpuRunner:
                 run.values[transfer.value] = data[start : start + size].view(transfer.type.dtype).reshape(shape).copy()
         if status[StatusWord.FAILED]:
             failure = self.program.failures[status[StatusWord.FAILURE]]
-            raise error_for(failure, status[StatusWord.DETAILS :].view(I64).tolist())
+            raise failure.error(status[StatusWord.DETAILS :].view(I64).tolist())
 
     def _time(self, recorder: Recorder, submission: Submission, seconds: Array) -> None:
         stopwatch = Stopwatch(self.device)

@@ -24,14 +24,22 @@ class Team:
     members: int
 
 
+def _row_count(shape: Shape, axes: Sequence[int]) -> Dim:
+    return dims.product(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _is_contiguous(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether a row's last axis has its elements next to each other."""
+    return all(size == 1 for size in shape[max(axes, default=0) + 1 :])
+
+
 def tunings(shape: Shape, axes: Sequence[int]) -> list[Team]:
     """A GPU with many cores wants a thread for every few elements. A small one loses more at the barriers."""
     length = dims.product(shape[axis] for axis in axes)
-    count = dims.typical(dims.product(size for axis, size in enumerate(shape) if axis not in axes))
+    count = dims.typical(_row_count(shape, axes))
     # A size that is free may be anything.
     longest = length if isinstance(length, int) else max(dims.typical(length), 1 << 16)
-    is_contiguous = all(size == 1 for size in shape[max(axes, default=0) + 1 :])
-    wanted = max(16384 / max(count, 1), 16 if is_contiguous else 1)
+    wanted = max(16384 / max(count, 1), 16 if _is_contiguous(shape, axes) else 1)
     few = power_of_two(longest / _LONGEST_ALONE, MOST_THREADS)
     many = max(power_of_two(min(wanted, dims.typical(length) / 8), MOST_THREADS), few)
     return [Team(max(THREADS, members), members) for members in (many, few)]
@@ -44,9 +52,9 @@ class Row:
         self._k, self._shape, self._axes, self.members = k, shape, sorted(axes), team.members
         self.length = dims.product(shape[axis] for axis in axes)
         kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-        rows, count = team.threads // team.members, dims.product(kept)
+        rows, count = team.threads // team.members, _row_count(shape, axes)
         # Neighbouring threads read neighbouring elements.
-        if is_contiguous := all(size == 1 for size in shape[max(axes, default=0) + 1 :]):
+        if is_contiguous := _is_contiguous(shape, axes):
             (slot, self.member), self._step = k.coordinates(k.thread, [rows, team.members]), 1
         else:
             (self.member, slot), self._step = k.coordinates(k.thread, [team.members, rows]), rows
@@ -107,6 +115,6 @@ class Row:
 @contextmanager
 def rows_of(k: Kernel, shape: Shape, axes: Sequence[int], team: Team, cost: Dim) -> Iterator[Row]:
     """Adds a team for each row along the axes. `cost` is the instructions for an element."""
-    count = dims.product(size for axis, size in enumerate(shape) if axis not in axes)
+    count = _row_count(shape, axes)
     with k.workgroups([dims.ceildiv(count, team.threads // team.members)], dims.product(shape) * cost) as (group,):
         yield Row(k, shape, axes, team, group)
