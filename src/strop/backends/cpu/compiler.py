@@ -55,8 +55,9 @@ def compile_graph(graph: Graph, target: Target, store: WeightStore) -> Program:
         checked, pool = executor.submit(check_instructions, target), executor.submit(_pool, target)
         module = ParallelModule(target, executor)
         assembly = generate(graph, target, module)
-        weights = executor.submit(store.add, assembly.weights)
-        image, functions = link(*module.objects())
+        pieces = module.finish()
+        weights = store.add(assembly.weights)  # here, so as not to wait behind the pieces
+        image, functions = link(*(piece.result() for piece in pieces))
     checked.result()
     pool_image, pool_functions = pool.result()
     graph = assembly.graph
@@ -67,7 +68,7 @@ def compile_graph(graph: Graph, target: Target, store: WeightStore) -> Program:
         entry=functions["entry"],
         pool_image=pool_image,
         pool_functions=pool_functions,
-        weights=weights.result(),
+        weights=weights,
         inputs=tuple(Tensor(value.name, value.type) for value in graph.parameters),
         outputs=tuple(Tensor(name, value.type) for name, value in zip(graph.result_names, graph.results, strict=True)),
         sizes=assembly.sizes,

@@ -42,7 +42,7 @@ class ParallelModule(Module):
         self._compiled.update(re.findall(r"^define .*?@(\w+)", "".join(fresh), re.MULTILINE))
         self._sent = end
 
-    def objects(self) -> list[bytes]:
+    def finish(self) -> list[Future[bytes]]:
         """The object file of each piece, in the order that `link` needs."""
         self._send(len(self._definitions))
-        return [future.result() for future in self._objects]
+        return self._objects
