@@ -131,4 +131,5 @@ class Replayer(GraphBuilder):
         """The new graph, with only the nodes that its outputs need. `new` is empty afterwards."""
         graph = without_dead_code(self.whole(inputs, outputs))
         self.new.clear()  # values refer to their builder, which must not keep the weights that were folded away
+        self._scope.shared.clear()
         return graph

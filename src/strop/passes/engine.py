@@ -7,7 +7,7 @@ What it builds is offered to the rules in turn, so the rules of one pass must no
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -219,6 +219,11 @@ class Rewriter(Replayer):
         self.changed |= len(kept) < len(arguments)
         self.changed |= any(b.changed or len(b.old.nodes) < len(op.graphs[name].nodes) for name, b in inner.items())
         return replace(op, **graphs), (condition, *(arguments[i] for i in sorted(kept)))
+
+    def closed(self, inputs: Sequence[Value] | None = None, outputs: Mapping[str, Value] | None = None) -> Graph:
+        graph = super().closed(inputs, outputs)
+        del self._uses, self._users, self._types  # or the new values would keep them alive, through their builder
+        return graph
 
     def _count(self, value: Value, change: int) -> None:
         """Adds or removes uses by old nodes. A value uses its operands only while it has users itself."""
