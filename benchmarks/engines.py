@@ -82,8 +82,8 @@ def litert_runner(interpreter: Any, inputs: Sequence[np.ndarray]) -> Runner:
 
 # By name: how to open a case, and the files that the engine reads.
 ENGINES: dict[str, tuple[Callable[[Case, int], Runner], tuple[str, ...]]] = {
-    "strop": (strop, (".onnx", ".tflite")),
+    "strop": (strop, (".onnx", ".tflite", ".xml")),
     "ONNX Runtime": (onnx_runtime, (".onnx",)),
-    "OpenVINO": (openvino, (".onnx", ".tflite")),
+    "OpenVINO": (openvino, (".onnx", ".tflite", ".xml")),
     "LiteRT": (litert, (".tflite",)),
 }

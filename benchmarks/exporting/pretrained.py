@@ -63,7 +63,11 @@ def wav2vec2_base(folder: Path) -> None:
 
 
 def detr_resnet50(folder: Path) -> None:
-    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    """With the library's own ResNet-50 as its backbone, since the published one needs timm and torchvision."""
+    backbone = transformers.AutoBackbone.from_pretrained("microsoft/resnet-50", out_indices=[1, 2, 3, 4])
+    config = transformers.DetrConfig(backbone_config=backbone.config, num_labels=91)
+    model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", config=config)
+    model.model.backbone.model.load_state_dict(backbone.state_dict())
     free = {0: "batch", 2: "height", 3: "width"}
     _export(folder, model, {"pixel_values": normalised(1, 384, 512)[0]}, free, ["logits", "pred_boxes"])
 

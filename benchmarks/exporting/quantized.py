@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,7 +53,8 @@ def _by_nncf(path: Path, samples: list[np.ndarray], folder: Path) -> None:
 
 def _by_litert(path: Path, samples: list[np.ndarray], folder: Path) -> None:
     """strop writes the float TFLite file, which keeps TensorFlow out of this."""
-    strop.save(strop.load(path), source := folder / "float.tflite")
+    graph = strop.load(path)
+    strop.save(replace(graph, metadata={"signatures": "serving_default"}), source := folder / "float.tflite")
     ((signature, ends),) = Interpreter(str(source)).get_signature_list().items()
     job = quantizer.Quantizer(str(source), recipe.static_wi8_ai8())
     for end in ("INPUT", "OUTPUT"):  # these stay float
