@@ -76,7 +76,9 @@ def smollm2_prompt(folder: Path) -> None:
     """A prompt of 128 tokens, with the logits of every one."""
     model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
     ids = np.random.default_rng(0).integers(100, 40000, (1, 128))
-    _export(folder, model, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, _SEQUENCE, ["logits"], use_cache=False)
+    _export(
+        folder, model, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, _SEQUENCE, ["logits"], use_cache=False
+    )
 
 
 def resnet18(folder: Path) -> None:

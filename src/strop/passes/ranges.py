@@ -4,7 +4,7 @@ from strop.ir.graph import Value
 from strop.ir.types import I32, DType, integer_range, is_integer
 from strop.ops.elementwise import Cast, Map
 from strop.ops.movement import Pad, View
-from strop.ops.quantized import Reinterpret
+from strop.ops.quantized import Reinterpret, Steps
 from strop.passes.engine import Rewriter
 
 
@@ -13,6 +13,8 @@ def range_of(x: Value, depth: int = 8) -> tuple[int, int]:
     low, high = own = integer_range(x.dtype)
     if x.data is not None and x.size:
         return int(x.data.min()), int(x.data.max())
+    if isinstance(x.op, Steps):
+        return x.op.low, x.op.high
     if not depth or not x.operands or not all(is_integer(operand.dtype) for operand in x.operands):
         return own
     parts = [range_of(operand, depth - 1) for operand in x.operands]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from strop.backends.cpu.emitting import KernelCode
 from strop.backends.cpu.frame import Frame
+from strop.backends.cpu.kernels.kernel import UNDIVIDED
 from strop.ir import dims
 from strop.ir.dims import Dim
 
@@ -22,12 +23,15 @@ def chunk_counts(f: Frame, launches: Sequence[KernelCode]) -> list[Dim]:
     busy = 1 if f.assembly.loops else _short(f, dims.positive(dims.total(cycles) - _WORTH_WAKING))
 
     @functools.cache  # layers repeat
-    def count(own: Dim, near_shared: bool, divisible: bool) -> Dim:
+    def count(own: Dim, near_shared: bool, tasks: Dim, grain: int) -> Dim:
         shared = dims.positive(own - (_WORTH_STAYING_SHARED if near_shared else _WORTH_SHARING))
-        return busy * (shared + (dims.minimum(own // _CHUNK, _MOST_CHUNKS - 1) if divisible else 0))
+        further = 0 if grain == UNDIVIDED else dims.minimum(own // _CHUNK, _MOST_CHUNKS - 1)
+        if 1 < grain < UNDIVIDED:
+            further = dims.clamp(_short(f, tasks) // (grain * f.threads) - 1, 0, further)
+        return busy * (shared + further)
 
     is_large = [dims.typical(launch.cycles) > _WORTH_SHARING for launch in launches]
-    return [count(cycles[i], any(is_large[max(i - 1, 0) : i + 2]), x.divisible) for i, x in enumerate(launches)]
+    return [count(cycles[i], any(is_large[max(i - 1, 0) : i + 2]), x.tasks, x.grain) for i, x in enumerate(launches)]
 
 
 def _short(f: Frame, dim: Dim) -> Dim:

@@ -25,6 +25,7 @@ from strop.backends.cpu.kernels.cached_attention import cached_attention
 from strop.backends.cpu.kernels.filter_gradient import PartialSums, partial_sums
 from strop.backends.cpu.kernels.kernel import Argument, Check, Given, Kernel, Packed
 from strop.backends.cpu.kernels.loops import loop_nest, padded_nest
+from strop.backends.cpu.kernels.paired_product import PairedProduct, PairedTuning
 from strop.backends.cpu.kernels.product import Product
 from strop.backends.cpu.kernels.tiles import Tuning
 from strop.backends.cpu.kernels.windows import Sliding
@@ -76,12 +77,12 @@ class KernelCode:
     parameters: tuple[Parameter, ...]
     tasks: Dim
     cycles: Dim
-    divisible: bool
+    grain: int
     scratch_bytes: Dim
     multiply_adds: Dim
 
 
-def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) -> KernelCode:
+def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning] | PairedTuning], module: Module) -> KernelCode:
     k, stages = Kernel(module), Stages(spec)
     nodes = [group.node for group in stages.groups]
     sums_products = any(
@@ -102,7 +103,7 @@ def emit(spec: KernelSpec, tunings: Sequence[Sequence[Tuning]], module: Module) 
     exists = dims.positive(functools.reduce(dims.minimum, shape)) if shape else 1
     parameters = tuple(_parameter(argument, stages) for argument in k.arguments)
     work = dims.total(map(_multiply_adds, stages.groups))
-    return KernelCode(module.add(k, kind), parameters, k.tasks * exists, k.cycles, k.divisible, k.scratch_bytes, work)
+    return KernelCode(module.add(k, kind), parameters, k.tasks * exists, k.cycles, k.grain, k.scratch_bytes, work)
 
 
 def _parameter(argument: Argument, stages: Stages) -> Parameter:
@@ -121,7 +122,7 @@ def _parameter(argument: Argument, stages: Stages) -> Parameter:
 class _Emitter:
     """Each method says what kind of kernel it has written."""
 
-    def __init__(self, k: Kernel, stages: Stages, tunings: Sequence[Sequence[Tuning]]) -> None:
+    def __init__(self, k: Kernel, stages: Stages, tunings: Sequence[Sequence[Tuning] | PairedTuning]) -> None:
         self._k, self._stages, self._groups, self._indexer = k, stages, stages.groups, stages.indexer
         self._tunings = dict(zip(stages.groups, tunings, strict=True))
 
@@ -173,12 +174,15 @@ class _Emitter:
         return list(map(self._indexer.operand, group.node.inputs))
 
     def _group(self, group: Group, k: Kernel, sink: Sink) -> str:
-        op, inputs = group.node.op, self._operands(group)
+        op, inputs, tunings = group.node.op, self._operands(group), self._tunings[group]
+        if isinstance(tunings, PairedTuning):
+            PairedProduct(k, self._stages.problem(group, sink), tunings).emit()
+            return op.name.lower()
         match op:
-            case MatMul() | Conv() if self._tunings[group]:
-                Product(k, self._stages.problem(group, sink), self._tunings[group][0]).emit()
+            case MatMul() | Conv() if tunings:
+                Product(k, self._stages.problem(group, sink), tunings[0]).emit()
             case BoundedAttention():
-                attend(k, AttentionProblems(group.node, inputs), self._tunings[group], sink)
+                attend(k, AttentionProblems(group.node, inputs), tunings, sink)
                 return "attention"
             case CachedAttention():
                 cached_attention(k, op, inputs, sink)

@@ -16,9 +16,11 @@ from strop.backends.cpu.hashing import HASHING
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention
 from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
+from strop.backends.cpu.pairing import PAIRING
 from strop.backends.cpu.tied import rows_from_panels
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
+from strop.ir.structure import without_dead_code
 from strop.ir.types import BOOL, F32, I32, is_float
 from strop.ops.attention import Attention
 from strop.ops.decoding import BlockMatMul
@@ -44,7 +46,8 @@ def prepare(graph: Graph, target: Target) -> Graph:
         return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
     for_target.on(Gather)(lambda b, op, table, indices: rows_from_panels(b, op, table, indices, target))
     for_target.on(Conv)(lambda b, op, x, w: _winograd(b, op, x, w, target))
-    return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS, integers.WIDENING))
+    graph = rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS, integers.WIDENING))
+    return rewrite(without_dead_code(graph), PAIRING) if target.spare_adders else graph
 
 
 _RULES = RuleSet()

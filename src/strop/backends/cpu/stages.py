@@ -7,9 +7,11 @@ from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels import chains
 from strop.backends.cpu.kernels.attention import AttentionProblems, BoundedAttention
 from strop.backends.cpu.kernels.matmul import convolution, matmul
+from strop.backends.cpu.kernels.paired_product import PairedTuning
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.kernels.tiles import Tuning
-from strop.backends.cpu.tuning import choose
+from strop.backends.cpu.pairing import Paired
+from strop.backends.cpu.tuning import choose, choose_paired
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape, Symbol
 from strop.ops.spatial import Conv
@@ -87,10 +89,13 @@ class Stages:
         return matmul(x, w, sink, result.shape, result.dtype)
 
 
-def choose_tunings(spec: KernelSpec, target: Target) -> list[tuple[Tuning, ...]]:
+def choose_tunings(spec: KernelSpec, target: Target) -> list[tuple[Tuning, ...] | PairedTuning]:
     """For each stage, those of its products."""
-    stages, tunings = Stages(spec), []
+    stages, tunings = Stages(spec), list[tuple[Tuning, ...] | PairedTuning]()
     for group in stages.groups:
+        if isinstance(group.node.op, Paired):
+            tunings.append(choose_paired(stages.problem(group, stages.part_sink(group)), target))
+            continue
         problems, nested = [], spec.form is not None
         if is_product(group.node):
             problems = [stages.problem(group, stages.part_sink(group))]

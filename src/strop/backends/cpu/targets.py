@@ -20,7 +20,8 @@ PORTABLE = "portable-"
 # The CPUs and levels that each target serves, baseline first.
 X86_CPUS = {
     "sse2": "x86-64 x86-64-v2",
-    "avx2": "x86-64-v3 haswell znver2 znver3",
+    "avx2": "x86-64-v3 haswell znver2",
+    "avx2-zen3": "znver3",
     "avx-vnni": "alderlake",
     "avx512": "x86-64-v4 skylake-avx512",
     "avx512-vnni": "cascadelake icelake-server sapphirerapids znver4 znver5",

@@ -34,6 +34,20 @@ def rows_from_panels(b: Rewriter, op: Gather, table: Value, indices: Value, targ
     return b.cast(b.squeeze(chosen, [-1]), table.dtype)
 
 
+def is_tied(b: Rewriter, weights: Value) -> bool:
+    """Whether `rows_from_panels` has made a look-up read these weights."""
+    data = (narrow_constant(weights) or weights).data
+    if data is None or data.ndim != 2 or data.size < _SMALLEST:
+        return False
+    tables = (node.inputs[0].data for node in b.old.nodes if isinstance(node.op, Gather))
+    return any(table is not None and table.ndim == 3 and _holds_panels(table, data) for table in tables)
+
+
+def _holds_panels(table: Array, weights: Array) -> bool:
+    count, _, width = table.shape
+    return count == -(-weights.shape[1] // width) and np.array_equal(table[0], weights[:, :width])
+
+
 def _is_transpose(weights: Array | None, table: Array) -> bool:
     if weights is None or (weights.shape[::-1], weights.dtype) != (table.shape, table.dtype):
         return False

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.kernels.paired_product import PairedTuning
+from strop.backends.cpu.kernels.paired_tiles import ROWS
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops, Weights
 from strop.backends.cpu.kernels.tiles import Tile, Tuning, choose_tile, panels_per_block, tallest_tile
 from strop.backends.cpu.packing import Format
+from strop.backends.cpu.paired_packing import WIDTH, PairedFormat, Terms
 from strop.ir import dims
-from strop.ir.types import F16, F32, U8, DType, integer_range, is_float
+from strop.ir.types import F16, F32, I8, I16, U8, DType, integer_range, is_float
 from strop.schedule.elements import Load
 
 # Weights of this many bytes have one layout for any number of rows, so that all of a model's shapes share them.
 # A smaller filter gains too much from a tile that suits its image.
 _SHARED_MATRIX, _SHARED_FILTER = 1 << 17, 1 << 20
+_PAIRED_STRIPS = 48, 128  # rows. With fewer, the weights would not arrive from memory in time
 _STRIP_BYTES, _SHORTEST_STRIP = 1 << 21, 16  # what a core can count on in the last cache; row tiles
 
 
@@ -41,6 +45,22 @@ def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
     )
 
 
+def choose_paired(problem: Problem, target: Target) -> PairedTuning:
+    weights, terms = problem.weights, Terms(problem.dtype)
+    assert weights
+    depth, columns = dims.typical(dims.product(problem.depth)), dims.typical(problem.columns)
+    stored = _stored_float(target, weights.content.narrowest, F32) if problem.dtype == F32 else I16
+    if weights.content.narrowest == I8 and has_one_layout(2 * depth * columns, is_filter=weights.is_filter):
+        stored = I8
+    format_ = PairedFormat(terms, stored, weights.matrices, depth, weights.groups, columns)
+    groups = -(-format_.words // terms.group)
+    blocks = -(-groups * terms.group * WIDTH * 4 // (target.level1 * 3 // 8))
+    shortest, longest = _PAIRED_STRIPS
+    strip = min(max(target.level2 // 2 // (4 * format_.words), shortest), longest)
+    strip = min(strip, dims.bounds(dims.product(problem.outer))[1])
+    return PairedTuning(format_, int(-(-strip // ROWS) * ROWS), -(-groups // blocks))
+
+
 def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
     weights, columns = loops.problem.weights, loops.column.size
     strides = [dims.coefficient(formula, loops.row.symbol) for formula in loops.left.formulas]
@@ -48,7 +68,7 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
     breadths: Sequence[int] = range(1, 9)
     if weights and weights.content.blocks:  # leave registers for decoding
         most_rows, breadths = min(most_rows, target.registers // 2 - 3, 8), [2]
-    elif weights and _has_one_layout(weights, weight_bytes) and not (loops.dot and target.dot_tile):
+    elif weights and has_one_layout(weight_bytes, is_filter=weights.is_filter) and not (loops.dot and target.dot_tile):
         breadths = [_shared_breadth(target)]
     streamed = weight_bytes > target.level1 // 2
     return choose_tile(
@@ -76,8 +96,8 @@ def _stored_float(target: Target, narrowest: DType, usual: DType) -> DType:
     return usual if narrowest == F16 and not target.converts_half else narrowest
 
 
-def _has_one_layout(weights: Weights, size: int) -> bool:
-    return size >= (_SHARED_FILTER if weights.is_filter else _SHARED_MATRIX)
+def has_one_layout(size: int, *, is_filter: bool) -> bool:
+    return size >= (_SHARED_FILTER if is_filter else _SHARED_MATRIX)
 
 
 def _is_readable_in_place(loops: ProductLoops, tiles: int) -> bool:
@@ -109,5 +129,5 @@ def _stored_type(loops: ProductLoops, weights: Weights, target: Target, size: in
     if is_float(usual):
         return _stored_float(target, narrowest, usual)
     little_reused = dims.typical(dims.product(loops.problem.outer)) <= 2 or (size > target.level2 // 2 and tiles < 4)
-    pays = loops.dot and (little_reused or _has_one_layout(weights, size))
+    pays = loops.dot and (little_reused or has_one_layout(size, is_filter=weights.is_filter))
     return narrowest if pays and narrowest.itemsize < usual.itemsize else usual

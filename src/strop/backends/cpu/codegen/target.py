@@ -82,6 +82,7 @@ class Target:
     dot: Dot = PAIRS
     level1: int = 32 << 10  # data cache sizes, in bytes a core
     level2: int = 512 << 10
+    spare_adders: bool = False  # whether two vector additions can run beside two multiplications
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -164,6 +165,9 @@ class Target:
         parts = [looked_up(table, indices.shuffle(range(i, i + 16))) for i in range(0, indices.lanes, 16)]
         return functools.reduce(joined, parts)
 
-    def in_order(self, x: Vec) -> Vec:
-        """The same vector, computed where the code says. LLVM reorders a tile's sums until its registers spill."""
+    def in_order(self, x: Vec, *kept: Vec) -> Vec:
+        """The same vector, computed where the code says. LLVM reorders a tile's sums until its registers spill.
+
+        The `kept` vectors hold their registers until then, so that a sum does not move into one of its factors'.
+        """
         return x

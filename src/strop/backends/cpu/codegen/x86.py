@@ -81,10 +81,11 @@ class X86(Target):
         name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[unsigned.lanes]
         return unsigned.f.call(f"llvm.x86.{name}", unsigned, signed, result=I16, lanes=unsigned.lanes // 2)
 
-    def in_order(self, x: Vec) -> Vec:
+    def in_order(self, x: Vec, *kept: Vec) -> Vec:
         if x.lanes * x.dtype.itemsize != self.vector_bytes:
             return x
-        return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x.typed})', x.dtype, x.lanes)
+        constraints, operands = "=v,0" + ",v" * len(kept), ", ".join(value.typed for value in (x, *kept))
+        return x.f.emit(f'call {x.type} asm sideeffect "", "{constraints}"({operands})', x.dtype, x.lanes)
 
     def looked_up_bytes(self, table: Vec, indices: Vec) -> Vec:
         if (name := {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}.get(indices.lanes)) is None:
@@ -96,10 +97,12 @@ class X86(Target):
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt", "sse4.2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
+_ZEN3 = ("sse4a", "vaes")  # only AMD has the first, and Zen 3 brought the second
 TARGETS = [  # best first
     X86("avx512-vnni", X86Machine("x86-64-v4", (*_V4, "avx512vnni")), 64, 32, True, UNSIGNED_QUADS, level2=1 << 20),
     X86("avx512", X86Machine("x86-64-v4", _V4), 64, 32, True, level2=1 << 20),
     X86("avx-vnni", X86Machine("x86-64-v3", (*_V3, "avxvnni")), 32, 16, True, UNSIGNED_QUADS, level2=1 << 20),
+    X86("avx2-zen3", X86Machine("x86-64-v3", (*_V3, *_ZEN3)), 32, 16, True, spare_adders=True),
     X86("avx2", X86Machine("x86-64-v3", _V3), 32, 16, True),
     X86("sse2", X86Machine("x86-64", ("sse2",)), 16, 16, False, level2=256 << 10),
 ]

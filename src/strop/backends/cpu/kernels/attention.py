@@ -15,7 +15,7 @@ from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, blocks, vectors
 from strop.backends.cpu.kernels.evaluate import evaluate, write
-from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.kernel import UNDIVIDED, Kernel
 from strop.backends.cpu.kernels.loops import loop_nest
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.kernels.product import Product
@@ -159,7 +159,7 @@ def attend(k: Kernel, p: AttentionProblems, tunings: Sequence[Tuning], sink: Sin
     copies_values = not tunings[1].in_place
     for buffer in (p.scores, p.sums, p.decays, *[p.values] * copies_values):
         k.local[buffer] = k.scratch(U8, buffer.size)
-    k.divisible = dims.typical(batch * heads) >= 8
+    k.grain = 1 if dims.typical(batch * heads) >= 8 else UNDIVIDED
     cycles = batch * heads * queries * (p.keys + 1) * (p.q.shape[3] + size + 24) // 16
     for index, start, stop in k.runs([batch, heads, dims.ceildiv(queries, _QUERIES)], cycles):
         k.whole = True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from strop.backends.cpu.kernels.evaluate import pointer
-from strop.backends.cpu.kernels.kernel import Kernel, Upcoming
+from strop.backends.cpu.kernels.kernel import UNDIVIDED, Kernel, Upcoming
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.types import U8
@@ -30,7 +30,7 @@ def ring_rows(window: Window) -> int:
 def slide(k: Kernel, source: Operand, stages: Sequence[Stage], rings: Sequence[Buffer], cycles: Dim) -> None:
     """Each thread takes a band of the last stage's rows. Every stage makes a row when the next one first needs it."""
     k.local.update({ring: k.scratch(U8, ring.size) for ring in rings})
-    k.divisible = False  # the rows at the edge of a band are computed twice
+    k.grain = UNDIVIDED  # the rows at the edge of a band are computed twice
     row_read = _watch_rows(k, source, stages[0].window)
     for (image,), start, stop in k.runs(stages[-1].sink.shape[:2], cycles):
         k.whole = True

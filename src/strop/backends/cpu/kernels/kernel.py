@@ -21,6 +21,7 @@ from strop.runtime.memory import ALIGNMENT
 from strop.runtime.program import Call
 from strop.schedule.buffers import Buffer
 
+UNDIVIDED = dims.MAX_SIZE  # a grain that leaves each thread's share whole
 NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
 
 
@@ -77,7 +78,7 @@ class Kernel(Function):
         self.scratch_bytes: Dim = 0
         self.tasks: Dim = 1
         self.cycles: Dim = 0  # a rough count, to decide whether threads pay
-        self.divisible = True  # whether a thread's share may be cut finer, to even out the load
+        self.grain = 1  # the fewest tasks in a chunk, when a thread's share is cut finer to even out the load
         self.whole = False  # set while `runs` must cover everything, because the tasks are already given out
         self.upcoming: Upcoming | None = None
 

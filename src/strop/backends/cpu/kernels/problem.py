@@ -45,7 +45,7 @@ class Problem:
     store: Callable[[Shape, Dim], Store]
     weights: Weights | None = None
 
-    def outer_axes(self) -> tuple[Axes, bool]:
+    def outer_axes(self, *, one_loop_of_rows: bool = False) -> tuple[Axes, bool]:
         """The outer loops, and whether the last of them runs over rows, which all meet the same right side."""
         depth, column, apart = Axes.apart(self.depth).index, Index(self.columns).dim, Axes.apart(self.outer)
         if self.weights:
@@ -60,7 +60,9 @@ class Problem:
 
         axes = Axes.merged(self.outer, lambda i: [self.left(i, depth), self.store(i, column)], kind)
         groups = list(axes.groups)
-        while len(groups) > 1 and is_row[groups[-1][0]] and is_row[groups[-2][0]] and self._joins(*groups[-2:]):
+        while len(groups) > 1 and is_row[groups[-1][0]] and is_row[groups[-2][0]]:
+            if not one_loop_of_rows and not self._joins(*groups[-2:]):
+                break
             groups[-2:] = [groups[-2] + groups[-1]]
         return Axes(axes.shape, tuple(groups)), bool(groups) and is_row[groups[-1][0]]
 

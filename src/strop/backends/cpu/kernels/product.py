@@ -11,7 +11,7 @@ from strop.backends.cpu.codegen.memory import Pointer, stack_array
 from strop.backends.cpu.codegen.vectors import Vec, joined
 from strop.backends.cpu.kernels.axes import binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, pointer, write
-from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.kernel import UNDIVIDED, Kernel
 from strop.backends.cpu.kernels.panels import Compressed, Copied, Decoded, InPlace, PanelLayout, Panels, Prepacked
 from strop.backends.cpu.kernels.problem import Problem, ProductLoops
 from strop.backends.cpu.kernels.tiles import Tile, Tuning
@@ -57,7 +57,8 @@ class Product:
 
     def emit(self) -> None:
         k, batch = self.k, sizes_of(self.batch)
-        k.divisible = k.divisible and not isinstance(self.panels, Copied)
+        if isinstance(self.panels, Copied):
+            k.grain = UNDIVIDED
         if self.blocks == 1 or self.tuning.by_rows:
             for index, start, stop in k.runs([*batch, self.row_tiles], self.cycles):
                 for first, last in self._strips(start, stop):
