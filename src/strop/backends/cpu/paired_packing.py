@@ -25,8 +25,8 @@ _PIECE = 1 << 16  # elements that are worked on at a time, in the cache
 class Terms:
     """How the shared axis is cut. A *word* is four bytes: one float, or two 16-bit integers.
 
-    A *group* is a vector of words, a vector of their partners and, for floats, two vectors that are multiplied directly.
-    With more pairs, the adders would be the limit. The words after the last whole group have no partners.
+    A *group* is a vector of words, a vector of their partners and, for floats, two vectors that are multiplied
+    directly: with more pairs, the adders would be the limit. The words after the last whole group have no partners.
     """
 
     sums: DType

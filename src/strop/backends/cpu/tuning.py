@@ -80,6 +80,7 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
         most_rows=most_rows,
         breadths=breadths,
         streamed=streamed,
+        by_lane=loops.by_lane,
     )
 
 

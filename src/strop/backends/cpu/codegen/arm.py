@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import PAIRS, SIGNED_MATRIX, SIGNED_QUADS, Dot, Execute, Machine, Target
 from strop.backends.cpu.codegen.vectors import Emitter, Vec
-from strop.ir.types import I32, I64
+from strop.ir.types import I32, I64, DType
 
 FLUSH_TO_ZERO = 1 << 24
 _READ_ISAR, _RETURN = 0xD5380600, 0xD65F03C0  # mrs x0, ID_AA64ISAR0_EL1; ret
@@ -52,6 +52,13 @@ class Arm(Target):
     def converts_half(self) -> bool:
         return True
 
+    def multiplies_by_lane(self, dot: Dot | None) -> bool:
+        return dot in (None, SIGNED_QUADS)
+
+    def loaded_as(self, dtype: DType, lanes: int) -> DType:
+        """LLVM would widen four bytes to 16 bits each, and then pack them again."""
+        return I32 if dtype.itemsize < 4 and dtype.itemsize * lanes == 4 else dtype
+
     def extreme(self, which: str, a: Vec, b: Vec, quick: bool) -> Vec:
         return a.intrinsic(f"{which}imum", b)
 
@@ -65,7 +72,9 @@ class Arm(Target):
         if dot == PAIRS:
             low, high = (left.shuffle(half).to(I32) * right.shuffle(half).to(I32) for half in (range(4), range(4, 8)))
             return sums + f.call("llvm.aarch64.neon.addp.v4i32", low, high, result=I32, lanes=4)
-        name = "smmla" if dot == SIGNED_MATRIX else "sdot"
+        name = "smmla"
+        if dot == SIGNED_QUADS:
+            name, left, right = "sdot", right, left  # only its last operand can come from a lane
         return f.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", sums, left, right, result=I32, lanes=4)
 
 

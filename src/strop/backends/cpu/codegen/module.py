@@ -92,6 +92,7 @@ class Module:
 
     def _emit(self, *, assembly: bool) -> bytes:
         machine = _target_machine(self.target.machine, self._optimized)
+        machine.set_asm_verbosity(assembly)  # comments then mark the loops and the spills
         module = llvm.parse_assembly(self.text, llvm.create_context())
         module.data_layout = str(machine.target_data)
         module.verify()  # LLVM would abort the process on what this reports

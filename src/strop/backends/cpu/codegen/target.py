@@ -91,6 +91,10 @@ class Target:
         """Whether one instruction multiplies and adds: for floats, or for this kind of integer product."""
         return self.fused if dot is None else (dot == self.dot and dot != PAIRS)
 
+    def multiplies_by_lane(self, dot: Dot | None) -> bool:
+        """Whether that instruction can take one factor from any lane of a register, so that one load serves several."""
+        return False
+
     @property
     def frugal(self) -> bool:
         """Whether memory is so scarce that no tensor or weight should be made larger for the sake of speed."""

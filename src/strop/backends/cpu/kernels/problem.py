@@ -12,7 +12,7 @@ from strop.ir.dims import Dim, Shape
 from strop.ir.types import I8, I16, U8, DType
 from strop.schedule.buffers import Buffer
 from strop.schedule.constants import Content
-from strop.schedule.elements import Element, Index, Store
+from strop.schedule.elements import Element, Index, Load, Store
 
 _MUCH_WORK = 8192  # multiply-adds for a row
 
@@ -101,6 +101,14 @@ class ProductLoops:
         dots = {I16: PAIRS, U8: UNSIGNED_QUADS, I8: target.dot}
         self.dot: Dot | None = dots[self.left.dtype] if self.left.dtype != problem.dtype else None
         self.step = self.dot.depth if self.dot else 1
+        # Whether a row's next few steps are loaded at once, and each then taken from its lane.
+        self.by_lane = (
+            target.multiplies_by_lane(self.dot)
+            and isinstance(self.left, Load)
+            and isinstance(run := self.depth[-1].size, int)
+            and run >= self.lanes * self.step
+            and dims.coefficient(self.left.offset, self.depth[-1].symbol) == 1
+        )
         self.right_dtype = self.dot.right if self.dot else problem.dtype
         self.column_bytes = dims.product(problem.depth) * self.right_dtype.itemsize
 

@@ -42,6 +42,7 @@ class Product:
         results, steps = dims.product(problem.outer) * problem.columns, dims.product(problem.depth) // loops.step
         self.cycles = results * (steps + 8) // (2 * self.lanes) + loops.column_bytes * problem.columns // 16
         self.ahead: Variable | None = None
+        self.by_lane = loops.by_lane
 
     def _panels(self, loops: ProductLoops) -> Panels:
         k, layout, weights, formats = self.k, self.layout, loops.problem.weights, self.tuning.formats
@@ -180,7 +181,9 @@ class Product:
         k, step, run = self.k, self.layout.step, self.depth[-1].size
         whole = run // step
         unroll = max(copies, 4 if dims.typical(self.cycles) > _WORTH_UNROLLING else 2)
-        if isinstance(whole, int):
+        if self.by_lane:
+            unroll = self.lanes
+        elif isinstance(whole, int):
             if whole <= 4:
                 unroll = whole
             elif whole % 6 == 3 and copies == 1:  # three divides it, and two does not
@@ -220,6 +223,15 @@ class Product:
             return pointer(k, self.left, here).load().resized(step)
         return evaluate(k, self.left, here).resized(step)
 
+    def _left_in_all_lanes(self, at: At, depth: Shape, count: int) -> Vec:
+        k, lanes, step, lane = self.k, self.lanes, self.layout.step, depth[-1] % self.lanes
+        first = (depth[-1] - lane) * step
+        if self.by_lane and isinstance(lane, int) and dims.at_least(self.depth[-1].size, first + lanes * step):
+            steps = evaluate(k, self.left, {**at, **binding(self.depth, (*depth[:-1], first + k.lane(lanes * step)))})
+            return steps.bitcast(self.dtype).shuffle([lane] * lanes).bitcast(steps.dtype)
+        x = self._left(at, depth, count)
+        return x.bitcast(self.dtype).broadcast(lanes).bitcast(x.dtype)
+
     def _accumulate(self, rows: list[At], panel: Dim, starts: list[Vec]) -> list[list[Vec]]:
         """The tile's sums over the shared axis: for each row, a vector for each of `starts`."""
         k, lanes, dot = self.k, self.lanes, self.dot
@@ -231,14 +243,24 @@ class Product:
         for (depth, count), tile in zip(self._steps(panel, len(starts), copies), itertools.cycle(sums)):
             weights = [self.panels.vector(rows[0], panel, depth, v * lanes, lanes) for v in range(len(starts))]
             for at, line in zip(rows, tile, strict=True):
-                x = self._left(at, depth, count)
-                x = x.bitcast(self.dtype).broadcast(lanes).bitcast(x.dtype)
-                for total, w in zip(line, weights, strict=True):
-                    total.value = k.target.add_dot(dot, total.value, x, w) if dot else x.multiply_add(w, total.value)
+                self._add_products(line, self._left_in_all_lanes(at, depth, count), weights)
         return [
             [sum((tile[r][v].value for tile in sums[1:]), total.value) for v, total in enumerate(line)]
             for r, line in enumerate(sums[0])
         ]
+
+    def _add_products(self, sums: Sequence[Variable], x: Vec, weights: Sequence[Vec]) -> None:
+        """One step for one row. Its order is fixed, or else LLVM would find one that needs more registers."""
+        target, dot = self.k.target, self.dot
+        if dot and not target.fuses(dot) and not target.dot_tile:
+            zero = self.k.constant(0, self.dtype, self.lanes)
+            products = [target.in_order(target.add_dot(dot, zero, x, w)) for w in weights]
+            for total, product in zip(sums, products, strict=True):
+                total.value = target.in_order(total.value + product)
+            return
+        for total, w in zip(sums, weights, strict=True):
+            total.value = target.add_dot(dot, total.value, x, w) if dot else x.multiply_add(w, total.value)
+            total.value = target.in_order(total.value, x, w)
 
     def _accumulate_pairs(self, rows: list[At], panel: Dim, starts: list[Vec]) -> list[list[Vec]]:
         """As `_accumulate`, for a matrix instruction, whose registers each hold two rows of two columns."""

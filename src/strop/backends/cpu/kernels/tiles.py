@@ -48,23 +48,27 @@ def choose_tile(
     most_rows: int,
     breadths: Sequence[int],
     streamed: bool,
+    by_lane: bool,
 ) -> Tile:
-    """The cheapest tile that is one of `breadths` vectors wide. `streamed` weights do not stay in the L1 cache."""
+    """The cheapest tile that is one of `breadths` vectors wide. `streamed` weights do not stay in the L1 cache.
+
+    `by_lane`: each row holds a register, which serves several steps.
+    """
     if dot and target.dot_tile:
         return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
-    if target.fuses(dot):
-        spare = 1  # registers beside sums and weights
-    elif dot in (None, PAIRS):
-        spare = 2
-    else:
-        spare = 3
+    # Registers beside sums and weights. With none to spare, LLVM spills the sums to keep the epilogue's constants.
+    spare = max(target.registers // 8, 2 if target.fuses(dot) or dot in (None, PAIRS) else 3)
     pairs = dot.rows if dot else 1
+    if by_lane:
+        spare -= 1  # the rows are counted apart
+    elif pairs > 1:
+        spare *= 2  # for joining the rows in pairs
     known_rows: int | None = rows if isinstance(rows, int) else _SOME_ROWS
     if not isinstance(rows, int) and dims.typical(rows) <= 1:
         known_rows = None
     vectors = -(-dims.typical(columns) // lanes)
     useful = tuple(n for n in breadths if n <= vectors) or (breadths[0],)
-    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, useful, streamed)
+    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, useful, streamed, by_lane)
 
 
 def tallest_tile(distances: Sequence[Dim | None]) -> int:
@@ -84,13 +88,15 @@ def _cheapest(
     most_rows: int,
     breadths: tuple[int, ...],
     streamed: bool,
+    by_lane: bool,
 ) -> Tile:
     def step(height: int, breadth: int) -> float:
         """Cycles for one step along the shared axis."""
         if not height or not breadth:
             return 0
-        loads = max((height + breadth) / 2, breadth * (1.5 if streamed else 0))
-        return max(height * breadth / 2, loads, 4 / Tile(height, breadth).copies) + 0.1 * loads + 0.3
+        loads = max((height / (4 if by_lane else 1) + breadth) / 2, breadth * (1.5 if streamed else 0))
+        arithmetic = height * breadth / 2 + (height / 4 if pairs > 1 else 0)
+        return max(arithmetic, loads, 4 / Tile(height, breadth).copies) + 0.1 * loads + 0.3
 
     def cost(tile: Tile) -> float:
         def band(height: int) -> float:
@@ -105,7 +111,8 @@ def _cheapest(
         Tile(height, breadth)
         for breadth in breadths
         for height in range(1, min(rows or most_rows, most_rows) + 1)
-        if -(-height // pairs) * pairs * breadth + (breadth * pairs if height > 1 else 0) <= registers
+        if -(-height // pairs) * pairs * breadth + (breadth * pairs if height > 1 else 0) + height * by_lane
+        <= registers
     ]
     return min(tiles, key=cost)
 
