@@ -69,9 +69,8 @@ def main() -> None:
     graphs |= {f"int8 {name}": _int8(graph) for name, graph in graphs.items()}
     print(f"| CPU | {' | '.join(graphs)} |\n|---|{'--:|' * len(graphs)}")
     for cpu, (_, target) in CPUS.items():
-        loops = [
-            max(product_loops(assembly(graph, target)), key=lambda x: len(x.multiplies)) for graph in graphs.values()
-        ]
+        texts = [assembly(graph, target) for graph in graphs.values()]
+        loops = [max(product_loops(text), key=lambda loop: len(loop.multiplies)) for text in texts]
         cells = [f"{share_of_peak(program, cpu, loop):.0%}" + " (spills)" * bool(loop.spills) for loop in loops]
         print(f"| {cpu} | {' | '.join(cells)} |", flush=True)
 

@@ -6,6 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from strop.backends.cpu.codegen.target import Target
+from strop.backends.cpu.kernels.exact_winograd import IntoExactTiles
 from strop.backends.cpu.kernels.winograd import IntoTiles
 from strop.ir import dims
 from strop.ir.graph import Node, Role, Value
@@ -59,13 +60,13 @@ class Chainer:
         return reader if isinstance(reader, Group) else None
 
     def _tiled(self, first: Group) -> Pipeline | None:
-        product = self._next(first) if type(first.node.op) is IntoTiles else None
+        product = self._next(first) if type(first.node.op) in (IntoTiles, IntoExactTiles) else None
         if product is None or (last := self._next(product)) is None:
             return None
-        points, tiles, inputs = first.result.shape
+        tiles = first.result.shape[1]
         height = next((n for n in (12, 16, 8, 14, 10) if tiles % n == 0 and dims.typical(tiles) >= 2 * n), 12)
-        between = dims.typical(points * height * (inputs + product.result.shape[-1])) * 4
-        weights = _bytes(product.node.inputs[1])
+        between = (_bytes(first.result) + _bytes(product.result)) * height // max(dims.typical(tiles), 1)
+        weights = dims.typical(product.node.inputs[1].size) * first.result.dtype.itemsize
         fits = between <= self._target.level2 * 5 // 8 and weights <= self._target.level2 * 2
         weights_are_copied = product.node.inputs[1].data is None and not dims.at_least(64, product.result.shape[-1])
         fits &= not weights_are_copied  # and would be for each band again

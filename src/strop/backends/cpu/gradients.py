@@ -6,6 +6,7 @@ from strop.backends.convolutions import padded_apart
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.filter_gradient import PartialSums
+from strop.backends.cpu.winograd import choose_tiling, suits
 from strop.ir import dims
 from strop.ir.graph import Value
 from strop.ir.types import F32, F64
@@ -33,8 +34,8 @@ def filter_gradient(b: Rewriter, op: FilterGradient, x: Value, g: Value, target:
     if not channels or 0 in (*x.shape, *g.shape):
         return op.expand(b, x, g)
     lanes = target.lanes(x.dtype)
-    may_tile = winograd.suits(op.windows, op.groups) and x.dtype == F32 and not target.frugal
-    if may_tile and (tile := winograd.choose_tiling(g.shape[:-1], channels[0], channels[1], lanes, trained=True)):
+    may_tile = suits(op) and x.dtype == F32 and not target.frugal
+    if may_tile and (tile := choose_tiling(g.shape[:-1], channels[0], channels[1], lanes, trained=True)):
         return _by_tiles(b, op, x, g, tile)
     if op.groups == 1 and channels[0] < lanes:  # without padding, a row of taps is copied as one
         bare, x = padded_apart(b, Conv(op.windows), x, 0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.backends.cpu.kernels.exact_winograd import IntoExactTiles
 from strop.backends.cpu.paired_packing import LANES, WIDTH
 from strop.backends.cpu.tied import is_tied
 from strop.backends.cpu.tuning import has_one_layout
@@ -77,7 +78,9 @@ def _pays(op: Conv | MatMul, x: Value, weights: Array) -> bool:
 
 
 def _sums_fit(x: Value, weights: Array) -> bool:
-    (low, high), (least, most) = range_of(x), integer_range(I16)
+    source = x.operands[0].op
+    low, high = source.bounds if isinstance(source, IntoExactTiles) else range_of(x)
+    least, most = integer_range(I16)
     return least < low + int(weights.min()) and high + int(weights.max()) <= most
 
 

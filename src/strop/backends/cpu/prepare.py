@@ -6,14 +6,11 @@ import functools
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from strop.backends.convolutions import padded_apart
-from strop.backends.cpu import gradients, integers
+from strop.backends.cpu import gradients, integers, winograd
 from strop.backends.cpu.block_packing import BlockPanels
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.hashing import HASHING
-from strop.backends.cpu.kernels import winograd
 from strop.backends.cpu.kernels.attention import BoundedAttention
 from strop.backends.cpu.kernels.block_product import BlockProduct, RoundGroups
 from strop.backends.cpu.pairing import PAIRING
@@ -21,13 +18,13 @@ from strop.backends.cpu.tied import rows_from_panels
 from strop.ir import dims
 from strop.ir.graph import Graph, Value
 from strop.ir.structure import without_dead_code
-from strop.ir.types import BOOL, F32, I32, is_float
+from strop.ir.types import BOOL, I32, is_float
 from strop.ops.attention import Attention
 from strop.ops.decoding import BlockMatMul
 from strop.ops.gradients import FilterGradient
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
-from strop.ops.movement import Pad, Transpose
+from strop.ops.movement import Transpose
 from strop.ops.reduction import Reduce
 from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet, rewrite
@@ -38,6 +35,8 @@ from strop.schedule.products import is_depthwise, unpack_unusual_weights
 
 def prepare(graph: Graph, target: Target) -> Graph:
     for_target = RuleSet()
+    if not target.frugal:
+        for_target.on(Conv)(functools.partial(winograd.in_tiles, target=target))
     for_target.on(Conv, MatMul)(lambda b, op, x, w: integers.narrow_product(b, op, x, w, target))
     for_target.on(BlockMatMul)(lambda b, op, x, w: _block_product(b, op, x, w, target))
     for_target.on(FilterGradient)(functools.partial(gradients.filter_gradient, target=target))
@@ -45,7 +44,6 @@ def prepare(graph: Graph, target: Target) -> Graph:
     if target.frugal:
         return rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS))
     for_target.on(Gather)(lambda b, op, table, indices: rows_from_panels(b, op, table, indices, target))
-    for_target.on(Conv)(lambda b, op, x, w: _winograd(b, op, x, w, target))
     graph = rewrite(graph, RuleSet(for_target, _RULES, HASHING, integers.CONVERSIONS, integers.WIDENING))
     return rewrite(without_dead_code(graph), PAIRING) if target.spare_adders else graph
 
@@ -110,27 +108,6 @@ def bound_the_keys(
         # A query that sees nothing weighs all keys alike, if their scores are finite.
         bounds = [b.where(stop > 0, own, whole) for own, whole in zip((start, stop), bounds, strict=True)]
     return b.verbatim(BoundedAttention(**op.attributes), q, k, v, offset, *extras, *bounds)
-
-
-def _winograd(b: Rewriter, op: Conv, x: Value, w: Value, target: Target) -> Value | None:
-    channels = dims.known(w.shape[-2:])
-    if not winograd.suits(op.windows, op.groups) or x.dtype != F32 or x.data is not None or b.exact:
-        return None
-    pixels = (x.shape[0], *(v.count(size) for v, size in zip(op.windows, x.shape[1:], strict=False)))
-    if not channels or 0 in (*channels, *pixels):
-        return None
-    tile = winograd.choose_tiling(pixels, channels[0], channels[1], target.lanes(F32), trained=w.data is None)
-    if tile is None or (w.data is not None and not np.isfinite(w.data).all()):
-        return None
-    after = [v.after + dims.round_up(count, tile) - count for v, count in zip(op.windows, pixels[1:], strict=True)]
-    padding = Pad((0, *(v.before for v in op.windows), 0), (0, *after, 0))
-    image = b.verbatim(padding, x, b.constant(0, F32)) if any((*padding.before, *after)) else x
-    if w.data is None:
-        weights = b.add(winograd.TrainingTiles(tile, (channels[0], 1, 1), "weights"), b.transpose(w, [2, 0, 1, 3]))
-    else:
-        weights = b.constant(winograd.transformed_weights(w.data, tile))
-    products = b.add(winograd.IntoTiles(tile, pixels), image) @ weights
-    return b.add(winograd.FromTiles(tile, pixels), products, image, w)
 
 
 def _block_product(b: Rewriter, op: BlockMatMul, x: Value, w: Value, target: Target) -> Value:

@@ -19,7 +19,7 @@ def test_dense_convolution(seed):
 @seeds(8, 40)
 def test_winograd_convolution(seed, monkeypatch):
     c = Case(seed)
-    monkeypatch.setattr("strop.backends.cpu.kernels.winograd.choose_tiling", lambda *sizes, **_: c.pick(2, 4))
+    monkeypatch.setattr("strop.backends.cpu.winograd.choose_tiling", lambda *sizes, **_: c.pick(2, 4))
     assert {"winograd", "intotiles"} & {*kernels_of(c.check(winograd(c)))}
 
 

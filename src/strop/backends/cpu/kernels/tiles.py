@@ -107,12 +107,15 @@ def _cheapest(
         variants = (1 + bool(rows % tile.rows)) * (1 + bool(vectors % tile.vectors))
         return (rows // tile.rows * band(tile.rows) + band(rows % tile.rows)) * (1 + 0.005 * variants)
 
+    def needed(height: int, breadth: int) -> int:
+        sums, weights = -(-height // pairs) * pairs * breadth, breadth * pairs if height > 1 else 0
+        return sums + weights + (height if by_lane else 0)
+
     tiles = [
         Tile(height, breadth)
         for breadth in breadths
         for height in range(1, min(rows or most_rows, most_rows) + 1)
-        if -(-height // pairs) * pairs * breadth + (breadth * pairs if height > 1 else 0) + height * by_lane
-        <= registers
+        if needed(height, breadth) <= registers
     ]
     return min(tiles, key=cost)
 

@@ -1,7 +1,6 @@
 """Winograd's minimal filtering for 3×3 convolutions: a transform, a batch of matrix products, and a transform back.
 
-A tile of m×m results takes (m + 2)² multiplications for each pair of channels instead of 9m². The transforms evaluate
-polynomials at 0, at infinity, and at pairs of points ±p, which share most of their work.
+A tile of m×m results takes (m + 2)² multiplications for each pair of channels instead of 9m².
 
 Every input of a tile enters every result of it, and should cancel where it lies outside the result's window. A NaN or
 an outlier does not. So a tile whose pixels differ too much in size is computed again by the direct sum.
@@ -13,45 +12,40 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from strop.backends.cpu.codegen.memory import stack_array
 from strop.backends.cpu.codegen.vectors import Vec, from_lanes
 from strop.backends.cpu.kernels.axes import Loop, binding, vectors, width
 from strop.backends.cpu.kernels.evaluate import evaluate, write
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.minimal_filtering import (
+    Points,
+    input_transform,
+    output_transform,
+    roots_of,
+    weight_matrix,
+    weighted,
+)
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
 from strop.ir.types import F32, Array, TensorType
 from strop.ops.base import Op, Rules
-from strop.ops.spatial import Window
 from strop.schedule.elements import Constant, Element, Operand, Padded, Sink, instructions
 
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # by tile size; near 1 and exact in binary, which keeps the rounding error low
+# By tile size. They are near 1 and exact in binary, which keeps the rounding error low.
+_POINTS: dict[int, Points] = {2: (1.0,), 4: (0.625, 1.5)}
 _WIDEST_SPREAD = 128  # of the sizes of a tile's pixels; the smallest then has a relative error of about 1e-4
-_BYTES_A_CYCLE = 5  # from main memory, where the weights of a large model are
 
 Span: TypeAlias = tuple[Dim, Dim]
 
 
-def _roots(tile: int) -> list[float]:
-    return [0.0, *(sign * p for p in _POINTS[tile] for sign in (1, -1))]
-
-
-def _weight_matrix(tile: int) -> Array:
-    """G, which is [tile + 2, 3]."""
-    roots = _roots(tile)
-    rows = [np.array([1, r, r * r]) / np.prod([r - other for other in roots if other != r]) for r in roots]
-    return np.array([*rows, [0, 0, 1]])
-
-
 def transformed_weights(weights: Array, tile: int) -> Array:
     """[3, 3, inputs, outputs] as [(tile + 2)², inputs, outputs]."""
-    spread = _weight_matrix(tile)
+    spread = weight_matrix(_POINTS[tile])
     return np.asarray(np.kron(spread, spread).astype(F32) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
 
 
@@ -63,6 +57,11 @@ class Tiling(Op):
     shape: Shape
     role = Role.ANCHOR
     rereads = True
+    points_by_tile: ClassVar[dict[int, Points]] = _POINTS
+
+    @property
+    def points(self) -> Points:
+        return self.points_by_tile[self.tile]
 
     @property
     def grid(self) -> Shape:
@@ -83,7 +82,7 @@ class IntoTiles(Tiling):
         return self.side, self.side
 
     def transformed(self, line: Sequence[Vec]) -> list[Vec]:
-        return _input_transform(self.tile, line)
+        return input_transform(self.points, line)
 
     def pixel(self, x: Operand, index: Shape) -> Element:
         return x.element(index)
@@ -111,10 +110,10 @@ class TrainingTiles(IntoTiles):
         if self.of == "image":
             return super().transformed(line)
         if self.of == "gradient":
-            matrix = np.vstack([np.vander(_roots(self.tile), self.tile, increasing=True), np.eye(self.tile)[-1]])
+            matrix = np.vstack([np.vander(roots_of(self.points), self.tile, increasing=True), np.eye(self.tile)[-1]])
         else:
-            matrix = _weight_matrix(self.tile) if self.of == "weights" else _weight_matrix(self.tile).T
-        return [_weighted(row, line) for row in matrix]
+            matrix = weight_matrix(self.points) if self.of == "weights" else weight_matrix(self.points).T
+        return [weighted(row, line) for row in matrix]
 
     def pixel(self, x: Operand, index: Shape) -> Element:
         image, *place, channel = index
@@ -131,39 +130,15 @@ class TrainingTiles(IntoTiles):
 class FromTiles(Tiling):
     """From the products to the result. The padded image and the plain weights are for the direct sum."""
 
-    def infer(self, rules: Rules, x: TensorType, image: TensorType, weights: TensorType) -> TensorType:
+    def infer(self, rules: Rules, x: TensorType, *for_direct_sums: TensorType) -> TensorType:
         return x.with_shape((*self.shape, x.shape[-1]))
 
+    def transformed(self, line: Sequence[Vec]) -> list[Vec]:
+        return output_transform(self.points, line)
 
-def _weighted(factors: Iterable[float], values: Iterable[Vec]) -> Vec:
-    """Σ factor × value. A factor of 0 costs nothing, and one of 1 no multiplication."""
-    terms = [(float(factor), x) for factor, x in zip(factors, values, strict=False) if factor]
-    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
-    total = first if factor == 1 else first * factor
-    for factor, x in others:
-        total = total + x if factor == 1 else x.multiply_add(factor, total)
-    return total
-
-
-def _input_transform(tile: int, d: Sequence[Vec]) -> list[Vec]:
-    """Bᵀd for one line of a tile. Each result weighs d by the polynomial whose roots are all the other points."""
-    roots = _roots(tile)
-    results = [_weighted(polynomial.polyfromroots(roots[1:]), d)]
-    for p in _POINTS[tile]:
-        others = polynomial.polyfromroots([r for r in roots if abs(r) != p])
-        odd, even = _weighted(others, d), _weighted(others, d[1:])
-        results += [_weighted([1, sign * p], [even, odd]) for sign in (1, -1)]
-    return [*results, _weighted(polynomial.polyfromroots(roots), d)]
-
-
-def _output_transform(tile: int, m: Sequence[Vec]) -> list[Vec]:
-    """Aᵀm: the `tile` results for one line of products."""
-    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
-    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    return [
-        _weighted([i == 0, i == tile - 1, *(p**i for p in _POINTS[tile])], [m[0], m[-1], *by_parity[i % 2]])
-        for i in range(tile)
-    ]
+    def finished(self, result: Vec) -> Vec:
+        """The convolution's result, from that of both transforms."""
+        return result
 
 
 def _tiles(k: Kernel, op: Tiling, span: Span | None, cycles: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
@@ -179,11 +154,11 @@ def _tiles(k: Kernel, op: Tiling, span: Span | None, cycles: Dim) -> Iterator[tu
 
 
 def into_tiles(k: Kernel, op: IntoTiles, x: Operand, sink: Sink, span: Span | None = None) -> None:
-    (old, new), channels, lanes = op.sides, x.shape[-1], k.target.lanes(F32)
+    (old, new), channels, lanes = op.sides, x.shape[-1], k.target.lanes(x.dtype)
     covered = [(count - 1) * op.tile + old for count in op.grid[1:]]
     pixel, place = list(map(Loop.over, (x.shape[0], *covered, channels))), list(map(Loop.over, sink.shape))
     element, store = op.pixel(x, tuple(a.symbol.dim for a in pixel)), sink.store(tuple(a.symbol.dim for a in place))
-    half = k.scratch(F32, old * new * channels)
+    half = k.scratch(x.dtype, old * new * channels)
     for number, image, top, left in _tiles(k, op, span, dims.product(sink.shape) * 3 // lanes):
         for row in k.range(old):
             for c in vectors(k, channels, lanes):
@@ -198,11 +173,11 @@ def into_tiles(k: Kernel, op: IntoTiles, x: Operand, sink: Sink, span: Span | No
 
 
 def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, span: Span | None = None) -> None:
-    x, padded, weights = inputs
+    x, *for_direct_sums = inputs
     side, channels, lanes = op.side, x.shape[-1], k.target.lanes(F32)
     place, pixel = list(map(Loop.over, x.shape)), list(map(Loop.over, sink.shape))
     element, store = x.element(tuple(a.symbol.dim for a in place)), sink.store(tuple(a.symbol.dim for a in pixel))
-    half = k.scratch(F32, op.tile * side * channels)
+    half = k.scratch(x.dtype, op.tile * side * channels)
 
     def inside(start: Dim, size: Dim) -> Dim:
         return op.tile if size % op.tile == 0 else dims.minimum(size - start, op.tile)
@@ -213,16 +188,20 @@ def from_tiles(k: Kernel, op: FromTiles, inputs: Sequence[Operand], sink: Sink, 
         for column in k.range(side):
             for c in vectors(k, channels, lanes):
                 line = [evaluate(k, element, binding(place, (i * side + column, number, c))) for i in range(side)]
-                for i, value in enumerate(_output_transform(op.tile, line)):
+                for i, value in enumerate(op.transformed(line)):
                     half[(i * side + column) * channels + c] = value
-        spread = _Spread(k, op.tile)
+        spread = _Spread(k, op.tile) if for_direct_sums else None
         for row in k.range(rows):
-            for c in spread.row(vectors(k, channels, lanes), columns):
-                results = _output_transform(op.tile, [half[(row * side + i) * channels + c] for i in range(side)])
-                for i, value in enumerate(results):
-                    spread.add(i, value)
+            each_vector = vectors(k, channels, lanes)
+            for c in spread.row(each_vector, columns) if spread else each_vector:
+                for i, value in enumerate(op.transformed([half[(row * side + i) * channels + c] for i in range(side)])):
+                    if spread:
+                        spread.add(i, value)
                     with k.provided(columns - 1 - i if i else 0):
-                        write(k, store, binding(pixel, (image, top + row, left + i, c)), value)
+                        write(k, store, binding(pixel, (image, top + row, left + i, c)), op.finished(value))
+        if spread is None:
+            continue
+        padded, weights = for_direct_sums
         with k.when(spread.is_too_wide()):
             line_of_sums = stack_array(k, F32, op.tile * lanes)
             for row in k.range(rows):
@@ -292,31 +271,3 @@ def _direct_sums(k: Kernel, count: int, x: Operand, weights: Operand, first: Sha
             value = evaluate(k, source, binding(pixel, (image, top + down, left + across + i, depth)))
             total.value = value.multiply_add(w, total.value)
     return [total.value for total in sums]
-
-
-def suits(windows: Sequence[Window], groups: int) -> bool:
-    return groups == 1 and [(w.size, w.stride, w.dilation) for w in windows] == [(3, 1, 1)] * 2
-
-
-def choose_tiling(pixels: Shape, inputs: int, outputs: int, lanes: int, *, trained: bool = False) -> int | None:
-    """The cheapest tile size, or None if the direct product is about as cheap. Costs are in cycles.
-
-    `trained` weights are transformed, written and read again in each run.
-    """
-    batch, height, width = map(dims.typical, pixels)
-    vectors_in, vectors_out = -(-inputs // lanes), -(-outputs // lanes)
-
-    def product(count: int, rows: int) -> float:
-        compute, fetch = count * rows * (inputs + 4) * vectors_out / 2, count * inputs * outputs * 4 / _BYTES_A_CYCLE
-        if trained:
-            return compute + fetch * (1 if count == 9 else 3)
-        return max(compute, fetch) + min(compute, fetch) / 4
-
-    def cost(tile: int) -> float:
-        points, tiles = (tile + 2) ** 2, batch * -(-height // tile) * -(-width // tile)
-        return product(points, tiles) + points * tiles * (vectors_in + vectors_out) * 5
-
-    if inputs < lanes:
-        return None
-    best = min(_POINTS, key=cost)
-    return best if cost(best) < 0.8 * product(9, batch * height * width) else None
