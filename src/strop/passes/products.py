@@ -45,7 +45,7 @@ def transpose_before_flatten(b: Rewriter, op: MatMul, x: Value, weights: Value) 
     return None
 
 
-def _channel_step(b: Rewriter, x: Value) -> tuple[str, Value, Array] | None:
+def channel_step(b: Rewriter, x: Value) -> tuple[str, Value, Array] | None:
     """x as a scale or a shift of each channel of another value, also where a transpose of an input lies between."""
     order = x.op.order if isinstance(x.op, Transpose) else tuple(range(x.rank))
     step = x.operands[0] if isinstance(x.op, Transpose) else x
@@ -66,7 +66,7 @@ def scale_or_shift_before(b: Rewriter, op: Op, x: Value, weights: Value) -> Valu
     w = weights.data
     if w is None or not w.size or not is_wide_float(x) or (isinstance(op, MatMul) and w.ndim > 2):
         return None
-    if not (found := _channel_step(b, x)) or b.exact or not b.may_copy(w):
+    if not (found := channel_step(b, x)) or b.exact or not b.may_copy(w):
         return None
     function, y, vector = found
     groups = op.groups if isinstance(op, Conv | ConvTranspose) else 1

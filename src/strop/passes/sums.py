@@ -13,11 +13,11 @@ from strop.ops.base import Op
 from strop.ops.linear import MatMul
 from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Reduce
-from strop.ops.spatial import Pool
+from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.matching import PRODUCTS, broadcasts, function_of, operands_of, with_constant
 from strop.passes.packed import packed
-from strop.passes.products import widened
+from strop.passes.products import channel_step, widened
 from strop.passes.stored import dequantized
 
 REQUANTIZING = RuleSet()
@@ -28,14 +28,16 @@ _BIAS_ERROR = 2**-10  # of a step of the result: what rounding a bias to the sum
 
 @dataclass(frozen=True)
 class Sum:
-    """Real numbers as `integers × scale`. The scale is float64, so that a multiplier is rounded only once."""
+    """Real numbers as `integers × scale + offset`. Those are float64, so that a multiplier is rounded only once."""
 
     integers: Value
     scale: Array | np.float64
     largest: float
+    offset: Array | None = None  # a bias that does not lie on the integers' steps
 
     def times(self, b: Rewriter, factor: float = 1.0) -> Value:
-        return b.cast(self.integers, F32) * np.asarray(self.scale * factor, F32)
+        scaled = b.cast(self.integers, F32) * np.asarray(self.scale * factor, F32)
+        return scaled if self.offset is None else scaled + np.asarray(self.offset * factor, F32)
 
 
 def _reach(stored: Value, q: Quantization) -> int:
@@ -95,27 +97,30 @@ def _sum(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Sum | None:
 
 
 def _with_bias(total: Sum, bias: Value, step: float) -> Sum | None:
-    """None for a bias that does not lie on the steps of the sum, or that would overflow it."""
+    """A bias joins the integers if it lies on their steps, and does not overflow them."""
     stored, scale = bias.data, np.ones(())
     if found := packed(bias):
         scale, zero_point = found[1].parameters(found[0].shape)
         stored = found[0].astype(F64) - zero_point
-    if stored is None or not broadcasts(stored.shape, total.integers) or not total.scale.all():
+    if stored is None or not broadcasts(stored.shape, total.integers) or total.offset is not None:
         return None
+    real = stored.astype(F64) * scale
+    apart = replace(total, offset=real) if np.isfinite(real).all() else None
+    if not total.scale.all():
+        return apart
     if found and np.allclose(scale, total.scale, rtol=1e-5, atol=0):
         whole = stored
     else:
-        real = stored.astype(F64) * scale
         whole = np.rint(real / total.scale)
         if not (np.abs(whole * total.scale - real) <= step * _BIAS_ERROR).all():
-            return None
+            return apart
     largest = total.largest + np.abs(whole).max(initial=0)
     if largest > integer_range(total.integers.dtype)[1]:
-        return None
+        return apart
     return Sum(total.integers + whole.astype(total.integers.dtype), total.scale, largest)
 
 
-def _scaled_sum(b: Rewriter, x: Value, step: float, depth: int = 3) -> Sum | None:
+def _scaled_sum(b: Rewriter, x: Value, step: float, depth: int = 4) -> Sum | None:
     """x as a sum, with the bias or the divisor that follows it."""
     if x.node is None or not depth:
         return None
@@ -125,11 +130,43 @@ def _scaled_sum(b: Rewriter, x: Value, step: float, depth: int = 3) -> Sum | Non
         return total and _with_bias(total, bias, step)
     if (found := with_constant(x, "mul", "div")) and found[1].all():
         factor = found[1].astype(F64) ** (1 if function_of(x) == "mul" else -1)
-        total = _scaled_sum(b, found[0], step, depth - 1)
-        return total and replace(total, scale=total.scale * factor)
+        if not (total := _scaled_sum(b, found[0], step / float(np.abs(factor).max()), depth - 1)):
+            return None
+        return replace(
+            total, scale=total.scale * factor, offset=None if total.offset is None else total.offset * factor
+        )
     assert isinstance(x.node.op, Op)
     with b.at(x.node.source):
         return _sum(b, x.node.op, x.operands)
+
+
+@REQUANTIZING.on(Conv)
+def channel_scales_after_depthwise(b: Rewriter, op: Conv, x: Value, weights: Value) -> Value | None:
+    """Activations with a scale for each channel have an integer sum only where channels do not mix."""
+    if weights.shape[-2:] != (1, op.groups):
+        return None
+    if not (found := channel_step(b, x)) or found[0] != "mul" or not dequantized(found[1]):
+        return None
+    if weights.data is not None:
+        return b.add(op, found[1], weights * found[2])
+    return b.add(op, found[1], weights) * found[2]
+
+
+@REQUANTIZING.on(Quantize)
+def scale_before_clips(b: Rewriter, op: Quantize, x: Value) -> Value | None:
+    """A positive factor keeps the order of values, so it may pass a ReLU, and join the multiplier of a sum."""
+    if not (found := with_constant(x, "mul")) or not (found[1] > 0).all() or not np.isfinite(found[1]).all():
+        return None
+    (y, factor), clips = found, list[tuple[Value, Array]]()
+    while (clip := with_constant(y, "min", "max")) and len(clips) < 2:
+        clips.append((y, clip[1]))
+        y = clip[0]
+    if not clips:
+        return None
+    y = y * factor
+    for value, bound in reversed(clips):
+        y = b.again(value, y, b.constant(bound * factor))
+    return b.add(op, y)
 
 
 @REQUANTIZING.on(Quantize)

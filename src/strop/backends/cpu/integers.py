@@ -11,11 +11,11 @@ from strop.backends.cpu.codegen.target import PAIRS, UNSIGNED_QUADS, Target
 from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Value
-from strop.ir.types import F32, I16, I32, U8, Array, integer_range
+from strop.ir.types import F32, I8, I16, I32, U8, Array, integer_range
 from strop.ops.elementwise import Cast, Map
 from strop.ops.indexing import Gather
 from strop.ops.linear import MatMul
-from strop.ops.quantized import Quantize, Reinterpret, Steps
+from strop.ops.quantized import Dequantize, Quantize, Reinterpret, Steps
 from strop.ops.spatial import Conv
 from strop.passes.engine import Rewriter, RuleSet
 from strop.passes.ranges import fits, range_of, stored_and_zero
@@ -139,6 +139,17 @@ def requantize_into_the_wider_type(b: Rewriter, op: Cast, x: Value) -> Value | N
     return b.reshape(
         b.add(Steps(float(q.quantization.scale), low - shift, high - shift, op.dtype), quantized.operands[0]), x.shape
     )
+
+
+@WIDENING.on(Dequantize)
+def round_without_narrowing(b: Rewriter, op: Dequantize, x: Value) -> Value | None:
+    """The same for steps of 1 that go straight back to floats."""
+    if not isinstance(q := x.op, Quantize) or q.quantization != op.quantization or q.quantization.axis is not None:
+        return None
+    if q.dtype not in (I8, U8) or q.quantization.scale != 1 or not b.sole(x):
+        return None
+    (low, high), shift = integer_range(q.dtype), int(q.quantization.zero_point)
+    return b.add(Steps(1.0, low - shift, high - shift, F32), x.operands[0])
 
 
 @CONVERSIONS.on("add")

@@ -145,7 +145,8 @@ def _apply(k: Kernel, element: Apply, operands: list[Vec]) -> Vec:
         case Steps():
             x = _clamped(x if op.scale == 1 else x / op.scale, op.low, op.high)
             if op.dtype == F32:
-                return x.intrinsic("roundeven") if k.target.rounds else x + _ROUNDER - _ROUNDER
+                # The instruction is quicker, but would give −0.0 for a small negative number.
+                return x.intrinsic("roundeven") if k.target.rounds and op.low >= 0 else x + _ROUNDER - _ROUNDER
             return k.target.narrowed(k.target.nearest_integer(x), op.dtype)
         case Dequantize():
             steps = functions.cast(x, I64 if x.dtype.itemsize > 4 else I32)

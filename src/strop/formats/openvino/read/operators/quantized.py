@@ -93,14 +93,22 @@ def _as_weights(
     return None if level is None else _packed(b, (level - levels // 2).astype(I8), grid[0], grid[1] - levels // 2)
 
 
-def _as_activations(b: GraphBuilder, x: Value, low: Array, high: Array, levels: int, scale: float, zero: int) -> Value:
-    """`scale` and `zero` are the output's."""
+def _as_activations(
+    b: GraphBuilder, x: Value, low: Array, high: Array, levels: int, scale: Array, zero: Array
+) -> Value:
+    """`scale` and `zero` are the output's. Those of each channel follow the integers as a factor and a term."""
+    if scale.shape != ():
+        common = np.asarray(zero.flat[0])
+        steps = _as_activations(b, x, low, high, levels, np.ones(()), common)
+        return (steps if (zero == common).all() else steps + (common - zero).astype(F32)) * scale.astype(F32)
     unsigned = (scale, zero) == (1, 0) or (isinstance(x.op, Cast) and x.operands[0].dtype == U8)
     dtype, first = (U8, 0) if unsigned else (I8, -(levels // 2))
     if (first, first + levels - 1) != integer_range(dtype):
         x = b.clip(x, low, high)
     if (grid := _grid(low, high, levels)) and grid[0].size == 1:
         q = Quantization.of(grid[0], grid[1] + first)
+    elif grid and (grid[1] == grid[1].flat[0]).all():
+        x, q = x * (1 / grid[0]).astype(F32), Quantization.of(1, grid[1].flat[0] + first)
     else:
         factor = (levels - 1) / (high.astype(F64) - low)
         x, q = x * factor.astype(F32) + (-low * factor).astype(F32), Quantization.of(1, first)
@@ -132,8 +140,8 @@ def fake_quantize(
         if x.data is not None:
             if found := _as_weights(b, x, bounds, levels, grid):
                 return found
-        elif grid[0].shape == () and grid[0] > 0 and (arrays[0] < arrays[1]).all():
-            return _as_activations(b, x, arrays[0], arrays[1], levels, float(grid[0]), int(grid[1]))
+        elif (grid[0] > 0).all() and (arrays[0] < arrays[1]).all():
+            return _as_activations(b, x, arrays[0], arrays[1], levels, *grid)
     return _level(b, x, low, high, levels) * ((out_high - out_low) / (levels - 1)) + out_low
 
 
