@@ -5,9 +5,10 @@ share of the cycles that the loop's multiplications alone would take. The tool s
 """
 
 import argparse
+import functools
 import json
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,11 +41,14 @@ def _int8(graph: strop.Graph) -> strop.Graph:
     return strop.quantize(graph, [sample], calibration="minmax", bias_correction=False, integer_io=True)
 
 
-FLOAT: dict[str, Callable[[], strop.Graph]] = {
-    "matmul": lambda: _layer((192, 384), (384, 1536)),
-    "1×1": lambda: _layer((1, 14, 14, 96), (576, 96, 1, 1)),
-    "3×3": lambda: _layer((1, 57, 57, 64), (128, 64, 3, 3), stride=2),
-}
+@functools.cache
+def graphs() -> dict[str, strop.Graph]:
+    floats = {
+        "matmul": _layer((192, 384), (384, 1536)),
+        "1×1": _layer((1, 14, 14, 96), (576, 96, 1, 1)),
+        "3×3": _layer((1, 57, 57, 64), (128, 64, 3, 3), stride=2),
+    }
+    return floats | {f"int8 {name}": _int8(graph) for name, graph in floats.items()}
 
 
 def _simulated(program: str, cpu: str, lines: Sequence[str]) -> dict[str, float]:
@@ -65,11 +69,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.other_cpus", description=__doc__)
     parser.add_argument("program", nargs="?", default="llvm-mca", help="by default, llvm-mca")
     program = parser.parse_args().program
-    graphs = {name: make() for name, make in FLOAT.items()}
-    graphs |= {f"int8 {name}": _int8(graph) for name, graph in graphs.items()}
-    print(f"| CPU | {' | '.join(graphs)} |\n|---|{'--:|' * len(graphs)}")
+    print(f"| CPU | {' | '.join(graphs())} |\n|---|{'--:|' * len(graphs())}")
     for cpu, (_, target) in CPUS.items():
-        texts = [assembly(graph, target) for graph in graphs.values()]
+        texts = [assembly(graph, target) for graph in graphs().values()]
         loops = [max(product_loops(text), key=lambda loop: len(loop.multiplies)) for text in texts]
         cells = [f"{share_of_peak(program, cpu, loop):.0%}" + " (spills)" * bool(loop.spills) for loop in loops]
         print(f"| {cpu} | {' | '.join(cells)} |", flush=True)

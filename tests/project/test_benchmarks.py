@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import strop
-from benchmarks import engines, long_graphs, networks, suites
+from benchmarks import engines, long_graphs, loops, many_cores, networks, other_cpus, suites
 from benchmarks.cases import Case
 from benchmarks.race import Race, race
 from benchmarks.work import operations
@@ -77,3 +77,30 @@ def test_the_long_graphs_are_sound_models(name):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     (wanted,) = onnxruntime.InferenceSession(model).run(None, {"input": x})
     np.testing.assert_allclose(session(x), wanted, atol=1e-4)
+
+
+def test_chunks_are_dealt_out_as_the_pool_does():
+    assert many_cores.makespan([3, 1, 1, 1], [1, 1]) == 3  # the second thread helps the first
+    assert many_cores.makespan([1, 1], [1, 0.5]) == 2
+    assert many_cores.makespan([1] * 6, [1, 0.5]) == 4
+
+
+def test_the_stand_in_pool_does_every_task():
+    case = suites.built(networks.matmul, 256, 256)
+    pool = many_cores.SerialPool(16)
+    assert case.fault([pool.session(case)(*case.inputs)]) is None
+    assert np.count_nonzero(pool.launches[0]) > 1
+
+
+@pytest.mark.parametrize("target", sorted({target for _, target in other_cpus.CPUS.values()}))
+def test_no_product_loop_spills(target):
+    for graph in other_cpus.graphs().values():
+        found = list(loops.product_loops(loops.assembly(graph, target)))
+        assert found
+        assert not any(loop.spills for loop in found)
+
+
+def test_a_spill_is_noticed():
+    multiplies = ["vfmadd231ps %ymm1, %ymm2, %ymm3"] * 8
+    text = "\n".join(["conv_1:", ".L1: # Inner Loop", *multiplies, "vmovaps %ymm3, (%rsp) # 32-byte Spill", "jne .L1"])
+    assert [(loop.kernel, loop.spills) for loop in loops.product_loops(text)] == [("conv_1", 1)]

@@ -21,6 +21,8 @@ from tests.backends.cpu.kernels.cases import compiled, program_of
 SIDE = 768
 WEIGHTS = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32) / 30
 
+SCALES = 1 / 8  # bits for each weight: a paired product has a float for each row, and two for each column
+
 
 def graph_of(build, dtype="float32"):
     b = GraphBuilder()
@@ -58,7 +60,7 @@ def test_a_weight_that_is_used_four_times_is_stored_once():
         y = b.map("tanh", b.map("tanh", x @ WEIGHTS) @ WEIGHTS.copy())
         return y @ b.transpose(b.constant(WEIGHTS.T), [1, 0]) + x[:1] @ WEIGHTS
 
-    assert bits_for_each_weight(graph_of(products)) == 32
+    assert 32 <= bits_for_each_weight(graph_of(products)) <= 32 + SCALES
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(768, np.float32), (763, ml_dtypes.bfloat16)])
@@ -77,9 +79,13 @@ def test_tied_embeddings_are_stored_once(rows, dtype):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_halves_take_sixteen_bits(dtype):
     halves = WEIGHTS.astype(dtype)
-    assert bits_for_each_weight(graph_of(lambda b, x: x @ halves, dtype), 0.04) == 16
-    assert bits_for_each_weight(graph_of(lambda b, x: x @ b.transpose(b.cast(halves, "float32"), [1, 0]))) == 16
-    assert bits_for_each_weight(graph_of(lambda b, x: x @ halves.astype(np.float32))) == 16
+    assert 16 <= bits_for_each_weight(graph_of(lambda b, x: x @ halves, dtype), 0.04) <= 16 + SCALES
+    assert (
+        16
+        <= bits_for_each_weight(graph_of(lambda b, x: x @ b.transpose(b.cast(halves, "float32"), [1, 0])))
+        <= 16 + SCALES
+    )
+    assert 16 <= bits_for_each_weight(graph_of(lambda b, x: x @ halves.astype(np.float32))) <= 16 + SCALES
 
 
 @pytest.mark.parametrize(("zero_points", "bits"), [(False, 4.5), (True, 4.75)])

@@ -87,6 +87,29 @@ def test_quantized_convolutions_sum_integers(activations, filters, backend, tmp_
     assert node.outputs[0].dtype == I32
 
 
+@pytest.mark.parametrize("low", [0.0, -128 / 127, "varying"])
+@pytest.mark.parametrize("weights_by", [(4, 1, 1, 1, 1), (4, 1, 1, 1, 3)])
+@native_is_slow
+def test_a_range_for_each_channel_before_a_depthwise_layer(low, weights_by, backend, tmp_path):
+    """As NNCF writes a MobileNet. The layers on both sides sum integers, if the zeros and the weights allow it."""
+    net, high, reach = Net(), floats(1, 4, 1, 1, low=1), floats(*weights_by, low=0.5)
+    x = net.add("FakeQuantize", floats(1, 4, 6, 6), *SIGNED * 2, levels=256)
+    filters = decompressed(
+        net, Const(ints(4, 4, 3, 3, low=-127, high=128, dtype=np.int8)), floats(4, 1, 1, 1, low=1) / 400
+    )
+    x = net.add("Add", net.add("Convolution", x, filters, **STEPS), Const(floats(1, 4, 1, 1)))
+    zeros = np.float32([3, 40, 128, 200]).reshape(high.shape)
+    lows = -high * zeros / (255 - zeros) if low == "varying" else high * np.float32(low)
+    x = net.add("FakeQuantize", net.add("Clamp", x, min=-0.7, max=6.0), *[Const(lows), Const(high)] * 2, levels=256)
+    filters = net.add("FakeQuantize", Const(floats(4, 1, 1, 3, 3)), *[Const(-reach), Const(reach)] * 2, levels=255)
+    net.result(net.add("GroupConvolution", x, filters, **STEPS))
+    check(net, tmp_path, backend, 1e-4)
+    graph = integer_forms(strop.load(rewritten(net, tmp_path)))
+    is_integer = low != "varying" and weights_by[-1] == 1
+    assert [node.outputs[0].dtype == I32 for node in products(graph)] == [True, is_integer]
+    assert not {"div", "round"} & {node.op.name for node in graph.nodes}
+
+
 def test_bounds_that_float16_has_rounded_still_sum_integers(tmp_path):
     net, halves = Net(), [float(np.float16(bound)) for bound in SIGNED]
     x = net.add("FakeQuantize", floats(1, 4, 5, 5), *halves * 2, levels=256)

@@ -57,8 +57,8 @@ def choose_paired(problem: Problem, target: Target) -> PairedTuning:
     blocks = -(-groups * terms.group * WIDTH * 4 // (target.level1 * 3 // 8))
     shortest, longest = _PAIRED_STRIPS
     strip = min(max(target.level2 // 2 // (4 * format_.words), shortest), longest)
-    strip = min(strip, dims.bounds(dims.product(problem.outer))[1])
-    return PairedTuning(format_, int(-(-strip // ROWS) * ROWS), -(-groups // blocks))
+    strip = int(min(strip, dims.bounds(dims.product(problem.outer))[1]))
+    return PairedTuning(format_, max(-(-strip // ROWS), 1) * ROWS, -(-groups // blocks))
 
 
 def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:

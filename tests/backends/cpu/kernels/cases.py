@@ -16,7 +16,13 @@ from strop.ir.types import integer_range, is_float, is_integer
 from strop.ops.spatial import Window
 from tests.backends.cpu.kernels.guarded import Guarded
 
-TILINGS = [name if runs_here(target.machine) else PORTABLE + name for name, target in TARGETS.items()]
+
+def runnable(name):
+    return name if runs_here(TARGETS[name].machine) else PORTABLE + name
+
+
+# Small layers are never paired, so the target that pairs would only repeat another. test_paired.py forces it to.
+TILINGS = [runnable(name) for name, target in TARGETS.items() if not target.spare_adders]
 THREADS = (1, 2, 3, 5)
 CHANNELS = (1, 2, 3, 5, 7, 8, 9, 16, 17, 24, 31, 33, 48, 67)
 LENGTHS = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 64, 67, 130)

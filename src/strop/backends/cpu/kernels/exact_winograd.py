@@ -54,7 +54,7 @@ def _bounds(matrix: Array, low: int, high: int) -> tuple[int, int]:
 
 def tile_bounds(tile: int, low: int, high: int) -> tuple[int, int]:
     """Of an image's tiles, from those of its pixels."""
-    rows = np.array(minimal_filtering.input_transform(_POINTS[tile], list(np.eye(tile + 2, dtype=I64))))
+    rows = minimal_filtering.input_matrix(_POINTS[tile]).astype(I64)
     return _bounds(np.kron(rows, rows), low, high)
 
 

@@ -7,7 +7,7 @@ makes a tile two results wider.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from strop.backends.cpu.codegen.vectors import Vec
 from strop.ir.types import Array
 
 Points: TypeAlias = tuple[float, ...]
-T = TypeVar("T", Vec, Array)
 
 
 def roots_of(points: Points) -> list[float]:
@@ -37,16 +36,18 @@ def weight_matrix(points: Points) -> Array:
     return np.asarray(weight_powers(points) / weight_divisors(points)[:, None])
 
 
-def weighted(factors: Iterable[float], values: Iterable[T]) -> T:
+def weighted(factors: Iterable[float], values: Iterable[Vec]) -> Vec:
     """Σ factor × value. A factor of 0 costs nothing, and one of 1 no multiplication."""
     terms = [(_plain(factor), x) for factor, x in zip(factors, values, strict=False) if factor]
     (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
     total = first if factor == 1 else first * factor
     for factor, x in others:
-        if abs(factor) == 1:
-            total = total + x if factor == 1 else total - x
+        if factor == 1:
+            total += x
+        elif factor == -1:
+            total -= x
         else:
-            total = x.multiply_add(factor, total) if isinstance(x, Vec) else x * factor + total
+            total = x.multiply_add(factor, total)
     return total
 
 
@@ -60,8 +61,15 @@ def _polynomial(roots: Sequence[float]) -> Array:
     return np.poly(roots)[::-1]
 
 
-def input_transform(points: Points, d: Sequence[T]) -> list[T]:
-    """Bᵀd for one line of a tile. Each result weighs d by the polynomial whose roots are all the other points."""
+def input_matrix(points: Points) -> Array:
+    """Bᵀ. Each row is the polynomial whose roots are all the other points."""
+    roots = roots_of(points)
+    rows = [np.append(_polynomial([other for other in roots if other != r]), 0) for r in roots]
+    return np.array([*rows, _polynomial(roots)])
+
+
+def input_transform(points: Points, d: Sequence[Vec]) -> list[Vec]:
+    """Bᵀd for one line of a tile."""
     roots = roots_of(points)
     results = [weighted(_polynomial(roots[1:]), d)]
     for p in points:

@@ -48,7 +48,7 @@ class PairedProduct:
         self.is_float = self.terms.sums == F32
         outer, has_rows = problem.outer_axes(one_loop_of_rows=True)
         depth = problem.depth_axes(outer.index)
-        self.batch, self.depth, self.column = outer.loops, depth.loops, Loop.over(problem.columns)
+        self.batch, self.depth, self.column = outer.loops, depth.loops or [Loop.over(1)], Loop.over(problem.columns)
         self.row = self.batch.pop() if has_rows else Loop.over(1)
         self.left, self.store = (
             problem.left(outer.index, depth.index),

@@ -101,7 +101,7 @@ def _as_activations(
         common = np.asarray(zero.flat[0])
         steps = _as_activations(b, x, low, high, levels, np.ones(()), common)
         return (steps if (zero == common).all() else steps + (common - zero).astype(F32)) * scale.astype(F32)
-    unsigned = (scale, zero) == (1, 0) or (isinstance(x.op, Cast) and x.operands[0].dtype == U8)
+    unsigned = (scale == 1 and zero == 0) or (isinstance(x.op, Cast) and x.operands[0].dtype == U8)
     dtype, first = (U8, 0) if unsigned else (I8, -(levels // 2))
     if (first, first + levels - 1) != integer_range(dtype):
         x = b.clip(x, low, high)
