@@ -80,9 +80,9 @@ def test_the_long_graphs_are_sound_models(name):
 
 
 def test_chunks_are_dealt_out_as_the_pool_does():
-    assert many_cores.makespan([3, 1, 1, 1], [1, 1]) == 3  # the second thread helps the first
-    assert many_cores.makespan([1, 1], [1, 0.5]) == 2
-    assert many_cores.makespan([1] * 6, [1, 0.5]) == 4
+    assert many_cores.makespan([4, 1, 1, 1], [9, 3, 9, 9], [1, 1]) == 5  # the second thread helps the first
+    assert many_cores.makespan([1, 1], [1, 1], [1, 0.5]) == 2
+    assert many_cores.makespan([1] * 6, [1] * 6, [1, 0.5]) == 4
 
 
 def test_the_stand_in_pool_does_every_task():

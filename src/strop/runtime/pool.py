@@ -19,6 +19,8 @@ from strop.runtime.system import Executable, at_fork
 from strop.runtime.threads import ForkSafeLock, start_thread
 
 LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
+# Added to the thread's number in a kernel's call, if its last call was for the tasks just before these.
+CONTINUING = 1 << 30
 SPIN_SECONDS = 0.0005  # seconds that a worker spins before it sleeps
 
 
@@ -45,6 +47,8 @@ class WorkerWord(IntEnum):
     CHUNKS = 5
     ASLEEP = 6
     LOCK = 7
+    TAKEN = 8  # chunks that this thread has begun, from the front
+    STOLEN = 9  # chunks that others have, from the back
 
 
 # CPython's own locks are the one kind of semaphore that every system has, and they do not need the GIL.

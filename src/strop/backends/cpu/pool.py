@@ -1,8 +1,8 @@
 """The thread pool's code. `runtime/pool.py` describes its memory, and starts its threads.
 
 A job is cut into a few chunks for each thread, and a thread does its own first, so that it meets the same rows in
-the next layer. Then it helps the others. A chunk is claimed before anything else is read, and the caller waits only
-for chunks, never for threads: one that is asleep or late is simply not needed.
+the next layer. Then it helps the others, from the far end of their shares. A chunk is claimed before anything else is
+read, and the caller waits only for chunks, never for threads: one that is asleep or late is simply not needed.
 """
 
 from strop.backends.cpu.codegen.function import Function
@@ -12,7 +12,7 @@ from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS
 from strop.ir.dims import Dim
 from strop.ir.types import I32, I64
-from strop.runtime.pool import LINE, PoolWord, WorkerWord
+from strop.runtime.pool import CONTINUING, LINE, PoolWord, WorkerWord
 
 
 def pool_module(target: Target) -> Module:
@@ -55,15 +55,20 @@ def _work(target: Target) -> Function:
             left = (worker + WorkerWord.UNCLAIMED).update_atomic("add", -1)
             with f.when(left > 0):
                 tasks, chunks = f.bind(worker[WorkerWord.TASKS], 0), f.bind(worker[WorkerWord.CHUNKS], 1)
-                chunk = f.bind(f.index((owner + 1) * chunks) - left, 0)
-                begin, end = (f.index(tasks * i // (threads * chunks)) for i in (chunk, chunk + 1))
+                is_own = f.index(turn).equals(0)
+                counter = f.bind(is_own.select(f.index(WorkerWord.TAKEN), f.index(WorkerWord.STOLEN)))
+                count = (worker + counter).update_atomic("add", 1)
+                chunk = owner * chunks + f.bind(is_own.select(count, f.index(chunks - 1) - count), 0)
+                edges = owner * chunks, chunk, chunk + 1
+                first, begin, end = (f.index(tasks * i // (threads * chunks)) for i in edges)
+                thread = f.index(me) + (is_own & (first < begin)).select(f.index(CONTINUING), 0)
                 with f.when(begin < end):
                     f.perform(
                         worker.cast(ADDRESS)[WorkerWord.KERNEL],
                         worker.cast(ADDRESS)[WorkerWord.ARGUMENTS],
                         begin,
                         end,
-                        me,
+                        thread,
                     )
                 (worker + WorkerWord.UNFINISHED).update_atomic("add", -1)
     return f
@@ -79,6 +84,7 @@ def _parallel(target: Target, work: str) -> Function:
         worker = _worker_words(pool, threads - 1 - i)
         worker.cast(ADDRESS)[WorkerWord.KERNEL], worker.cast(ADDRESS)[WorkerWord.ARGUMENTS] = kernel, arguments
         worker[WorkerWord.TASKS], worker[WorkerWord.CHUNKS], worker[WorkerWord.UNFINISHED] = tasks, chunks, chunks
+        worker[WorkerWord.TAKEN], worker[WorkerWord.STOLEN] = 0, 0
         (worker + WorkerWord.UNCLAIMED).store_atomic(chunks)
         with f.when((worker + WorkerWord.ASLEEP).load_atomic().differs(0)):
             _wake(f, pool, worker)

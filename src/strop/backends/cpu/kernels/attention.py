@@ -15,7 +15,7 @@ from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels.axes import Loop, binding, blocks, vectors
 from strop.backends.cpu.kernels.evaluate import evaluate, write
-from strop.backends.cpu.kernels.kernel import UNDIVIDED, Kernel
+from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.loops import loop_nest
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.kernels.product import Product
@@ -159,7 +159,6 @@ def attend(k: Kernel, p: AttentionProblems, tunings: Sequence[Tuning], sink: Sin
     copies_values = not tunings[1].in_place
     for buffer in (p.scores, p.sums, p.decays, *[p.values] * copies_values):
         k.local[buffer] = k.scratch(U8, buffer.size)
-    k.grain = 1 if dims.typical(batch * heads) >= 8 else UNDIVIDED
     cycles = batch * heads * queries * (p.keys + 1) * (p.q.shape[3] + size + 24) // 16
     for index, start, stop in k.runs([batch, heads, dims.ceildiv(queries, _QUERIES)], cycles):
         k.whole = True
@@ -167,9 +166,10 @@ def attend(k: Kernel, p: AttentionProblems, tunings: Sequence[Tuning], sink: Sin
         offset = p.offset.element(broadcast_index((p.batch.dim, 0, 0, 0), p.offset.shape, (batch, 1, 1, 1)))
         k.values[p.position] = evaluate(k, offset, {}).maximum(-MAX_SIZE).minimum(MAX_SIZE)
         first = Product(k, p.first(), tunings[0])
-        first.panels.prepare({}, 0, first.layout.panels)
-        if copies_values:
-            loop_nest(k, p.copy_of_values())
+        with k.when(~k.resumes(start)):
+            first.panels.prepare({}, 0, first.layout.panels)
+            if copies_values:
+                loop_nest(k, p.copy_of_values())
         second = Product(k, p.second(copied=copies_values), replace(tunings[1], in_place=True))
         for band in k.range(start, stop):
             k.values[p.first_query] = k.index(band * _QUERIES)

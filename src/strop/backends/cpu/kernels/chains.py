@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from strop.backends.cpu.kernels.evaluate import pointer
-from strop.backends.cpu.kernels.kernel import UNDIVIDED, Kernel, Upcoming
+from strop.backends.cpu.kernels.kernel import Kernel, Upcoming
 from strop.ir import dims
 from strop.ir.dims import Dim
 from strop.ir.types import U8
 from strop.ops.spatial import Window
 from strop.schedule.buffers import Buffer
 from strop.schedule.elements import Index, Load, Operand, Sink
+
+_FEWEST_ROWS = 2  # that one thread takes over from another: the rows at the edge of a band are computed twice
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ def ring_rows(window: Window) -> int:
 def slide(k: Kernel, source: Operand, stages: Sequence[Stage], rings: Sequence[Buffer], cycles: Dim) -> None:
     """Each thread takes a band of the last stage's rows. Every stage makes a row when the next one first needs it."""
     k.local.update({ring: k.scratch(U8, ring.size) for ring in rings})
-    k.grain = UNDIVIDED  # the rows at the edge of a band are computed twice
+    k.grain = _FEWEST_ROWS
     row_read = _watch_rows(k, source, stages[0].window)
     for (image,), start, stop in k.runs(stages[-1].sink.shape[:2], cycles):
         k.whole = True
-        done = [k.variable(0) for _ in stages[:-1]]
+        done = [k.variable(k.resumes(start).select(k.index(rows), 0)) for rows in _made_before(stages, start)]
 
         def make(number: int, first: Dim, end: Dim) -> None:
             stage = stages[number]
@@ -54,6 +56,15 @@ def slide(k: Kernel, source: Operand, stages: Sequence[Stage], rings: Sequence[B
                     row_read(image, row)  # noqa: B023
 
         make(len(stages) - 1, start, stop)
+
+
+def _made_before(stages: Sequence[Stage], start: Dim) -> list[Dim]:
+    """How far each of the earlier stages has come, once the last has made the rows before `start`."""
+    ends = [start]
+    for stage, earlier in zip(reversed(stages), reversed(stages[:-1]), strict=False):
+        needed = dims.clamp(stage.window.source(ends[-1] - 1, 0) + stage.window.span, 0, earlier.sink.shape[1])
+        ends.append(needed * dims.positive(ends[-1]))
+    return ends[:0:-1]
 
 
 def _watch_rows(k: Kernel, source: Operand, window: Window) -> Callable[[Dim, Dim], None]:

@@ -18,6 +18,7 @@ from strop.ir.graph import Node
 from strop.ir.records import record
 from strop.ir.types import I64, U8, DType
 from strop.runtime.memory import ALIGNMENT
+from strop.runtime.pool import CONTINUING
 from strop.runtime.program import Call
 from strop.schedule.buffers import Buffer
 
@@ -101,10 +102,17 @@ class Kernel(Function):
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory that only this thread uses, during this kernel."""
-        own = self.bind(self.parameters[3] * self.argument(Given.SCRATCH_STRIDE))
+        own = self.bind((self.parameters[3] & CONTINUING - 1) * self.argument(Given.SCRATCH_STRIDE))
         start = Pointer(self.argument(Given.SCRATCH, ADDRESS), U8, own + self.scratch_bytes)
         self.scratch_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
         return Pointer(start.address, dtype)
+
+    def resumes(self, start: Dim) -> Vec:
+        """Whether this thread's last call did the task before `start`, in the same one of the `runs`.
+
+        Its scratch memory then still holds what it prepared for that run.
+        """
+        return (self.parameters[3] >= CONTINUING) & self.holds(start - 1)
 
     def fail_if(self, wrong: Vec, failure: Check, details: Sequence[Vec] = ()) -> None:
         """Makes the run fail. The kernel goes on, so it must still stay inside its buffers.

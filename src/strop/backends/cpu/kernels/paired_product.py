@@ -31,7 +31,6 @@ from strop.ir.types import F32, I32
 from strop.schedule.elements import Load
 
 _LEAST_SQUARE = 2.0**-80  # a smaller mean square has lost digits
-_PANELS_A_COPY = 48  # a thread that copies a strip should multiply it by this many
 
 
 @dataclass(frozen=True)
@@ -73,15 +72,16 @@ class PairedProduct:
         strips = dims.ceildiv(tiles, self.tuning.strip // ROWS)
         work = (self.format.words * 4 // 5 + 16) * panels
         cycles = dims.product(batch) * rows * work + self.format.size // 16
-        k.grain = max(k.grain, _PANELS_A_COPY if dims.typical(rows) > 1 else PANELS)
+        k.grain = max(k.grain, 2)
         for (*index, strip), start, stop in k.runs([*batch, strips, panels], cycles):
             at = binding(self.batch, index)
             first = k.named(tiles * strip // strips * ROWS, rows - 1)
             count = k.named(dims.minimum(tiles * (strip + 1) // strips * ROWS, rows) - first, self.tuning.strip)
             paired_rows = count - dims.positive(1 - dims.maximum(count % ROWS - 1, 1 - count % ROWS))
             matrix = self.packed + dims.substitute(self.choice, at) * self.format.matrix_bytes
-            for row in k.range(count):
-                self._copy_row(matrix, self._source({**at, self.row.symbol: first + row}), row, paired_rows)
+            with k.when(~k.resumes(start)):
+                for row in k.range(count):
+                    self._copy_row(matrix, self._source({**at, self.row.symbol: first + row}), row, paired_rows)
             for panel in k.range(start, stop, PANELS):
                 end = k.named(dims.minimum(panel + PANELS, stop), panels)
                 if rows != 1:

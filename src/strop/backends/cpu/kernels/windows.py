@@ -23,6 +23,7 @@ from strop.schedule.elements import Operand, Sink, instructions, split_bias
 
 _WIDEST_UNROLLED = 7  # taps along a row
 _SUMS = 8
+_ENOUGH_TASKS, _FEWEST_CHANNELS = 96, 48
 
 
 def taps_inside(window: Window, position: Dim, length: Dim) -> tuple[Dim, Dim]:
@@ -73,11 +74,23 @@ class Sliding:
             self.bias, self.store = split_bias(self.store, [self.column.symbol])
         self.lanes = k.target.lanes(x.dtype)
         self.sums = _SUMS if instructions(self.store) < 24 else _SUMS // 2
+        self.parts = self._parts()
+        self.first_channel: Dim = 0
+
+    def _parts(self) -> int:
+        """Into how many tasks a row's channels are cut, where the rows alone are too few for many threads."""
+        channels, rows = self.channel.size, dims.typical(dims.product(self.sink.shape[:-2]))
+        if self.k.whole or not isinstance(channels, int):
+            return 1
+        even = [n for n in range(2, channels // _FEWEST_CHANNELS + 1) if channels % (n * 2 * self.lanes) == 0]
+        return max([1, *(n for n in even if n * rows <= _ENOUGH_TASKS)])
 
     def emit(self) -> None:
         k = self.k
         work = dims.product(tap.size for tap in self.taps) + instructions(self.element, self.store)
-        for index in k.each(self.sink.shape[:-2], dims.product(self.sink.shape) * work // (self.lanes * 3 // 2)):
+        cycles = dims.product(self.sink.shape) * work // (self.lanes * 3 // 2)
+        for *index, part in k.each([*self.sink.shape[:-2], self.parts], cycles):
+            self.first_channel = part * (self.channel.size // self.parts)
             at = binding(self.outer, index)
             spans = zip(self.outer_windows, self.positions, self.x.shape[1:], strict=False)
             bounds = [taps_inside(window, dims.substitute(i, at), length) for window, i, length in spans]
@@ -123,7 +136,7 @@ class Sliding:
 
     def _channels(self, most: int) -> Iterator[list[Dim]]:
         """Lists of vector indices. The last list overlaps the one before, rather than being short."""
-        k, channels, lanes = self.k, self.channel.size, self.lanes
+        k, channels, lanes = self.k, self.channel.size // self.parts, self.lanes
         if not isinstance(channels, int) or channels < lanes:
             yield from ([i] for i in vectors(k, channels, lanes))
             return
@@ -133,7 +146,7 @@ class Sliding:
             start = block * count * lanes
             if channels % (count * lanes):
                 start = k.named(dims.minimum(start, channels - count * lanes), channels - count * lanes)
-            yield [start + i * lanes + k.lane(lanes) for i in range(count)]
+            yield [self.first_channel + start + i * lanes + k.lane(lanes) for i in range(count)]
 
     def _tile(
         self, at: At, bounds: list[tuple[Dim, Dim]], start: Dim, size: int, along: tuple[Dim, Dim] | None
