@@ -16,6 +16,7 @@ _NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
 class X86Machine(Machine):
     architecture = "x86_64"
     has_clock = True
+    switches = ("-sse4a",)  # it only tells AMD's CPUs from others: its instructions are very slow
 
     def is_present(self, f: Emitter, execute: Execute) -> Vec:
         def has_features() -> Vec:

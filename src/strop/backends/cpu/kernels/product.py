@@ -17,7 +17,7 @@ from strop.backends.cpu.kernels.problem import Problem, ProductLoops
 from strop.backends.cpu.kernels.tiles import Tile, Tuning
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
-from strop.ir.types import U8
+from strop.ir.types import F32, U8
 from strop.schedule.elements import Load, instructions, split_bias
 
 _LONGEST_UNROLLED_EPILOGUE = 14  # instructions
@@ -163,9 +163,12 @@ class Product:
             for r in k.range(height):
                 yield {**at, self.row.symbol: row + r}, spill + r * len(offsets) * lanes
 
+        # Two registers at a time: a long epilogue, such as GELU, would otherwise wait for its own results.
+        wide = 2 * lanes if self.dtype == F32 and not k.target.frugal else lanes
+        columns = [i + k.lane(min(wide, covered - i)) for i in range(0, covered, wide)]
         with k.provided(breadth - covered):
             for here, line in spilled():
-                self._finish(here, origin, offsets, [line[i * lanes + k.lane(lanes)] for i in range(len(offsets))])
+                self._finish(here, origin, columns, [line[i] for i in columns])
         if not isinstance(breadth, int):
             with k.provided(covered - 1 - breadth):
                 for here, line in spilled():
