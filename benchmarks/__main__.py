@@ -38,8 +38,9 @@ def main() -> int:
         peaks = {threads: max(peak, peak_gflops(threads)) for threads, peak in peaks.items()}  # noise only lowers it
         races = {threads: race(case, threads, arguments.rounds) for threads in peaks}
         work = operations(case) if any("strop" in result.seconds for result in races.values()) else None
+        group = report.group_of(suites.is_transformer(name), races[min(races)])
         for threads, result in races.items():
-            rows.append(report.Row(name, threads, result, work, peaks[threads]))
+            rows.append(report.Row(name, group, threads, result, work, peaks[threads]))
             print(report.line(rows[-1]), flush=True)
     print("", *report.summary(rows), sep="\n")
 

@@ -48,6 +48,8 @@ SUITES = {
     "full": [*_TRANSFORMERS, *_FLOAT, *_QUANTIZED, *_TINY],
     "sizes": ["one_operator", "minilm_16_tokens", "minilm_512_tokens", "mobilenet_v2_batch_16", "matmul_1024"],
 }
+# Those of `full` that need no exporting and no other engine's quantizer.
+SUITES["ready"] = [name for name in SUITES["full"] if "/" in name or name in ("resnet50", "mobilenet_v2")]
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 

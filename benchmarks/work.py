@@ -6,7 +6,7 @@ from strop.builder.cases import NeedsInputs
 from strop.files.model_file import ModelFile
 from strop.formats import read
 from strop.ir.case import Case as ModelCase
-from strop.ir.dims import product, typical
+from strop.ir.dims import known, product, typical
 from strop.ir.graph import Node
 from strop.ir.structure import without_dead_code
 from strop.ops.control import If, Loop
@@ -15,7 +15,10 @@ from strop.ops.spatial import Conv, ConvTranspose
 
 
 def operations(case: Case) -> int:
-    """Two for each multiply-add of the convolutions and matrix products, done the direct way, on the case's inputs."""
+    """Two for each multiply-add of the convolutions and matrix products, done the direct way, on the case's inputs.
+
+    It is 0 if their sizes depend on data, as the length of a spoken sentence does.
+    """
     try:
         specs = strop.load(case.path).inputs
     except NeedsInputs as error:
@@ -23,7 +26,9 @@ def operations(case: Case) -> int:
     feeds = {spec.name: x for spec, x in zip(specs, case.inputs, strict=True)}
     shapes = {name: x.shape for name, x in feeds.items()}
     graph = read(ModelFile.open(case.path), shapes=shapes, case=ModelCase(feeds=feeds))
-    return 2 * _in_graph(without_dead_code(graph))
+    graph = without_dead_code(graph)
+    is_known = all(known(node.outputs[0].shape) for node in graph.nodes if isinstance(node.op, Conv | MatMul))
+    return 2 * _in_graph(graph) if is_known else 0
 
 
 def _in_graph(graph: strop.Graph) -> int:

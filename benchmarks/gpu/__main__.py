@@ -98,7 +98,7 @@ def check_all(chosen: Mapping[str, Callable[[], Case]], worker: Worker, settings
 def _other_real_models() -> dict[str, Callable[[], Case]]:
     folder = Path(os.environ["STROP_TEST_MODELS"])
     names = [name for name, entry in cases.manifest(folder, "").items() if "refuse" not in entry]
-    return {name: partial(cases.recorded, folder, name) for name in names if name not in suites.SUITES["full"]}
+    return {name: partial(cases.recorded, folder, name) for name in names if name not in suites.SUITES["ready"]}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -121,7 +121,7 @@ def main() -> int:
     if arguments.rounds < 1:
         parser.error("rounds must be at least 1")
     try:
-        chosen, adapter = suites.select(arguments.patterns or ["full"]), adapter_named(arguments.device)
+        chosen, adapter = suites.select(arguments.patterns or ["ready"]), adapter_named(arguments.device)
     except (LookupError, StropError) as error:
         parser.error(str(error))
     if adapter != adapters()[0] and not arguments.no_peers:

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import strop
-from benchmarks import engines, long_graphs, loops, many_cores, networks, other_cpus, suites
+from benchmarks import engines, long_graphs, loops, many_cores, networks, other_cpus, report, suites
 from benchmarks.cases import Case
 from benchmarks.race import Race, race
 from benchmarks.work import operations
@@ -43,6 +43,13 @@ def test_the_ratio_pairs_rounds_with_the_fastest_peer():
     assert (result.fastest_peer, result.ratio) == ("fast", 2)
 
 
+def test_each_group_has_its_own_mean():
+    seconds = {"transformer": (1, 3), "slow": (0.5e-3, 2e-3), "slower": (1, 16), "tiny": (2e-3, 1e-4)}
+    races = {name: Race({"strop": [own], "peer": [peer]}) for name, (own, peer) in seconds.items()}
+    rows = [report.Row(name, report.group_of(name == "transformer", x), 1, x, None, 1) for name, x in races.items()]
+    assert [means[1] for means in report.geometric_means(rows).values()] == pytest.approx([3, 8, 0.05])
+
+
 def test_a_wrong_peer_is_not_timed(monkeypatch):
     monkeypatch.setitem(engines.ENGINES, "OpenVINO", (lambda case, threads: lambda: case.inputs, (".onnx",)))
     result = race(suites.built(networks.one_operator, 1, 16), threads=1, rounds=2)
@@ -65,7 +72,7 @@ def test_the_command(models, monkeypatch, tmp_path, capsys):
     assert main() == 0
     rows = json.loads((tmp_path / "r.json").read_text())["rows"]
     assert [set(row["seconds"]) - {"strop", "OpenVINO"} for row in rows] == [{"ONNX Runtime"}, {"LiteRT"}]
-    assert "over 2 models" in capsys.readouterr().out
+    assert "| tiny models | 1 | 2 |" in capsys.readouterr().out
     assert "mlperf_resnet8_fp32" in (tmp_path / "r.svg").read_text()
 
 
