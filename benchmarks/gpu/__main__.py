@@ -1,7 +1,7 @@
 """Races strop on a GPU against ONNX Runtime's WebGPU provider and LiteRT's GPU accelerator. Prints a Markdown table.
 
-With no MODEL it races the suite `full`, and then checks strop's answers on every other real model. The exit status is 1
-if an answer of strop's is wrong.
+With no MODEL it races the suite `ready`, and then checks strop's answers on every other real model. The exit status is
+1 if an answer of strop's is wrong.
 
 Method:
 - Each engine has its own process and its default settings, but LiteRT is held to float32 when strop is. They take turns

@@ -30,7 +30,7 @@ _RUNS = 3  # of a symbolic case
 
 
 def compiled(graph, target):
-    """Every kernel that has tasks is shared between threads in a few chunks, though most here are too small for that to pay."""
+    """Every kernel that has tasks is shared between threads in a few chunks, however small it is."""
     with (
         mock.patch.dict(os.environ, {"STROP_TARGET": target} if target else {}),
         mock.patch.object(region, "chunk_counts", lambda *given: [n + 3 for n in chunks.chunk_counts(*given)]),
