@@ -39,9 +39,11 @@ def test_scores_survive_beside_boxes(head, integer_io):
 def test_narrow_channels_count_if_the_weights_make_up_for_them(matters, monkeypatch):
     sizes = np.float32([1e4] + [1] * 15)
     graph = built(lambda b, x: b.dense(x, weights(8, 16) / sizes**matters), "batch", 16)
-    quantized, choices = with_choices(monkeypatch, graph, [x * sizes for x in inputs(16, 16)])
+    quantized, choices = with_choices(monkeypatch, graph, [x * sizes for x in inputs(16, 16)], equalize=False)
     assert choices == ["float" if matters else "int8"]
     assert loss(graph, quantized, floats(16, 16) * sizes) < 0.02
+    quantized, choices = with_choices(monkeypatch, graph, [x * sizes for x in inputs(16, 16)])
+    assert choices == ["int8"] and loss(graph, quantized, floats(16, 16) * sizes) < 0.03
 
 
 @pytest.mark.parametrize("integer_io", [False, True])

@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 
 import strop
-from benchmarks import quantizer
 from benchmarks.cases import recorded
+from benchmarks.quantizer import measuring, tasks
 from tests.formats.saving.runtimes import in_peer
 from tests.quantization.nets import error, floats
 
@@ -37,10 +37,13 @@ def test_every_format_as_a_source(name, models, tmp_path):
 
 
 def test_as_close_as_onnx_runtimes_quantizer(models, tmp_path, monkeypatch):
-    """benchmarks/quantizer.py has the larger models."""
-    monkeypatch.setattr(quantizer, "COUNT", 8)
-    task = quantizer.ultraface(models, tmp_path)
-    assert min(quantizer.ours(task, "int8", tmp_path)[1]) >= quantizer.their_best(task, "int8", tmp_path)[0]
+    """benchmarks/quantizer has the larger models."""
+    monkeypatch.setattr(tasks, "COUNT", 8)
+    task = tasks.ultraface(models, tmp_path)
+    graph = strop.quantize(strop.load(task.model), task.calibration)
+    expected = measuring.in_onnx_runtime(task.model, task.held_out)
+    theirs = max(score.snr for score, _ in measuring.their_scores(task, "int8", expected, tmp_path))
+    assert min(score.snr for score in measuring.our_scores(task, graph, expected, tmp_path)) >= theirs
 
 
 def sparse_model(folder, matrices, width):

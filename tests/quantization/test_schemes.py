@@ -113,7 +113,9 @@ def test_calibration_can_pass_over_an_outlier(calibration):
     graph, samples, x = mlp(1), inputs(4000, 32), floats(100, 32)
     samples[0][0, 0] = 25
     methods = ("minmax", calibration)
-    whole, clipped = (strop.quantize(graph, samples, calibration=name, percentile=99.99) for name in methods)
+    whole, clipped = (
+        strop.quantize(graph, samples, calibration=name, percentile=99.99, equalize=False) for name in methods
+    )
     step = roundings(whole)[0].quantization.scale
     assert step == pytest.approx((25 - min(x.min() for x in samples)) / 255)
     assert 6 / 255 < roundings(clipped)[0].quantization.scale < 0.7 * step

@@ -35,6 +35,8 @@ def quantize(
     percentile: float = DEFAULT_PERCENTILE,
     per_channel: bool = True,
     bias_correction: bool = True,
+    equalize: bool = True,
+    compensate: bool = True,
     block_size: int = DEFAULT_BLOCK_SIZE,
     bits: float = DEFAULT_BITS,
     integer_io: bool = False,
@@ -53,6 +55,9 @@ def quantize(
     The schemes "dynamic", "weights-int8" and "weights-int4" need none. `percentile` serves that calibration alone.
     For an exported language model, a sample may be a list of tokens.
 
+    With `equalize`, narrow channels of the activations are scaled up where the samples show a gain, and the weights
+    make up for it. With `compensate`, 8-bit weights are rounded so that their errors cancel on the samples.
+
     In "weights-int4", `block_size` weights share a scale, and the most sensitive matrices get 8 bits for as long as
     the mean stays within `bits`. Samples make it lose much less.
 
@@ -70,6 +75,8 @@ def quantize(
         percentile=percentile,
         per_channel=per_channel,
         bias_correction=bias_correction,
+        equalize=equalize,
+        compensate=compensate,
         block_size=block_size,
         bits=bits,
         integer_io=integer_io,

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -37,6 +37,10 @@ class Layer:
         return self.node.inputs[self.is_table]
 
     @property
+    def output(self) -> Value:
+        return self.end.outputs[0]
+
+    @property
     def is_table(self) -> bool:
         return isinstance(self.node.op, Gather)
 
@@ -54,11 +58,36 @@ class Layer:
         op = self.node.op
         return self.groups == 1 if isinstance(op, Conv) else isinstance(op, MatMul) and self.weights.ndim == 2
 
-    def gains(self) -> Array:
-        """For each channel of the input, the sum of the squares of the weights that multiply it."""
+    @property
+    def _grouped(self) -> Array:
+        """The weights as [taps, inputs, groups, outputs], where the inputs and outputs are those of one group."""
         inner, outer = self.weights.shape[-2:]
-        grouped = self.weights.reshape(-1, inner, self.groups, outer // self.groups)
-        return np.asarray(np.einsum("tigo,tigo->gi", grouped, grouped).ravel())
+        return self.weights.reshape(-1, inner, self.groups, outer // self.groups)
+
+    def gains(self, importance: Array | None = None) -> Array:
+        """For each channel of the input, the sum of the squares of its weights, each times its output's importance."""
+        counts = np.ones(self.weights.shape[-1]) if importance is None else importance
+        return np.asarray(np.einsum("tigo,tigo,go->gi", *[self._grouped] * 2, counts.reshape(self.groups, -1)).ravel())
+
+    def variances(self, inputs: Array) -> Array:
+        """Those of the result's channels, if the input's had these and were independent."""
+        by_group = np.broadcast_to(inputs, self.groups * self.weights.shape[-2]).reshape(self.groups, -1)
+        return np.asarray(np.einsum("tigo,tigo,gi->go", *[self._grouped] * 2, by_group).ravel())
+
+    def peaks(self) -> Array:
+        """The largest magnitude over the taps, as [groups, inputs, outputs]."""
+        return np.asarray(np.abs(self._grouped).max(0).transpose(1, 0, 2))
+
+    def rescaled(self, before: Array | None, after: Array | None) -> "Layer":
+        """For an input and a result that are held divided by these scales. A table absorbs none."""
+        if self.is_table:
+            return self
+        weights, bias = self.weights, self.bias
+        if before is not None:
+            weights = (self._grouped * before.reshape(self.groups, -1).T[..., None]).reshape(weights.shape)
+        if after is not None:
+            weights, bias = weights / after, bias / after
+        return replace(self, weights=weights, bias=bias)
 
 
 def layers_of(graph: Graph) -> Iterator[Layer]:

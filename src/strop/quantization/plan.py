@@ -13,6 +13,7 @@ from strop.ir.types import F32, I16, Array
 from strop.quantization import mixing, weights
 from strop.quantization.calibration import JOINING, Calibrated
 from strop.quantization.compensating import Blocks, loss
+from strop.quantization.equalizing import Equalized
 from strop.quantization.layers import Layer, layers_of, named_sources
 from strop.quantization.placement import Placement, place
 from strop.quantization.preparing import prepared
@@ -57,18 +58,22 @@ class Planner:
         self._sensitivities: Sensitivities | None = None
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
-        others = self._place(self._outermost, lambda _: True).rounded if self.options.activations else {}
+        placement = self._place(self._outermost, lambda _: True) if self.options.activations else Placement()
         if self._in_blocks:
             self._sensitivities = Sensitivities(self.graph, self._in_blocks)
             samples = self._sensitivities.observing(samples)
         layers = [layer for layer in self._outermost if layer not in self._in_blocks or layer.has_bias]
-        self.calibrated = Calibrated(self.graph, layers, others, samples, self.options)
+        self.calibrated = Calibrated(self.graph, layers, placement, samples, self.options)
 
     @cached_property
     def blocks(self) -> dict[Layer, Blocks]:
         """The weights of the layers that the block kernels run. It must not be read before calibration."""
         seen, self._sensitivities = self._sensitivities, None  # they take about as much memory as the weights
         return mixing.mixed(self._in_blocks, int(self.options.block_size), self.options.bits, seen)
+
+    @property
+    def equalized(self) -> Equalized:
+        return self.calibrated.equalized if self.calibrated else Equalized()
 
     def _is_excluded(self, layer: Layer) -> bool:
         return not self._excluded.isdisjoint((layer.node.source, layer.end.source))
@@ -108,8 +113,16 @@ class Planner:
     def weights(self, layer: Layer, precision: Precision, input_step: float) -> weights.Rounded:
         """Kept, since a search builds the graph many times."""
         if layer not in self._weights or self._weights[layer][0] != input_step:
-            means, per_channel = self._means(layer), self.options.per_channel
-            made = weights.rounded(layer, precision, per_channel=per_channel, input_step=input_step, means=means)
+            before, after = map(self.equalized.scales.get, (layer.input, layer.output))
+            made = weights.rounded(
+                layer.rescaled(before, after),
+                precision,
+                per_channel=self.options.per_channel,
+                input_step=input_step,
+                means=self._means(layer),
+                covariance=self.calibrated.covariances.get(layer) if self.calibrated else None,
+                scales=before,
+            )
             self._weights[layer] = input_step, made
         return self._weights[layer][1]
 
@@ -129,7 +142,10 @@ class Planner:
         error = size = 0.0
         for layer, choice in plan.choices.items():
             if choice.precision != "float":
-                blocks = self.blocks.get(layer)
-                error += loss(layer.weights, blocks, []) if blocks else self._weights[layer][1].squared_error
-                size += weights.sum_of_squares(layer.weights)
+                if blocks := self.blocks.get(layer):
+                    error += loss(layer.weights, blocks, [])
+                    size += weights.sum_of_squares(layer.weights)
+                else:
+                    error += self._weights[layer][1].squared_error
+                    size += self._weights[layer][1].squared_size
         return math.sqrt(error / (size or 1))

@@ -16,11 +16,15 @@ _KL_MOST_CLIPPED = 1e-3  # a spiky histogram would otherwise be cut down to its 
 _SMALLEST_STEP = 1e-20  # products of scales must stay normal floats
 
 
-def calibrated(seen: Statistics, options: Options, dtype: DType, floor: float) -> Quantization:
-    """Values below `floor` need not be told apart."""
+def calibrated(seen: Statistics, options: Options, dtype: DType) -> Range:
+    """It includes zero."""
     least, most = integer_range(dtype)
     low, high = _METHODS[options.calibration](seen, most - least, options)
-    low, high = min(max(low, floor), 0), max(high, 0)
+    return min(low, 0), max(high, 0)
+
+
+def covering(low: float, high: float, dtype: DType) -> Quantization:
+    least, most = integer_range(dtype)
     if dtype == I16:  # LiteRT's kernels take no zero point
         return Quantization.of(max(-low / most, high / most, _SMALLEST_STEP))
     scale = max((high - low) / (most - least), _SMALLEST_STEP)

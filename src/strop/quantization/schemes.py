@@ -32,6 +32,8 @@ class Options:
     percentile: float
     per_channel: bool
     bias_correction: bool
+    equalize: bool
+    compensate: bool
     block_size: int
     bits: float
     integer_io: bool
@@ -63,3 +65,12 @@ class Options:
     def activations(self) -> DType | None:
         """Their type, in the schemes that calibrate ranges."""
         return _ACTIVATIONS.get(self.scheme)
+
+    @property
+    def compensates(self) -> bool:
+        """For weights of 8 bits with a scale for each channel, or one for all."""
+        return self.compensate and self.scheme != "weights-int4"
+
+    @property
+    def equalizes(self) -> bool:
+        return self.equalize and (self.activations is not None or (self.scheme == "dynamic" and self.per_channel))

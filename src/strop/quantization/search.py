@@ -39,11 +39,13 @@ class _Switchable(Rounding):
             return results
         (old,), (y,) = node.outputs, results
         if layer:
-            y = self._switched(layer, self.layer(layer, self.new[layer.input]), y)
+            scaled = self.layer(layer, self.divided(layer.input, self.new[layer.input]))
+            y = self._switched(layer, self.restored(old, scaled), y)
         if maker := layer or next(filter(None, map(self._makers.get, node.inputs)), None):
             self._makers[old] = maker
             if old in self.placement.rounded and old not in self._layer_inputs:
-                y = self._switched(maker, self.dequantize(self.stored(old, y)), y)
+                scaled = self.dequantize(self.stored(old, self.divided(old, y)))
+                y = self._switched(maker, self.restored(old, scaled), y)
         return [y]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from strop.ir import dims
 from strop.ir.types import F32, F64, I8, I32, U8, Array, DType, Quantization, dtype_named
 from strop.ops.spatial import Conv, ConvTranspose
+from strop.quantization.covariance import Covariance
 from strop.quantization.layers import Layer
 from strop.quantization.schemes import Precision
 
@@ -25,25 +26,39 @@ class Rounded:
     quantization: Quantization
     bias: Array  # in real numbers
     squared_error: float  # of the weights
+    squared_size: float
 
 
 def rounded(
-    layer: Layer, precision: Precision, *, per_channel: bool, input_step: float, means: Array | None
+    layer: Layer,
+    precision: Precision,
+    *,
+    per_channel: bool,
+    input_step: float,
+    means: Array | None,
+    covariance: Covariance | None,
+    scales: Array | None,
 ) -> Rounded:
-    """`input_step` is 0 unless the bias is to be an int32. `means` are those of the input's channels."""
+    """`input_step` is 0 unless the bias is to be an int32. The input's channels, over `scales`, have these `means`."""
     weights = layer.weights
     if precision == "weights-int4" and (block := block_of(layer)):
         stored, q = _in_blocks(weights, block)
     else:
         least = np.abs(layer.bias) / (input_step * _LARGEST_BIAS) if input_step else np.zeros(1)
         dtype = U8 if precision == "uint8" else I8
-        if dtype == U8 and not per_channel:
+        has_own_range = dtype == U8 and not per_channel
+        paired = precision in _IN_BYTES and not has_own_range and (layer.groups == 1 or weights.shape[-2] > 1)
+        if has_own_range:
             q = _over_own_range(weights, float(least.max()))
         else:
-            paired = precision in _IN_BYTES and (layer.groups == 1 or weights.shape[-2] > 1)
             scale = np.maximum(_reach(weights, paired=paired) / 127, least)
             q = Quantization.of(scale if per_channel else scale.max(), 128 * (dtype == U8), weights.ndim - 1)
-        stored = _stored(weights, q, dtype)
+        if covariance and covariance.is_known:
+            zero = int(q.zero_point.max())
+            low, high = (-zero, 255 - zero) if has_own_range else (-127, 127)
+            stored = (covariance.rounded(weights / q.scale, scales, low, high, paired=paired) + zero).astype(dtype)
+        else:
+            stored = _stored(weights, q, dtype)
     bias = np.broadcast_to(layer.bias, weights.shape[-1]).astype(F64)
     expected = None if means is None else np.broadcast_to(_expected_inputs(layer, means), weights.shape)
     squared_error = 0.0
@@ -52,7 +67,7 @@ def rounded(
         squared_error += sum_of_squares(lost)
         if expected is not None:
             bias[part[-1]] += (lost * expected[part]).reshape(-1, lost.shape[-1]).sum(0)
-    return Rounded(stored, q, bias, squared_error)
+    return Rounded(stored, q, bias, squared_error, sum_of_squares(weights))
 
 
 def sum_of_squares(x: Array) -> float:

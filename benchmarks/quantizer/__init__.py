@@ -1,0 +1,1 @@
+"""Compares strop's quantizer with onnxruntime.quantization, on inputs that neither has calibrated on."""
