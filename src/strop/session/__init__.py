@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, cast
 
-import numpy as np
-
 from strop.errors import InputError, ModelError, SizesDiffer, StropError
 from strop.files.model_file import ModelFile
 from strop.ir.spec import Spec
@@ -20,7 +18,15 @@ from strop.session import wrong_calls
 from strop.session.choosing import open_model
 from strop.session.devices import Placement
 from strop.session.loosening import Loosener
-from strop.session.opening import Backend, Config, cache_folder, check_threads, failures_explained
+from strop.session.opening import (
+    Backend,
+    Config,
+    cache_folder,
+    check_backend,
+    check_seed,
+    check_threads,
+    failures_explained,
+)
 from strop.session.options import Options, Shapes
 from strop.session.sources import source_of
 from strop.session.state import SessionState
@@ -70,12 +76,10 @@ class Session:
     ) -> None:
         if refused:
             raise wrong_calls.unknown_option(next(iter(refused)))
-        if backend not in ("native", "reference"):
-            raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
+        check_backend(backend)
         placement = Placement.of(device, precision, backend)
         check_threads(threads)
-        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
-            raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
+        check_seed(seed)
         options = Options.of(shapes, outputs, signature)
         with failures_explained():
             source = source_of(model)

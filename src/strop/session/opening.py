@@ -144,6 +144,16 @@ class Config:
         return replace(self, source=ProgramSource(backend.program))
 
 
+def check_backend(backend: object) -> None:
+    if backend not in ("native", "reference"):
+        raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
+
+
+def check_seed(seed: object) -> None:
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
+
+
 def check_threads(threads: object) -> None:
     if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= 1024):
         raise InputError(f"threads must be a whole number from 1 to 1024, got {threads!r}")

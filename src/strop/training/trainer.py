@@ -20,7 +20,7 @@ from strop.ir.types import F32, I64, Array
 from strop.runtime.feeds import as_array, as_input, in_order
 from strop.runtime.threads import ForkSafeLock
 from strop.runtime.variables import Variable, Variables
-from strop.session.opening import Backend, Config, cache_folder, check_threads
+from strop.session.opening import Backend, Config, cache_folder, check_backend, check_seed, check_threads
 from strop.session.options import Options, Shapes
 from strop.session.sources import GraphSource
 from strop.training import graphs
@@ -71,10 +71,8 @@ class Trainer:
         backend: str = "native",
         cache: bool | str | os.PathLike[str] = True,
     ) -> None:
-        if backend not in ("native", "reference"):
-            raise InputError(f"backend must be 'native' or 'reference', got {backend!r}")
-        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
-            raise InputError(f"seed must be a whole number that is not negative, got {seed!r}")
+        check_backend(backend)
+        check_seed(seed)
         check_threads(threads)
         check_loss(loss)
         self._loss, self._native, self._threads = loss, backend == "native", threads and int(threads)
