@@ -10,20 +10,23 @@ from strop.ir.types import F32, I16, I32, U8
 from strop.runtime import cpuid
 
 _NO_TRAPS, _FLUSH = 0x1F80, 0x8040  # bits of MXCSR
+_ZEN3 = ("sse4a", "vaes")  # they only tell that CPU from others: AMD alone has the first, and Zen 3 brought the second
 
 
 @dataclass(frozen=True)
 class X86Machine(Machine):
     architecture = "x86_64"
     has_clock = True
-    switches = ("-sse4a",)  # it only tells AMD's CPUs from others: its instructions are very slow
+    switches = ("-sse4a",)  # its instructions are very slow
 
     def is_present(self, f: Emitter, execute: Execute) -> Vec:
+        needed = set(self.features).difference(_ZEN3)  # the code does not use those, and some hypervisors hide them
+
         def has_features() -> Vec:
             saved = cpuid.AVX512_REGISTERS if "avx512f" in self.features else cpuid.AVX_REGISTERS
             present = (execute(cpuid.XGETBV) & saved).equals(saved)
             for question, bits in cpuid.FEATURE_BITS.items():
-                if mask := sum(1 << bit for name, bit in bits.items() if name in self.features):
+                if mask := sum(1 << bit for name, bit in bits.items() if name in needed):
                     present &= (execute(cpuid.question(*question)) & mask).equals(mask)
             return present
 
@@ -98,7 +101,6 @@ class X86(Target):
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt", "sse4.2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-_ZEN3 = ("sse4a", "vaes")  # only AMD has the first, and Zen 3 brought the second
 TARGETS = [  # best first
     X86("avx512-vnni", X86Machine("x86-64-v4", (*_V4, "avx512vnni")), 64, 32, True, UNSIGNED_QUADS, level2=1 << 20),
     X86("avx512", X86Machine("x86-64-v4", _V4), 64, 32, True, level2=1 << 20),
