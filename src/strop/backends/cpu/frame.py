@@ -11,6 +11,7 @@ from strop.backends.cpu.codegen.function import Function
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import Target
 from strop.backends.cpu.codegen.vectors import ADDRESS, Vec
+from strop.backends.cpu.kernels.kernel import THREADS
 from strop.backends.cpu.packing import Packing
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
@@ -73,6 +74,7 @@ class Frame(Function):
         self.assembly, self.words = assembly, Pointer(self.parameters[0], I64)
         self.pointers = self.words.cast(ADDRESS)
         self.threads = assembly.threads = self.bind(self.words[Call.THREADS], 1, 1 << 16)
+        self.values[THREADS] = self.index(self.threads)
         self.addresses: dict[Buffer, Pointer] = {}
         self.growing: dict[Buffer, tuple[int, Pointer]] = {}  # the number and the words of each variable that grows
         self._weights = Pointer(self.pointers[Call.WEIGHTS], U8)

@@ -22,6 +22,7 @@ from strop.runtime.pool import CONTINUING
 from strop.runtime.program import Call
 from strop.schedule.buffers import Buffer
 
+THREADS = dims.Symbol("threads", 1, 1 << 16, 1)  # of the call. How work is cut may depend on it, but no result
 UNDIVIDED = dims.MAX_SIZE  # a grain that leaves each thread's share whole
 NEVER_SHARED = 1000  # cycles; such a kernel is not even cut into tasks
 

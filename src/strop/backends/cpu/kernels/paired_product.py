@@ -14,13 +14,14 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import PAIRS
 from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels import paired_tiles
 from strop.backends.cpu.kernels.axes import Loop, binding, sizes_of, vectors, width
 from strop.backends.cpu.kernels.evaluate import At, evaluate, hoist, pointer, write
-from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.kernel import THREADS, Kernel
 from strop.backends.cpu.kernels.paired_tiles import PANELS, PITCH, ROWS
 from strop.backends.cpu.kernels.problem import Problem
 from strop.backends.cpu.kernels.reductions import Total
@@ -30,6 +31,7 @@ from strop.ir.dims import Dim
 from strop.ir.types import F32, I32
 from strop.schedule.elements import Load
 
+_FEWEST_TILES = 8  # of a strip that is cut for the sake of threads: all of the weights are read for each strip
 _LEAST_SQUARE = 2.0**-80  # a smaller mean square has lost digits
 
 
@@ -70,6 +72,9 @@ class PairedProduct:
         k, rows, panels, batch = self.k, self.row.size, self.format.panels, sizes_of(self.batch)
         tiles = dims.ceildiv(rows, ROWS)
         strips = dims.ceildiv(tiles, self.tuning.strip // ROWS)
+        if not k.whole:  # a thread with strips of its own meets the same rows in the next layer, and copies no others
+            shared = dims.minimum(dims.round_up(strips, THREADS.dim), tiles // _FEWEST_TILES)
+            strips = dims.maximum(strips, shared)
         work = (self.format.words * 4 // 5 + 16) * panels
         cycles = dims.product(batch) * rows * work + self.format.size // 16
         k.grain = max(k.grain, 2)
