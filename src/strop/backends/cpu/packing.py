@@ -12,6 +12,7 @@ import numpy as np
 
 from strop.ir.types import F16, F32, I32, U8, U16, Array, DType, integer_range
 from strop.schedule.buffers import Buffer
+from strop.schedule.constants import narrowed
 
 _PIECE = 1 << 17  # elements that are rearranged at a time, in the cache
 
@@ -73,6 +74,8 @@ class Format:
             weights = (weights.astype(np.int16) - integer_range(weights.dtype)[0]).astype(U8)
         if (weights.dtype, self.dtype) == (F32, F16):
             weights = exact_halves(weights)
+        elif weights.dtype == F32:
+            weights = narrowed(weights, self.dtype)
         *leading, _, columns = weights.shape
         weights = weights.reshape(*leading, -1, self.run, columns)
         if self.run % self.step or columns % self.width:

@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from strop.backends.cpu.packing import exact_halves
+from strop.ir.records import record
 from strop.ir.types import F16, F32, F64, I16, I32, U8, Array, DType
 from strop.schedule.buffers import Buffer
+from strop.schedule.constants import narrowed
 
 LANES, WIDTH = 8, 16  # columns in a vector, and in a panel
 _PIECE = 1 << 16  # elements that are worked on at a time, in the cache
 
 
-@dataclass(frozen=True)
+@record
 class Terms:
     """How the shared axis is cut. A *word* is four bytes: one float, or two 16-bit integers.
 
@@ -50,7 +51,7 @@ class Terms:
         return self.vectors * LANES
 
 
-@dataclass(frozen=True)
+@record
 class PairedFormat:
     """For each of `matrices` × `groups`: the inputs' scales, the panels, each column's Σ w₁w₂, and the columns' scales.
 
@@ -119,7 +120,7 @@ class PairedFormat:
         return np.asarray((whole[:, :vector] * whole[:, vector : 2 * vector]).sum((0, 1), dtype))
 
     def _as_panels(self, strip: Array) -> Array:
-        stored = exact_halves(strip) if self.stored == F16 else strip
+        stored = exact_halves(strip) if self.stored == F16 else narrowed(strip, self.stored)
         order, whole = np.arange(self.words), self.words // self.terms.group * self.terms.group
         order[:whole] = order[:whole].reshape(-1, self.terms.vectors, LANES).swapaxes(1, 2).ravel()
         words = stored.reshape(self.words, self.terms.per_word, -1, WIDTH)[order]

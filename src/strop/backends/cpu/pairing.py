@@ -7,7 +7,6 @@ two additions take the place of one multiplication. Integers stay exact. For flo
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from strop.backends.cpu.tuning import has_one_layout
 from strop.builder.narrow import narrow_constant
 from strop.ir import dims
 from strop.ir.graph import Value
+from strop.ir.records import record
 from strop.ir.types import F32, I16, Array, integer_range
 from strop.ops.linear import MatMul
 from strop.ops.spatial import Conv
@@ -31,12 +31,12 @@ _SAMPLE = 96  # rows, and columns
 _NEGLIGIBLE, _MOST_NEGLIGIBLE = 1 / 64, 0.08  # of the mean weight; the share of such weights
 
 
-@dataclass(frozen=True)
+@record
 class PairedMatMul(MatMul):
     name = "MatMul"
 
 
-@dataclass(frozen=True)
+@record
 class PairedConv(Conv):
     name = "Conv"
 

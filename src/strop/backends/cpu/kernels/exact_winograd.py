@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from strop.backends.cpu.codegen.vectors import Vec
 from strop.backends.cpu.kernels import minimal_filtering
 from strop.backends.cpu.kernels.minimal_filtering import Points
 from strop.backends.cpu.kernels.winograd import FromTiles, IntoTiles
+from strop.ir.records import record
 from strop.ir.types import F32, I16, I64, Array
 
 _POINTS: dict[int, Points] = {2: (1,), 4: (1, 2)}
@@ -72,7 +72,7 @@ def transformed_weights(weights: Array, tile: int) -> Array:
     return np.asarray(sums, I16).reshape(-1, *weights.shape[2:])
 
 
-@dataclass(frozen=True)
+@record
 class IntoExactTiles(IntoTiles):
     """Of 16-bit integers. The results lie within `bounds`."""
 
@@ -81,7 +81,7 @@ class IntoExactTiles(IntoTiles):
     points_by_tile: ClassVar[dict[int, Points]] = _POINTS
 
 
-@dataclass(frozen=True)
+@record
 class FromExactTiles(FromTiles):
     points_by_tile: ClassVar[dict[int, Points]] = _POINTS
 

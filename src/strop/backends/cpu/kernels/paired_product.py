@@ -12,8 +12,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
-
 
 from strop.backends.cpu.codegen.memory import Pointer
 from strop.backends.cpu.codegen.target import PAIRS
@@ -28,6 +26,7 @@ from strop.backends.cpu.kernels.reductions import Total
 from strop.backends.cpu.paired_packing import LANES, WIDTH, PairedFormat, pair_weight
 from strop.ir import dims
 from strop.ir.dims import Dim
+from strop.ir.records import record
 from strop.ir.types import F32, I32
 from strop.schedule.elements import Load
 
@@ -35,7 +34,7 @@ _FEWEST_TILES = 8  # of a strip that is cut for the sake of threads: all of the 
 _LEAST_SQUARE = 2.0**-80  # a smaller mean square has lost digits
 
 
-@dataclass(frozen=True)
+@record
 class PairedTuning:
     format: PairedFormat
     strip: int  # the most rows at a time, in whole tiles

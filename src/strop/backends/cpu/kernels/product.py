@@ -21,8 +21,8 @@ from strop.ir.types import F32, U8
 from strop.schedule.elements import Load, instructions, split_bias
 
 _LONGEST_UNROLLED_EPILOGUE = 14  # instructions
+_WORTH_UNROLLING = 100_000  # cycles; it saves 1 or 2% of them, and the code takes longer to compile
 _MOST_LINES = 12  # fetched at once; more would wait for each other
-_WORTH_UNROLLING = 2_000_000  # cycles; it saves 3% of them, and the code takes longer to compile
 
 
 class Product:
@@ -183,7 +183,7 @@ class Product:
         """Each step along the shared axis, and how many of its elements exist."""
         k, step, run = self.k, self.layout.step, self.depth[-1].size
         whole = run // step
-        unroll = max(copies, 4 if dims.typical(self.cycles) > _WORTH_UNROLLING else 2)
+        unroll = max(copies, 2 if dims.typical(self.cycles) > _WORTH_UNROLLING else 1)
         if self.by_lane:
             unroll = self.lanes
         elif isinstance(whole, int):

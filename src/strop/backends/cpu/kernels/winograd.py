@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
@@ -32,6 +31,7 @@ from strop.backends.cpu.kernels.minimal_filtering import (
 from strop.ir import dims
 from strop.ir.dims import Dim, Shape
 from strop.ir.graph import Role
+from strop.ir.records import record
 from strop.ir.types import F32, Array, TensorType
 from strop.ops.base import Op, Rules
 from strop.schedule.elements import Constant, Element, Operand, Padded, Sink, instructions
@@ -49,7 +49,7 @@ def transformed_weights(weights: Array, tile: int) -> Array:
     return np.asarray(np.kron(spread, spread).astype(F32) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
 
 
-@dataclass(frozen=True)
+@record
 class Tiling(Op):
     """`shape` is the batch, height and width of the convolution's result."""
 
@@ -72,7 +72,7 @@ class Tiling(Op):
         return self.tile + 2
 
 
-@dataclass(frozen=True)
+@record
 class IntoTiles(Tiling):
     """From an image that is padded to whole tiles, to [side², tiles, channels]."""
 
@@ -91,7 +91,7 @@ class IntoTiles(Tiling):
         return x.with_shape((self.sides[1] ** 2, dims.product(self.grid), x.shape[-1]))
 
 
-@dataclass(frozen=True)
+@record
 class TrainingTiles(IntoTiles):
     """The transforms that training needs, of weights that change and for their gradient. With Y = Aᵀ[GWGᵀ ⊙ BᵀXB]A,
     the gradient of W is Gᵀ[Σ BᵀXB ⊙ A(dY)Aᵀ]G, summed over the tiles.
@@ -126,7 +126,7 @@ class TrainingTiles(IntoTiles):
         return Padded(F32, tuple(margins), element, Constant(F32, 0.0)) if margins else element
 
 
-@dataclass(frozen=True)
+@record
 class FromTiles(Tiling):
     """From the products to the result. The padded image and the plain weights are for the direct sum."""
 
