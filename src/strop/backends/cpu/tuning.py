@@ -25,7 +25,7 @@ def choose(problem: Problem, target: Target, *, nested: bool) -> Tuning:
     """`nested`: the product is a stage of a larger kernel, which has given out the tasks already."""
     loops, weights = ProductLoops(problem, target), problem.weights
     weight_bytes = dims.typical(loops.column_bytes * problem.columns)
-    tile = _tile(loops, target, weight_bytes)
+    tile = _tile(loops, target, weight_bytes, nested=nested)
     width, tiles = tile.vectors * loops.lanes, loops.tiles(tile.rows)
     panels, row_tiles = dims.ceildiv(problem.columns, width), dims.typical(dims.ceildiv(loops.row.size, tile.rows))
     formats = _formats(loops, weights, target, width, dims.typical(tiles)) if weights else ()
@@ -61,7 +61,7 @@ def choose_paired(problem: Problem, target: Target) -> PairedTuning:
     return PairedTuning(format_, max(-(-strip // ROWS), 1) * ROWS, -(-groups // blocks))
 
 
-def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
+def _tile(loops: ProductLoops, target: Target, weight_bytes: int, *, nested: bool) -> Tile:
     weights, columns = loops.problem.weights, loops.column.size
     strides = [dims.coefficient(formula, loops.row.symbol) for formula in loops.left.formulas]
     most_rows = tallest_tile([None if stride is None else stride * loops.left.dtype.itemsize for stride in strides])
@@ -81,6 +81,7 @@ def _tile(loops: ProductLoops, target: Target, weight_bytes: int) -> Tile:
         breadths=breadths,
         streamed=streamed,
         by_lane=loops.by_lane,
+        nested=nested,
     )
 
 

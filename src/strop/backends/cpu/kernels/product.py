@@ -21,7 +21,7 @@ from strop.ir.types import F32, U8
 from strop.schedule.elements import Load, instructions, split_bias
 
 _LONGEST_UNROLLED_EPILOGUE = 14  # instructions
-_WORTH_UNROLLING = 100_000  # cycles; it saves 1 or 2% of them, and the code takes longer to compile
+_WORTH_UNROLLING = 100_000  # cycles; it saves a few per cent of them, and the code takes longer to compile
 _MOST_LINES = 12  # fetched at once; more would wait for each other
 
 
@@ -183,7 +183,9 @@ class Product:
         """Each step along the shared axis, and how many of its elements exist."""
         k, step, run = self.k, self.layout.step, self.depth[-1].size
         whole = run // step
-        unroll = max(copies, 2 if dims.typical(self.cycles) > _WORTH_UNROLLING else 1)
+        unroll = copies
+        if dims.typical(self.cycles) > _WORTH_UNROLLING:
+            unroll = max(copies, 2 if k.target.fused else 4)
         if self.by_lane:
             unroll = self.lanes
         elif isinstance(whole, int):
@@ -263,7 +265,8 @@ class Product:
             return
         for total, w in zip(sums, weights, strict=True):
             total.value = target.add_dot(dot, total.value, x, w) if dot else x.multiply_add(w, total.value)
-            total.value = target.in_order(total.value, x, w)
+            if target.fused:  # SSE2's instructions overwrite an operand, and would need copies
+                total.value = target.in_order(total.value, x, w)
 
     def _accumulate_pairs(self, rows: list[At], panel: Dim, starts: list[Vec]) -> list[list[Vec]]:
         """As `_accumulate`, for a matrix instruction, whose registers each hold two rows of two columns."""

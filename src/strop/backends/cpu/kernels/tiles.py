@@ -49,6 +49,7 @@ def choose_tile(
     breadths: Sequence[int],
     streamed: bool,
     by_lane: bool,
+    nested: bool,
 ) -> Tile:
     """The cheapest tile that is one of `breadths` vectors wide. `streamed` weights do not stay in the L1 cache.
 
@@ -56,19 +57,27 @@ def choose_tile(
     """
     if dot and target.dot_tile:
         return Tile(min(target.dot_tile[0], dims.typical(rows)) or 1, target.dot_tile[1])
-    # Registers beside sums and weights. With none to spare, LLVM spills the sums to keep the epilogue's constants.
-    spare = max(target.registers // 8, 2 if target.fuses(dot) or dot in (None, PAIRS) else 3)
     pairs = dot.rows if dot else 1
-    if by_lane:
-        spare -= 1  # the rows are counted apart
-    elif pairs > 1:
-        spare *= 2  # for joining the rows in pairs
     known_rows: int | None = rows if isinstance(rows, int) else _SOME_ROWS
     if not isinstance(rows, int) and dims.typical(rows) <= 1:
         known_rows = None
     vectors = -(-dims.typical(columns) // lanes)
     useful = tuple(n for n in breadths if n <= vectors) or (breadths[0],)
-    return _cheapest(target.registers - spare, pairs, known_rows, vectors, most_rows, useful, streamed, by_lane)
+    registers = target.registers - _spare_registers(target, dot, by_lane=by_lane, nested=nested)
+    return _cheapest(registers, pairs, known_rows, vectors, most_rows, useful, streamed, by_lane)
+
+
+def _spare_registers(target: Target, dot: Dot | None, *, by_lane: bool, nested: bool) -> int:
+    """Those beside the sums and the weights. With too few, LLVM spills the sums to keep the epilogue's constants."""
+    if by_lane:
+        return 3
+    if dot and dot.rows > 1:
+        return 8  # for joining the rows in pairs
+    if target.fuses(dot):
+        needed = 2 if nested else 1
+    else:
+        needed = 2 if dot in (None, PAIRS) else 3
+    return needed if target.registers <= 16 else 4
 
 
 def tallest_tile(distances: Sequence[Dim | None]) -> int:
