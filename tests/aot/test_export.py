@@ -45,7 +45,7 @@ def test_the_command_prints_sizes(tmp_path, capsys):
     [
         ([], ("aarch64-linux", "armv8-a", "neon")),
         (["--cpu", "cortex-a76"], ("aarch64-linux", "cortex-a76", "neon-dotprod")),
-        (["--target", "x86_64-windows", "--cpu", "znver3"], ("x86_64-windows", "znver3", "avx2")),
+        (["--target", "x86_64-windows", "--cpu", "znver3"], ("x86_64-windows", "znver3", "avx2-zen3")),
     ],
 )
 def test_the_command_says_which_target_it_wrote(options, wanted, tmp_path, capsys):

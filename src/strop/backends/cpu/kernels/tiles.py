@@ -73,11 +73,11 @@ def _spare_registers(target: Target, dot: Dot | None, *, by_lane: bool, nested: 
         return 3
     if dot and dot.rows > 1:
         return 8  # for joining the rows in pairs
+    if target.registers > 16:
+        return 4
     if target.fuses(dot):
-        needed = 2 if nested else 1
-    else:
-        needed = 2 if dot in (None, PAIRS) else 3
-    return needed if target.registers <= 16 else 4
+        return 2 if nested else 1
+    return 2 if dot in (None, PAIRS) else 3
 
 
 def tallest_tile(distances: Sequence[Dim | None]) -> int:
