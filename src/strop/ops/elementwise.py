@@ -62,8 +62,9 @@ def _erf(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    """By erfc, since 1 + erf cancels in the left tail."""
-    return np.asarray(0.5 * x.astype(F64) * np.frompyfunc(math.erfc, 1, 1)(x.astype(F64) / -math.sqrt(2)), F64)
+    """By erfc, since 1 + erf cancels in the left tail. From −40 down it is 0, also at −∞."""
+    x = np.maximum(x.astype(F64), -40)
+    return np.asarray(0.5 * x * np.frompyfunc(math.erfc, 1, 1)(x / -math.sqrt(2)), F64)
 
 
 @record

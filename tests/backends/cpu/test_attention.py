@@ -87,11 +87,11 @@ def check_against_definition(c, op, *inputs):
         assert_same([session(*arrays)], [wanted], 2e-5)
 
 
-def random_mask(c, full, dtype):
+def random_mask(c, full, dtype, hidden=(-np.inf, LEAST)):
     """Its rows see a run of the keys, scattered keys, or none at all."""
     shape = [size if c.chance(odds) else 1 for size, odds in zip(full, (0.5, 0.25, 0.7, 0.9), strict=True)]
     shape = shape[c.pick(0, 0, 0, 1, 2, 3) :]
-    kind = c.pick("bool", "bool", "bias", -np.inf, LEAST)
+    kind = c.pick("bool", "bool", "bias", *hidden)
 
     def fill(shape, run):
         ends = np.sort(c.rng.integers(0, shape[-1] + 1, [2, *shape[:-1], 1]), 0)
@@ -120,7 +120,10 @@ def test_any_attention(seed):
         shape = c.pick([], [batch, 1, 1, 1])
         offset = c.input(shape, "int64", fill=lambda shape, run: c.rng.integers(-10, c.values(keys)[run] + 10, shape))
     sink = [c.input([shared * group, 1, 1], dtype)] if c.chance(0.25) else []
-    masks = [random_mask(c, [*q.shape[:3], keys], dtype) for _ in range(c.pick(0, 1, 1, 2))]
+    # float32 cannot add a second mask to a huge finite score, as the definition's float64 can.
+    count = c.pick(0, 1, 1, 2)
+    hidden = (-np.inf, LEAST) if count < 2 else (-np.inf,)
+    masks = [random_mask(c, [*q.shape[:3], keys], dtype, hidden) for _ in range(count)]
     op = Attention(
         scale=c.pick(None, 0.3, -0.2),
         group=group,
@@ -130,7 +133,7 @@ def test_any_attention(seed):
         has_sink=bool(sink),
         zero_hidden_rows=c.chance(0.3),
         zero_nan_rows=c.chance(0.3),
-        hidden=c.pick(-np.inf, LEAST, -1e4, -2.0) if behind is ahead is None else -np.inf,
+        hidden=c.pick(*hidden, -1e4 if count < 2 else -20.0, -2.0) if behind is ahead is None else -np.inf,
     )
     check_against_definition(c, op, q, k, v, offset, *sink, *masks)
 

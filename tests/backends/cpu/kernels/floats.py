@@ -28,7 +28,10 @@ def winograd(c):
     shape = [3, 3, c.pick(64, 67, 96), c.pick(64, 75, 128)]
     windows = [Window(3, 1, 1, *c.pick((1, 1), (1, 1), (0, 2), (2, 2))) for _ in lengths]
     weights = c.b.constant(c.noise(shape) / np.float32(25))
-    return c.epilogue(c.b.convolve(c.viewed([c.batch(), *lengths, shape[2]]), weights, windows))
+    # Not any view: one that swaps the batch with an axis is read as a dilation.
+    full, order = [c.batch(), *lengths, shape[2]], c.pick([0, 1, 2, 3], [0, 1, 2, 3], [0, 3, 1, 2], [0, 2, 1, 3])
+    x = c.b.transpose(c.input([full[axis] for axis in order]), np.argsort(order))
+    return c.epilogue(c.b.convolve(x, weights, windows))
 
 
 def pooling(c):

@@ -171,3 +171,9 @@ def test_one_row_times_an_input(seed):
     w = c.input([*[batch] * c.pick(0, 1), c.size(0, 1, 9, 33), depth])
     x = c.input([*[batch] * c.pick(0, 1), 1, depth])
     c.check(x @ c.b.move_axis(w, -1, -2), x @ c.input([depth, c.symbol(0, 7, 130)]))
+
+
+def test_gelu_has_its_limits_at_infinity():
+    c = Case(3, symbolic=False)
+    session = c.check(c.b.gelu(c.input([2], fill=lambda shape, run: [-np.inf, np.inf])))
+    assert session(np.float32([-np.inf, np.inf])).tolist() == [0, np.inf]
