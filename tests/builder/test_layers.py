@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 import strop
 from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import host_target
+from strop.builder.rearranging import depth_to_space, space_to_depth
 from strop.ops.elementwise import FUNCTIONS
 from strop.passes import optimize
 from tests.formats.caffe.helpers import normal
@@ -216,3 +217,10 @@ def test_the_resnet_example_knows_a_parrot(models):
     files = [models / "inputs/parrot.jpg", models / "inputs/imagenet_labels.txt"]
     printed = subprocess.check_output([sys.executable, ROOT / "examples/resnet18.py", *files], text=True)
     assert "#88 macaw" in printed.splitlines()[0]
+
+
+@pytest.mark.parametrize("move", [depth_to_space, space_to_depth])
+def test_a_block_of_no_size_is_refused(move):
+    b = strop.GraphBuilder()
+    with pytest.raises(strop.ModelError, match="at least 1, got 0"):
+        move(b, b.input("x", [1, 4, 2, 2]), 0, blocks_first=False)

@@ -25,7 +25,7 @@ class HardCase:
 
     def __init__(self, seed):
         self.b, self.pick, self.numbers = GraphBuilder(), random.Random(seed).choice, np.random.default_rng(seed)
-        self.feeds = {}
+        self.feeds, self.rounding = {}, 0
 
     def input(self, array):
         self.feeds[name := f"x{len(self.feeds)}"] = array.astype(np.float32)
@@ -60,6 +60,12 @@ class HardCase:
         mixed = self.pick((x, x @ np.eye(16, dtype=np.float32)))
         return self.pick((b.map("exp", mixed), b.map("sigmoid", mixed), b.softmax(mixed), -b.gelu(mixed / 8 - 1)))
 
+    def alone(self, x, p):
+        """With nothing steep after it, a layer may take a divisor into its weights. Its zeros are then not exact."""
+        if any(operand.op and operand.op.name in ("Conv", "MatMul") for operand in p.operands):
+            self.rounding = 1e-6
+        return x
+
     def steep(self):
         b, guard, p = self.b, self.pick(GUARDS), self.share()
         x = self.pick((p, 1 - p, -p + 1, -(p - 1), (1 - p) * 3, p * 0.1 * 0.3))
@@ -76,7 +82,7 @@ class HardCase:
                 lambda: b.cast(guarded > 0, "float32") + b.cast(x > 0, "float32"),
                 lambda: x * -1e9,
                 lambda: (self.between(50000, 50003) - 50000) / 0.01,
-                lambda: x,
+                lambda: self.alone(x, p),
             )
         )()
 
@@ -112,7 +118,7 @@ def test_random_ill_conditioned_graphs(batch):
         got, wanted = both(case.b, y, case.feeds)
         finite = np.isfinite(wanted)
         assert finite.mean() > 0.9, f"seed {seed} checks too little"
-        room = share * abs(wanted[finite]).max() + 1e-44
+        room = max(share, case.rounding) * abs(wanted[finite]).max() + 1e-44
         np.testing.assert_allclose(got[finite], wanted[finite], 2e-3, room, err_msg=f"seed {seed}\n{case.b.graph()}")
 
 

@@ -108,10 +108,16 @@ def reversed_within(b: GraphBuilder, x: Value, lengths: Value, time_axis: int, b
     return b.gather_elements(x, b.expand(b.where(step < lengths, lengths - 1 - step, step), x.shape), time_axis)
 
 
+def _positive(block: int) -> int:
+    if block < 1:
+        raise ModelError(f"the size of a block must be at least 1, got {block}")
+    return block
+
+
 def depth_to_space(b: GraphBuilder, x: Value, block: int, *, blocks_first: bool) -> Value:
     """Of a channels-first image, whose channels are [*blocks, depth] or [depth, *blocks]."""
     batch, channels, *space = x.shape
-    count, blocks = len(space), [block] * len(space)
+    count, blocks = len(space), [_positive(block)] * len(space)
     depth = channels // product(blocks)
     x = b.reshape(x, [batch, *([*blocks, depth] if blocks_first else [depth, *blocks]), *space])
     x = b.move_axis(x, 1 + count, 1) if blocks_first else x
@@ -122,7 +128,7 @@ def depth_to_space(b: GraphBuilder, x: Value, block: int, *, blocks_first: bool)
 def space_to_depth(b: GraphBuilder, x: Value, block: int, *, blocks_first: bool) -> Value:
     """The inverse of `depth_to_space`."""
     batch, channels, *space = x.shape
-    x = b.reshape(x, [batch, channels, *(part for size in space for part in (size // block, block))])
+    x = b.reshape(x, [batch, channels, *(part for size in space for part in (size // _positive(block), block))])
     blocks = range(3, x.rank, 2)
     x = b.transpose(x, [0, *([*blocks, 1] if blocks_first else [1, *blocks]), *range(2, x.rank, 2)])
     return b.reshape(x, [batch, channels * block ** len(space), *(size // block for size in space)])
