@@ -21,6 +21,7 @@ from strop.ir.types import F32, I64, U8, DType
 ROWS = 4  # of a tile. Its sums, four vectors of weights, two activations and two factors fill the 16 registers
 PANELS = 4  # whose sums are finished together
 PITCH = (PANELS + 1) * WIDTH  # not a power of two, so that the rows use all of the cache's sets
+_ROW_AHEAD = 2048  # bytes; a single row is bound by the arrival of its weights
 _CHAINS = 4  # of a single row's sums, to hide the latency of an addition
 
 
@@ -39,6 +40,12 @@ class _Cursor:
         first, count = Pointer(self._weights.value, self.stored), self.terms.per_word
         starts = ((word * WIDTH + column) * count for column in range(0, WIDTH, LANES))
         return [cast(first[start + self.f.lane(LANES * count)], self.terms.operand) for start in starts]
+
+    def fetch_ahead(self, word: int) -> None:
+        """Asks for the weights that come a while after this word, once for each cache line."""
+        offset = word * WIDTH * self.terms.per_word * self.stored.itemsize
+        if offset % 64 == 0:
+            Pointer(self._weights.value, U8, offset + _ROW_AHEAD).prefetch(first_level=True)
 
     def activation(self, row: int, word: int) -> Vec:
         value = Pointer(self._activations.value, self.terms.sums)[row * self.terms.group + word]
@@ -118,6 +125,10 @@ def multiply_row(target: Target, terms: Terms, stored: DType) -> Function:
     chains = [cursor.zeros() for _ in range(_CHAINS)]
     for _ in f.range(f.bind(groups, 0, dims.MAX_SIZE)):
         for word in range(terms.group):
+            if (
+                stored.itemsize * terms.per_word < 4
+            ):  # this gains a quarter from memory, but loses a sixth for wide weights
+                cursor.fetch_ahead(word)
             i, vector = divmod(word, terms.vectors)
             cursor.add_directly([chains[word % _CHAINS]], vector * LANES + i, word)
         cursor.advance(ROWS * terms.group, terms.group)
