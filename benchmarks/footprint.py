@@ -121,7 +121,7 @@ def scaling(case: Case) -> list[object]:
         ratios.append(one / two)
         shares.append(work / one / 1e9 / peaks[1][-1])
     probe = statistics.median(b / a for a, b in zip(*peaks.values(), strict=True))
-    return [f"{statistics.median(ratios):.2f}×", f"{probe:.2f}×", f"{statistics.median(shares):.0%}"]
+    return [f"{statistics.median(ratios):.2f}×", f"{probe:.2f}×", f"{statistics.median(shares):.0%}" if work else ""]
 
 
 def _table(header: str, rows: Iterator[list[object]]) -> None:
