@@ -72,7 +72,7 @@ class PairedProduct:
         tiles = dims.ceildiv(rows, ROWS)
         strips = dims.ceildiv(tiles, self.tuning.strip // ROWS)
         if not k.whole:  # a thread with strips of its own meets the same rows in the next layer, and copies no others
-            shared = dims.minimum(dims.round_up(strips, THREADS.dim), tiles // _FEWEST_TILES)
+            shared = dims.minimum(dims.ceildiv(strips, THREADS.dim) * THREADS.dim, tiles // _FEWEST_TILES)
             strips = dims.maximum(strips, shared)
         work = (self.format.words * 4 // 5 + 16) * panels
         cycles = dims.product(batch) * rows * work + self.format.size // 16
