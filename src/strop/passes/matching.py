@@ -45,6 +45,15 @@ def with_constant(x: Value, *functions: str) -> tuple[Value, Array] | None:
     return None
 
 
+def before_clips(x: Value) -> tuple[Value, list[tuple[Value, Array]]]:
+    """x without up to two last steps of min or max, and each of those with its bound, in the order that they apply."""
+    clips: list[tuple[Value, Array]] = []
+    while len(clips) < 2 and (found := with_constant(x, "min", "max")):
+        clips.insert(0, (x, found[1]))
+        x = found[0]
+    return x, clips
+
+
 def uniform(array: Array | None) -> float | None:
     """The one number that fills an array."""
     if array is None or not array.size:

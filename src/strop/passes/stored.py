@@ -1,7 +1,5 @@
 """Keeps quantized tensors as the integers that they are stored in, wherever that gives the same results."""
 
-import itertools
-
 import numpy as np
 
 from strop.ir.dims import at_least
@@ -17,7 +15,7 @@ from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import ArgReduce, Reduce
 from strop.ops.spatial import Pool, Resize
 from strop.passes.engine import Rewriter, RuleSet
-from strop.passes.matching import function_of, uniform, with_constant
+from strop.passes.matching import before_clips, function_of, uniform
 from strop.passes.packed import packed
 from strop.passes.views import can_fail
 from strop.passes.windows import never_empty
@@ -100,19 +98,13 @@ def clip_that_saturation_does(b: Rewriter, op: Quantize, x: Value) -> Value | No
     if q.axis is not None or not q.scale > 0:
         return None
     limits = dict(zip(("max", "min"), integer_range(op.dtype), strict=True))
-    clips: list[Value] = []
-    while (found := with_constant(x, *limits)) and len(clips) < len(limits):
-        clips.insert(0, x)
-        x = found[0]
+    x, clips = before_clips(x)
 
-    def matters(clip: Value) -> bool:
-        bound = clip.operands[1].data
-        assert bound is not None
+    def matters(clip: Value, bound: Array) -> bool:
         return uniform(q.quantize(bound, op.dtype)) != limits[str(function_of(clip))] or bool(np.isnan(bound).any())
 
-    if all(needed := list(map(matters, clips))):
-        return None
-    return b.add(op, b.replayed(itertools.compress(clips, needed), x))
+    needed = [clip for clip, bound in clips if matters(clip, bound)]
+    return b.add(op, b.replayed(needed, x)) if len(needed) < len(clips) else None
 
 
 def _unary_chain(x: Value) -> tuple[Value, list[Node]] | None:

@@ -15,7 +15,7 @@ from strop.ops.quantized import Dequantize, Quantize
 from strop.ops.reduction import Reduce
 from strop.ops.spatial import Conv, Pool
 from strop.passes.engine import Rewriter, RuleSet
-from strop.passes.matching import PRODUCTS, broadcasts, function_of, operands_of, with_constant
+from strop.passes.matching import PRODUCTS, before_clips, broadcasts, function_of, operands_of, with_constant
 from strop.passes.packed import packed
 from strop.passes.products import channel_step, widened
 from strop.passes.stored import dequantized
@@ -157,14 +157,11 @@ def scale_before_clips(b: Rewriter, op: Quantize, x: Value) -> Value | None:
     """A positive factor keeps the order of values, so it may pass a ReLU, and join the multiplier of a sum."""
     if not (found := with_constant(x, "mul")) or not (found[1] > 0).all() or not np.isfinite(found[1]).all():
         return None
-    (y, factor), clips = found, list[tuple[Value, Array]]()
-    while (clip := with_constant(y, "min", "max")) and len(clips) < 2:
-        clips.append((y, clip[1]))
-        y = clip[0]
+    (y, clips), factor = before_clips(found[0]), found[1]
     if not clips:
         return None
     y = y * factor
-    for value, bound in reversed(clips):
+    for value, bound in clips:
         y = b.again(value, y, b.constant(bound * factor))
     return b.add(op, y)
 
@@ -174,14 +171,11 @@ def requantized_sum(b: Rewriter, op: Quantize, x: Value) -> Value | None:
     q = op.quantization
     if q.axis is not None or not q.scale > 0:
         return None
-    clips: list[tuple[Value, Array]] = []
-    while (found := with_constant(x, "min", "max")) and len(clips) < 2:
-        clips.append((x, found[1]))
-        x = found[0]
+    x, clips = before_clips(x)
     if not (total := _scaled_sum(b, x, float(q.scale))):
         return None
     steps = total.times(b, 1 / float(q.scale))
-    for clip, bound in reversed(clips):
+    for clip, bound in clips:
         steps = b.again(clip, steps, b.constant(bound / q.scale))
     return b.reinterpret(b.verbatim(Quantize(op.dtype, Quantization.of(1, q.zero_point)), steps), q)
 
