@@ -4,7 +4,7 @@ import numpy as np
 
 from strop.ir.graph import Value
 from strop.ir.records import record
-from strop.ir.types import F16, F32, I8, U16, U32, Array, DType, Quantization, dtype_named, is_integer
+from strop.ir.types import F16, F32, I8, I32, U16, U32, Array, DType, Quantization, dtype_named, is_integer
 
 _FEWEST_NARROWED = 1 << 14  # elements; smaller float weights stay in the cache, where widening them only costs time
 _SAMPLE, _PIECE = 64, 1 << 14
@@ -62,9 +62,24 @@ def _narrowest(data: Array) -> DType:
 
 def narrowed(data: Array, dtype: DType) -> Array:
     """The constant in its `narrowest` type, or a wider one. Its own library is slow to convert to bfloat16."""
+    if data.dtype == F32 and dtype == F16:
+        return exact_halves(data)
     if data.dtype == F32 and dtype.kind == "V":
         return (data.view(U32) >> 16).astype(U16).view(dtype)
     return data.astype(dtype, copy=False)
+
+
+def exact_halves(x: Array) -> Array:
+    """For numbers that float16 holds exactly. NumPy's own conversion takes several times as long."""
+    bits = x.view(I32)
+    size = bits & 0x7FFFFFFF
+    subnormal = (np.minimum(size.view(F32), 2.0**-14) * 2.0**24).astype(I32)
+    size >>= 13
+    size -= (127 - 15) << 10
+    halves = np.maximum(size, subnormal, out=size)
+    halves |= bits >> 16 & 0x8000
+    result: Array = halves.astype(U16).view(F16)
+    return result
 
 
 def _fits_float16(part: Array) -> bool:

@@ -11,11 +11,10 @@ import pytest
 import strop
 from benchmarks import cases
 from strop.backends.cpu.compiler import generate
-from strop.backends.cpu.packing import exact_halves
 from strop.backends.cpu.targets import host_target
 from strop.builder import GraphBuilder
 from strop.ir.types import Quantization
-from strop.schedule.constants import of_weights
+from strop.schedule.constants import exact_halves, of_weights
 from tests.backends.cpu.kernels.cases import compiled, program_of
 
 SIDE = 768

@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from strop.ir.types import F16, F32, I32, U8, U16, Array, DType, integer_range
+from strop.ir.types import F32, U8, Array, DType, integer_range
 from strop.schedule.buffers import Buffer
 from strop.schedule.constants import narrowed
 
@@ -72,9 +72,7 @@ class Format:
     def _panels(self, weights: Array) -> Array:
         if self.part == "codes":  # they count from the type's lowest value
             weights = (weights.astype(np.int16) - integer_range(weights.dtype)[0]).astype(U8)
-        if (weights.dtype, self.dtype) == (F32, F16):
-            weights = exact_halves(weights)
-        elif weights.dtype == F32:
+        if weights.dtype == F32:
             weights = narrowed(weights, self.dtype)
         *leading, _, columns = weights.shape
         weights = weights.reshape(*leading, -1, self.run, columns)
@@ -84,19 +82,6 @@ class Format:
         panels = np.ascontiguousarray(steps.transpose(0, 1, 4, 2, 5, 3), self.dtype)
         half = self.width // 2
         return panels[..., :half, :] | panels[..., half:, :] << 4 if self.nibbles else panels
-
-
-def exact_halves(x: Array) -> Array:
-    """For numbers that float16 holds exactly. NumPy's own conversion takes several times as long."""
-    bits = x.view(I32)
-    size = bits & 0x7FFFFFFF
-    subnormal = (np.minimum(size.view(F32), 2.0**-14) * 2.0**24).astype(I32)
-    size >>= 13
-    size -= (127 - 15) << 10
-    halves = np.maximum(size, subnormal, out=size)
-    halves |= bits >> 16 & 0x8000
-    result: Array = halves.astype(U16).view(F16)
-    return result
 
 
 def plain_pieces(data: Array) -> Iterator[Array]:

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from strop.backends.cpu.packing import exact_halves
 from strop.ir.records import record
-from strop.ir.types import F16, F32, F64, I16, I32, U8, Array, DType
+from strop.ir.types import F32, F64, I16, I32, U8, Array, DType
 from strop.schedule.buffers import Buffer
 from strop.schedule.constants import narrowed
 
@@ -120,7 +119,7 @@ class PairedFormat:
         return np.asarray((whole[:, :vector] * whole[:, vector : 2 * vector]).sum((0, 1), dtype))
 
     def _as_panels(self, strip: Array) -> Array:
-        stored = exact_halves(strip) if self.stored == F16 else narrowed(strip, self.stored)
+        stored = narrowed(strip, self.stored)
         order, whole = np.arange(self.words), self.words // self.terms.group * self.terms.group
         order[:whole] = order[:whole].reshape(-1, self.terms.vectors, LANES).swapaxes(1, 2).ravel()
         words = stored.reshape(self.words, self.terms.per_word, -1, WIDTH)[order]
