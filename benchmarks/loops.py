@@ -8,7 +8,7 @@ import strop
 from strop.backends.cpu.compiler import generate
 from strop.backends.cpu.targets import TARGETS
 
-# The instructions that do a product's multiplications, each with as many as fit one register.
+# The instructions that do a product's multiplications.
 _MULTIPLIES = re.compile(r"(vfmadd\d+ps|vpmaddwd|vpmaddubsw|vpdpbusd|vpdpwssd|fmla|sdot|smmla|smull2?|smlal2?)\b")
 _ON_THE_STACK = re.compile(r"(16|32|64)-byte (Folded )?(Spill|Reload)")
 _FEWEST_MULTIPLIES = 8
